@@ -53,13 +53,13 @@ def random_case(
         transitions = (1 - ending) * transitions + ending * np.eye(states)[-1]
     terminal = [states - 1] if ending else []
     start = np.arange(states) < (1 if subjects < 10 else states - len(terminal))
-    layout = {"start": start / start.sum(), "terminal": terminal}
-    mdp = po.MDP(transitions, rewards, reward_noise=noise, **layout)
+    space = {"start": start / start.sum(), "terminal": terminal}
+    mdp = po.MDP(transitions, rewards, reward_noise=noise, **space)
     practice = rng.dirichlet(np.full(actions, skew), states)
     log = po.simulate_log(mdp, practice, subjects, steps, rng)
     if rare_loss:
         log["reward"] = 1 - 100 * log["reward"]
-        mdp = po.MDP(transitions, 1 - 100 * rewards, **layout)
+        mdp = po.MDP(transitions, 1 - 100 * rewards, **space)
     if missing:
         log = log[(rng.random(len(log)) > missing) | (log["time"] == 0)].drop(columns="next_state")
     return Case(log, mdp, practice, objective, {"terminal_states": terminal})

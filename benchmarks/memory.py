@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import posterity as po
+from posterity.agents.footprint import problem_size
 from posterity.experiments.compare import designed
 from posterity.experiments.running.design import curves_size
-from posterity.simulation.footprint import arena_size
 
 JOBS = 2
 CASES = [
@@ -29,8 +29,8 @@ def measure(env: str, agent: str, options: dict) -> None:
     most = peak()
     design = designed(env, agent, None, **options)
     running = curves_size([design]) + design.footprint.shared + JOBS * design.footprint.threads[0]
-    arena = arena_size(design.setting.arena(0).mdp, design.heading.objective)
-    estimate = max(running, arena.peak) / 1e6
+    problem = problem_size(design.setting.problem(0).mdp, design.heading.objective)
+    estimate = max(running, problem.peak) / 1e6
     print(f"{env}, {agent}: {estimate:.0f} MB estimated, {most - idle:.0f} used, {most:.0f} in all")
 
 

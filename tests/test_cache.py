@@ -11,10 +11,10 @@ from typing import NamedTuple, Protocol
 import pytest
 
 from posterity import _jit
-from posterity._jit.cache import prune
+from posterity._core.cache import prune
 
 CALLEE = """
-from posterity._jit import kernel
+from posterity._core.jit import kernel
 
 @kernel
 def number():
@@ -23,8 +23,8 @@ def number():
 CALLER = """
 from typing import NamedTuple
 
-from posterity._jit import kernel
-from posterity.callee import number
+from posterity._core.jit import kernel
+from posterity.cli.output import number
 
 class Ours(NamedTuple):
     value: int

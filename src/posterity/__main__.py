@@ -1,3 +1,3 @@
-from posterity.cli import main
+from posterity.cli.app import main
 
 main()

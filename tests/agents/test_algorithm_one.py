@@ -116,7 +116,6 @@ def test_a_parametric_agent_resumes_exactly(count, tmp_path):
 
 
 def test_a_parametric_agent_runs_compiled_as_it_does_interpreted(monkeypatch):
-    from posterity.simulation import loop
 
     def run(jobs):
         agent = "epsilon-ts:prior=river"

@@ -5,8 +5,8 @@ import pytest
 from scipy import optimize, sparse
 
 import posterity as po
-from posterity.models.tabular import rows_of
-from posterity.planners.optimistic import OptimisticRows
+from posterity.mdp.tabular import rows_of
+from posterity.solvers.optimistic import OptimisticRows
 
 
 def best_expectation(estimate, radius, values):

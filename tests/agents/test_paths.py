@@ -56,8 +56,8 @@ def test_they_agree_while_the_counts_grow(name):
     agents = {"compiled": name, "by hand": kept}
     result = po.compare(CROWDED, agents, po.Discounted(0.9), steps=6000, runs=1)
     np.testing.assert_array_equal(*result.regret_curves.values())
-    unused, used = (agent.learner.posterior.experience for agent in (made[0], made[-1]))
-    assert len(used.counts()) > len(unused.entries)
+    unused, used = (agent.learner.posterior.counts for agent in (made[0], made[-1]))
+    assert len(used.listed()) > len(unused.entries)
 
 
 def test_they_agree_from_one_stretch_of_exploration_rates_to_the_next():

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import posterity as po
-from posterity.agents.recipes import SAMPLING_DEFAULT
-from posterity.tables.archive import read_archive, write_archive
+from posterity.agents.registry import SAMPLING_DEFAULT
+from posterity.io.archive import read_archive, write_archive
 
 EACH_OBJECTIVE = ["clinic", "inventory", "repair", "marsh"]
 

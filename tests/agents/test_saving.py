@@ -6,15 +6,15 @@ import pytest
 from gymnasium import spaces
 
 import posterity as po
-from posterity.agents.recipes import AGENTS
-from posterity.tables.archive import read_archive, write_archive
+from posterity.agents.registry import AGENTS
+from posterity.io.archive import read_archive, write_archive
 
 TASK = {"states": 4, "actions": 3, "objective": po.Horizon(7), "reward_range": (0, 1), "rng": 0}
 
 
 def play(agent, steps, seed):
     """The actions that it takes on a path which they do not change."""
-    rng, states, actions = np.random.default_rng(seed), agent.task.layout.states, []
+    rng, states, actions = np.random.default_rng(seed), agent.task.space.states, []
     for _ in range(steps):
         state, after = (states[index] for index in rng.integers(len(states), size=2))
         actions.append(agent.act(state))
@@ -109,7 +109,7 @@ def test_format_version_1_still_loads():
     """The file is never remade: it stands for those that users hold."""
     agent = po.load_agent(Path(__file__).with_name("version-1.npz"))
     assert (agent.recipe.name, agent.task.objective) == ("tsde", po.Horizon(7))
-    assert agent.posterior.layout.actions == ["wait", "nudge"]
+    assert agent.posterior.space.actions == ["wait", "nudge"]
     assert agent.posterior.visits.tolist() == [[4, 8], [7, 10], [14, 2]]
     assert [agent.act(state) for state in ("low", "mid", "high")] == ["nudge", "nudge", "wait"]
     assert agent.rng.integers(10**6) == 459089

@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import posterity as po
-from posterity.agents.recipes import AGENTS
+from posterity.agents.registry import AGENTS
 
 TASK = {"states": 3, "actions": 2, "objective": po.Discounted(0.9), "reward_range": (0, 1)}
 
@@ -125,7 +125,7 @@ def test_blackjack():
         learner.observe(state, action, reward, after, terminated, truncated)
         state = env.reset()[0] if terminated else after
     posterior = learner.posterior
-    tried = [posterior.layout.states[index] for index in posterior.visits.any(axis=1).nonzero()[0]]
+    tried = [posterior.space.states[index] for index in posterior.visits.any(axis=1).nonzero()[0]]
     assert posterior.transitions == 300
     assert all(4 <= total <= 21 and 1 <= dealer <= 10 for total, dealer, _ in tried)
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 import posterity as po
-from posterity.agents.named_priors import named_prior
-from posterity.analysis.distance import guaranteed_visits
-from posterity.analysis.estimates import fitted_rate
+from posterity.agents.sampling import named_prior
+from posterity.inference.distance import guaranteed_visits
+from posterity.inference.estimates import fitted_rate
 
 TOY, RIVER = po.environment("toy"), po.environment("river")
 
@@ -113,7 +113,7 @@ def test_a_fitted_rates_standard_error_is_its_spread():
 def test_a_band_that_reaches_zero_still_holds_its_curve_on_log_axes():
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    from posterity.figures import curves, style
+    from posterity.report import curves, style
 
     figure, [axes] = style.panels()
     centre = np.array([0.0, 1, 2, 40])
@@ -125,7 +125,7 @@ def test_a_band_that_reaches_zero_still_holds_its_curve_on_log_axes():
 
 
 def test_a_few_distinct_draws_get_even_bins():
-    from posterity.figures import distributions, style
+    from posterity.report import distributions, style
 
     _, [axes] = style.panels()
     distributions.draw_histogram(axes, np.random.default_rng(0).normal(size=200), (-2, 2), 0.95, "")
@@ -133,7 +133,7 @@ def test_a_few_distinct_draws_get_even_bins():
 
 
 def test_few_draws_get_few_bins():
-    from posterity.figures import distributions, style
+    from posterity.report import distributions, style
 
     _, (axes,) = style.panels()
     distributions.draw_histogram(axes, np.random.default_rng(0).normal(size=20), (-2, 2), 0.95, "")

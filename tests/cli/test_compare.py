@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import posterity as po
-from posterity.agents.recipes import AGENTS
+from posterity.agents.registry import AGENTS
 from posterity.cli.app import run
 
 SMALL = "--steps 200 --runs 3"

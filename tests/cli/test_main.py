@@ -29,7 +29,7 @@ def test_an_uncertified_answer_exits_1_with_its_message(monkeypatch, capsys):
     def fail(*_):
         raise ConvergenceError("Could not certify \x1b[2J")
 
-    monkeypatch.setattr("posterity.planners.exact.solve", fail)
+    monkeypatch.setattr("posterity.solvers.exact.solve", fail)
     assert run(["solve", "riverswim"]) == 1
     assert capsys.readouterr().err == "Error: Could not certify \\x1b[2J\n"
 
@@ -43,7 +43,7 @@ def test_a_closed_pipe_is_quiet():
 WRITES_SLOWLY = """
 import signal, time
 from posterity.cli.app import app, main
-from posterity.tables.files import atomic_file
+from posterity.io.files import atomic_file
 
 @app.command()
 def slow(path: str):

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import posterity as po
-from posterity.models.continuous.policy import wander
-from posterity.models.continuous.space import Space
-from posterity.models.continuous.transitions import Transitions
-from posterity.posteriors.continuous.gaussian_process import MarginalLikelihood
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.trajectories import Trajectories
+from posterity.posteriors.gaussian_process import MarginalLikelihood
 
 GLUCOSE = po.glucose()
 
@@ -100,7 +99,7 @@ def test_batches_units_and_origin_change_nothing(cut, power, shift):
 def test_named_features_and_lags():
     variables = po.Variables(["x", "y"], lags=2)
     assert variables.columns[2:] == ("x[-1]", "y[-1]", "x[-2]", "y[-2]", "action[-1]", "action[-2]")
-    space, rng = Space.of(variables, ["rest", "walk", "run"]), np.random.default_rng(0)
+    space, rng = ColumnSpace.of(variables, ["rest", "walk", "run"]), np.random.default_rng(0)
     moved = space.advance(np.arange(8.0)[None], np.array([2]), np.array([[8.0, 9]]))
     assert moved.tolist() == [[8, 9, 0, 1, 2, 3, 2, 6]]
 
@@ -150,10 +149,10 @@ def test_gaussian_process_learns_a_curve_its_noise_and_what_is_irrelevant():
 
 
 def test_evidence_and_its_gradient():
-    rng, space = np.random.default_rng(0), Space.of(po.Variables(2), 1)
+    rng, space = np.random.default_rng(0), ColumnSpace.of(po.Variables(2), 1)
     inputs = rng.normal(size=(40, 3))
     y = np.sin(inputs[:, :1]) + rng.normal(0, 0.2, (40, 1))
-    waves = po.GaussianProcess(30).choose(space, Transitions.empty(space), y[:0])
+    waves = po.GaussianProcess(30).choose(space, Trajectories.empty(space), y[:0])
     evidence, points = MarginalLikelihood(inputs, y, waves), np.array([[0.2, 0.5, 1], [1, 0, 0.3]])
 
     def exact(logs):

@@ -6,8 +6,8 @@ from gymnasium.utils.env_checker import check_env
 from numpy.testing import assert_allclose
 
 import posterity as po
-from posterity.environments.worlds import in_space
-from posterity.models.labels import Labels
+from posterity.environments.adapters import in_space
+from posterity.mdp.labels import Labels
 
 
 @pytest.mark.filterwarnings("error")

@@ -5,13 +5,14 @@ from sample_models import as_sparse, random_arrays
 from scipy import stats
 
 import posterity as po
-from posterity.environments.worlds import GymWorld, model_world
-from posterity.models.layout import Layout
+from posterity.environments.adapters import GymEnvironment
+from posterity.environments.stepping import model_environment
+from posterity.mdp.spaces import FiniteSpace
 
 
 def first_steps(mdp, action, count=6000):
     """Columns of state, action, reward and next state."""
-    world, rng, steps = model_world(mdp, None), np.random.default_rng(0), []
+    world, rng, steps = model_environment(mdp, None), np.random.default_rng(0), []
     for _ in range(count):
         world.begin_episode(rng)
         steps.append(world.take(action, rng)[:4])
@@ -43,16 +44,16 @@ def test_reward_noise_has_its_distribution():
 
 def test_a_batch_or_a_terminal_start_cannot_be_stepped():
     with pytest.raises(po.InputError, match="single model"):
-        model_world(po.MDP(*random_arrays(0, 2, 2, batch=(3,))), None)
+        model_environment(po.MDP(*random_arrays(0, 2, 2, batch=(3,))), None)
     with pytest.raises(po.InputError, match="cannot start in the terminal state 1"):
-        model_world(po.MDP(*random_arrays(0, 2, 2), start=1, terminal=[1]), None)
+        model_environment(po.MDP(*random_arrays(0, 2, 2), start=1, terminal=[1]), None)
 
 
 def test_a_gymnasium_world_repeats_with_its_seed_and_varies_between_episodes():
     def hands(seed):
         env, rng = gymnasium.make("Blackjack-v1"), np.random.default_rng(seed)
-        layout = Layout.of(env.observation_space, env.action_space)
-        world = GymWorld(env, layout.states.find, layout.actions, 0)
+        space = FiniteSpace.of(env.observation_space, env.action_space)
+        world = GymEnvironment(env, space.states.find, space.actions, 0)
         return [world.begin_episode(rng) or world.take(0, rng) for _ in range(10)]
 
     assert hands(0) == hands(0) != hands(1)

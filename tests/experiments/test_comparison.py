@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import posterity as po
-from posterity.analysis.estimates import fitted_rate
+from posterity.inference.estimates import fitted_rate
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,11 @@ import pytest
 
 import posterity as po
 from posterity import _memory
-from posterity._work import Job
+from posterity._core.work import Job
+from posterity.agents.footprint import problem_size
 from posterity.cli.app import run
 from posterity.experiments.compare import designed
 from posterity.experiments.running.design import curves_size
-from posterity.simulation.footprint import arena_size
 
 
 def peak_of(work):
@@ -35,7 +35,7 @@ def test_the_estimate_is_near_the_measured_peak(model, agent, horizon, options):
     po.compare(model, agent, po.Horizon(2), steps=1, runs=1)
     design = designed(model, agent, objective, **options)
     running = curves_size([design]) + design.footprint.shared + design.footprint.threads[0]
-    estimate = max(running, arena_size(model, objective).peak)
+    estimate = max(running, problem_size(model, objective).peak)
     peak = peak_of(lambda: po.compare(model, agent, objective, jobs=1, **options).to_dict())
     assert 0.9 * peak < estimate < 2.2 * peak
 

@@ -8,9 +8,9 @@ from log_families import FAMILIES, icu_assets, random_case
 from scipy import sparse, stats
 
 import posterity as po
-from posterity.fitting.chain import Chain
-from posterity.fitting.simulated import example_clinic
-from posterity.tables.writing import to_json
+from posterity.io.writing import to_json
+from posterity.offline.chain import Chain
+from posterity.offline.simulated import example_clinic
 
 DISCOUNTED = po.Discounted(0.9)
 

@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 import posterity as po
-from posterity.analysis.draws import Draws
-from posterity.fitting.flattery import Flattery
+from posterity.inference.draws import Draws
+from posterity.offline.flattery import Flattery
 
 BUSES = Path(__file__).parents[3] / "shared" / "data" / "rust_bus.csv"
 DISCOUNTED = po.Discounted(0.9)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import optimize, sparse
 
 import posterity as po
-from posterity.planners.games import equilibria, path
+from posterity.solvers.games import equilibria, path
 
 KNOWN = json.loads(Path(__file__).with_name("known_games.json").read_text())
 quick = settings(max_examples=40, deadline=None, derandomize=True)
@@ -245,7 +245,7 @@ def test_a_long_solve_shows_progress_at_a_terminal(objective, monkeypatch):
     po.solve(po.random_game(), objective)
     assert not steps
     for name in ("_MANY_STAGE_GAMES", "_MANY_UNKNOWNS"):
-        monkeypatch.setattr(f"posterity.planners.games.equilibria.{name}", 1)
+        monkeypatch.setattr(f"posterity.solvers.games.equilibria.{name}", 1)
     po.solve(po.random_game(), objective)
     assert sum(steps) == pytest.approx(1)
     assert np.count_nonzero(steps) > 4

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import posterity as po
-from posterity.analysis import games
+from posterity.inference import games
 
 
 def observed(game, each, rng, **options):
@@ -12,10 +12,10 @@ def observed(game, each, rng, **options):
     posterior = po.GamePosterior(game.states, game.actions, **options)
     counts = rng.multinomial(each, game.matrix)
     pairs, successors = np.divmod(np.arange(counts.size).repeat(counts.ravel()), counts.shape[1])
-    states, joint = np.divmod(pairs, len(game.layout.joint.actions))
+    states, joint = np.divmod(pairs, len(game.space.actions))
     posterior.update(
         [game.states[at] for at in states],
-        [game.layout.joint.actions[at] for at in joint],
+        [game.space.actions[at] for at in joint],
         game.payoffs[:, states, joint].T,
         [game.states[at] for at in successors],
     )

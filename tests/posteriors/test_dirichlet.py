@@ -3,14 +3,14 @@ import pytest
 from scipy import sparse, stats
 
 import posterity as po
-from posterity.models.tabular import DenseRows
-from posterity.posteriors.protocols import ACTING_TOLERANCE
+from posterity.mdp.tabular import DenseRows
+from posterity.posteriors.tabular import ACTING_TOLERANCE
 
 SEEN = [0, 1, 1, 1, 2, 2]  # the successors of the first pair
 
 
-def posterior(states, prior=None, seen=(), **layout):
-    made = po.Posterior(states, 1, rewards=np.zeros((states, 1)), prior=prior, **layout)
+def posterior(states, prior=None, seen=(), **space):
+    made = po.Posterior(states, 1, rewards=np.zeros((states, 1)), prior=prior, **space)
     zeros = [0] * len(seen)
     made.update(zeros, zeros, zeros, list(seen))
     return made

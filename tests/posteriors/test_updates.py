@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import posterity as po
-from posterity.models.tabular import Transition
-from posterity.posteriors.experience import MEAN, SQUARES
+from posterity.mdp.trajectories import Transition
+from posterity.posteriors.counts import MEAN, SQUARES
 
 STATES = 12
 ROWS = st.lists(
@@ -27,36 +27,36 @@ def fresh(states=STATES, actions=2, **options):
     return po.Posterior(states, actions, rewards="normal-gamma", reward_range=(0, 1), **options)
 
 
-def counted(experience):
-    return {(pair, outcome): count for pair, outcome, count in experience.counts().tolist()}
+def counted(counts):
+    return {(pair, outcome): count for pair, outcome, count in counts.listed().tolist()}
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(ROWS)
 def test_a_batch_equals_its_rows_one_by_one(rows):
-    batch, single, stepped = fresh(), fresh(), fresh().experience
+    batch, single, stepped = fresh(), fresh(), fresh().counts
     batch.update(*zip(*rows, strict=True))
     for row in rows:
         single.update(*row)
         stepped.update(Transition(*row, False))
     counts = Counter((2 * s + a, STATES if ends else after) for s, a, _, after, ends in rows)
-    for experience in (batch.experience, single.experience, stepped):
-        assert counted(experience) == counts
+    for counts in (batch.counts, single.counts, stepped):
+        assert counted(counts) == counts
         for pair, _ in counts:
             rewards = [reward for s, a, reward, *_ in rows if 2 * s + a == pair]
             expected = [np.mean(rewards), len(rewards) * np.var(rewards)]
-            assert experience.pairs[pair, [MEAN, SQUARES]] == pytest.approx(expected, abs=1e-9)
+            assert counts.pairs[pair, [MEAN, SQUARES]] == pytest.approx(expected, abs=1e-9)
     assert batch.transitions == single.transitions == batch.visits.sum() == len(rows)
 
 
 def test_counts_grow_with_the_transitions_seen():
-    experience, rng = fresh(100, 1).experience, np.random.default_rng(0)
-    room, moves = len(experience.entries), rng.integers(100, size=(6000, 2)).tolist()
+    counts, rng = fresh(100, 1).counts, np.random.default_rng(0)
+    room, moves = len(counts.entries), rng.integers(100, size=(6000, 2)).tolist()
     for state, after in moves:
-        if experience.update(Transition(state, 0, 0.0, after, False, False)):
-            experience = experience.with_room()
-    assert counted(experience) == Counter(map(tuple, moves))
-    assert room < len(counted(experience)) < len(experience.entries) <= 2 * len(moves)
+        if counts.update(Transition(state, 0, 0.0, after, False, False)):
+            counts = counts.with_room()
+    assert counted(counts) == Counter(map(tuple, moves))
+    assert room < len(counted(counts)) < len(counts.entries) <= 2 * len(moves)
 
 
 @pytest.mark.parametrize(("last_ends", "value"), [(False, 10), (True, 2.5)])

@@ -9,8 +9,8 @@ import pytest
 from study import killed_writers
 
 import posterity as po
+from posterity.io.files import create_file
 from posterity.study import store, versions
-from posterity.tables.files import create_file
 
 on_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resource limits")
 

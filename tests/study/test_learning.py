@@ -4,10 +4,10 @@ import pytest
 from study import simulated_study, without_syncs
 
 import posterity as po
+from posterity.io.logs.finite import read_log
+from posterity.io.logs.reading import Reading
+from posterity.io.writing import write_csv
 from posterity.study.store import Store, single, unpacked
-from posterity.tables.logs.finite import read_log
-from posterity.tables.logs.reading import Reading
-from posterity.tables.writing import write_csv
 
 
 def test_outcomes_in_any_order_with_corrections_equal_a_recount(create):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from posterity import InputError
-from posterity.tables import archive
-from posterity.tables.archive import read_archive, write_archive
+from posterity.io import archive
+from posterity.io.archive import read_archive, write_archive
 
 
 @pytest.fixture

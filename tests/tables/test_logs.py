@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from posterity.errors import InputError
-from posterity.models.continuous.space import Variables
-from posterity.tables.logs.continuous import read_continuous_log
-from posterity.tables.logs.finite import read_log
-from posterity.tables.logs.reading import Reading
+from posterity._core.errors import InputError
+from posterity.io.logs.continuous import read_continuous_log
+from posterity.io.logs.finite import read_log
+from posterity.io.logs.reading import Reading
+from posterity.mdp.columns import Variables
 
 HEADER = "subject,time,state,action,reward\n"
 
@@ -28,7 +28,7 @@ def read(tmp_path):
 
 
 def steps(log):
-    states, actions = [*log.layout.states, "end"], log.layout.actions
+    states, actions = [*log.space.states, "end"], log.space.actions
     columns = zip(log.state, log.action, log.reward, log.outcome, strict=True)
     return [(states[s], actions[a], r, states[after]) for s, a, r, after in columns]
 
@@ -119,7 +119,7 @@ def test_the_same_log_however_it_is_saved(read, tmp_path):
 
 def test_unicode_forms_of_a_label_are_one(read):
     log = read("\u00e9,1,caf\u00e9,a,1\ne\u0301,2,cafe\u0301,a,1\n")
-    assert (len(log), len(log.layout.states)) == (1, 1)
+    assert (len(log), len(log.space.states)) == (1, 1)
 
 
 def test_missing_markers(read):
@@ -149,10 +149,10 @@ def test_rewards_and_allowed_actions_stated_apart(read):
     costs = pd.DataFrame({"level": ["X", "y"], "action": ["a", "B"], "reward": [-1, -2]})
     log = read(text, state="Level", reward_table=costs, allowed=costs.head(1))
     assert log.reward.tolist() == [-1, -2]
-    assert log.layout.allowed.tolist() == [[True, False], [True, True]]
+    assert log.space.allowed.tolist() == [[True, False], [True, True]]
     log = read(text, state="Level", reward=lambda s, a, after: after == "y", allowed={"y": "b"})
     assert log.reward.tolist() == [1, 0]
-    assert log.layout.allowed.tolist() == [[True, True], [False, True]]
+    assert log.space.allowed.tolist() == [[True, True], [False, True]]
     with pytest.raises(InputError, match="no reward for state 'y', action 'b'"):
         read(text, state="Level", reward_table=costs.head(1))
 
@@ -261,7 +261,7 @@ def test_the_odd_one_out_in_a_frames_column_of_objects():
     )
     frame.loc[7, "state"], frame.loc[[20, 30, 40], "reward"] = "ill", [None, np.nan, pd.NA]
     log = read_log(frame, Reading())
-    assert (list(log.layout.states), len(log)) == (["1", "ill"], 4996)
+    assert (list(log.space.states), len(log)) == (["1", "ill"], 4996)
     frame.loc[7, "reward"] = "oops"
     with pytest.raises(InputError, match=r"row 8 \('oops'\)"):
         read_log(frame, Reading())

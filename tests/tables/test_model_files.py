@@ -5,8 +5,8 @@ import pytest
 from scipy import sparse
 
 import posterity as po
-from posterity.tables.archive import read_archive, write_archive
-from posterity.tables.sources import resolve_environment, resolve_model
+from posterity.io.archive import read_archive, write_archive
+from posterity.io.sources import resolve_environment, resolve_model
 
 COLUMNS = ["state", "action", "next_state", "probability", "reward", "terminated"]
 STAY = np.array([[[0.5, 0.5]], [[0, 1]]])
@@ -43,7 +43,7 @@ def test_text_labels_keep_their_order_and_the_start_can_move():
 
 def test_letter_case_counts_only_where_the_model_needs_it():
     stray = table(("low", "go", "Low", 0.5, 0), ("low", "Go", "low", 0.5, 0))
-    assert po.read_model(stray).layout.shape == (1, 1)
+    assert po.read_model(stray).space.shape == (1, 1)
     genotypes = table(("Aa", "go", "aa", 1, 0), ("aa", "go", "Aa", 1, 0))
     assert list(po.read_model(genotypes).states) == ["Aa", "aa"]
     with pytest.raises(po.InputError, match="one state or two"):

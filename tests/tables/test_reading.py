@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from posterity import InputError
-from posterity.tables.columns import flags, labels, numbers
-from posterity.tables.loading import open_table
+from posterity.io.columns import flags, labels, numbers
+from posterity.io.loading import open_table
 
 CLEAN = "site name,dose\nNone,0.5\nNA,1250.25\n"
 

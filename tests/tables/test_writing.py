@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from posterity import InputError
-from posterity.tables.writing import to_json, write_csv
+from posterity.io.writing import to_json, write_csv
 
 
 @pytest.mark.parametrize("dtype", [object, "string", "category"])

@@ -1,1 +1,1 @@
-"""Agents: a posterior, a planning rule and a schedule."""
+"""Agents: their specifications, their running learners, and the loop that runs them."""

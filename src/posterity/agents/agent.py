@@ -1,172 +1,146 @@
-"""An agent that is stepped by hand, in the user's own labels."""
+"""An agent that is stepped by hand, in the user's own labels, and kept in a file."""
 
 from typing import Any
 
 import numpy as np
 
-from posterity.agents import saving
-from posterity.agents.continuous.agent import ContinuousAgent
+from posterity._core.errors import InputError, whole_number
+from posterity._core.randomness import generator
 from posterity.agents.exploration import greedy_part
-from posterity.agents.learners import IS_STALE, STAGE
-from posterity.agents.recipes import Recipe, continuous_recipe, recipe
-from posterity.errors import InputError, whole_number
-from posterity.models.continuous.space import Space, is_continuous
-from posterity.models.continuous.task import ContinuousTask
-from posterity.models.labels import Labels
-from posterity.models.layout import Layout
-from posterity.models.objectives import Objective, checked_objective
-from posterity.models.randomness import generator, stream
-from posterity.models.tabular import Transition
-from posterity.models.task import Task, checked_range
-from posterity.posteriors.experience import STEPS
-from posterity.posteriors.posterior import Posterior
-from posterity.posteriors.rewards import ANY_REWARD
-from posterity.tables.files import PathLike
+from posterity.agents.learner import STAGE, ModelLearner
+from posterity.agents.registry import recipe, spec_for
+from posterity.agents.spec import AgentSpec, ModelBasedSpec
+from posterity.io.archive import read_archive, write_archive
+from posterity.io.files import PathLike
+from posterity.io.specification import decode_options, decode_task, encode_options, encode_task
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.objectives import Objective, checked_objective
+from posterity.mdp.task import Task, checked_ranges, state_space
+from posterity.mdp.trajectories import Trajectories
+from posterity.posteriors.counts import Arrays, without_stored
+from posterity.posteriors.posterior import Posterior, Prior
 
-_LOWEST_REWARD, _HIGHEST_REWARD = ANY_REWARD
+VERSION = 2
+_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "SFC64", "Philox", "MT19937")
 
 
 class Agent:
-    """Made by `agent` or `load_agent`. It runs the very methods that `compare` compiles."""
+    """Made by `agent` or `load_agent`. It runs the very methods that `compare` compiles.
 
-    def __init__(self, recipe: Recipe, task: Task, rng: Any, learner: Any = None) -> None:
-        self.recipe, self.task, self.rng = recipe, task, generator(rng)
-        self.learner = learner or recipe.learner(task)
-        self._beliefs = beliefs = recipe.method.beliefs(task)
-        self._rules_out_moves = beliefs is not None and beliefs.support is not None
-        self._lowest, self._highest = beliefs.reward_bounds if beliefs else ANY_REWARD
-        # Plain dicts and lists, since a step has a few microseconds in all.
-        layout = task.layout
-        self._states, self._actions = _Indices(layout.states), _Indices(layout.actions)
-        self._action_labels = list(layout.actions)
-        self._terminal, self._allowed = layout.terminal.tolist(), layout.allowed.tolist()
+    With continuous states, each method takes one state or a row for each subject of a cohort. In a
+    game, the agent plays every part: an action and a reward have an entry for each player.
+
+    Attributes:
+        spec: its name and options.
+        task: what it was told: the states and actions, the objective and the range of rewards.
+        rng: the Generator behind its choices.
+    """
+
+    learner: Any
+
+    def __init__(
+        self, spec: AgentSpec, task: Task[Any], rng: Any, seen: Trajectories | Arrays | None = None
+    ) -> None:
+        self.task, self.rng, self._space = task, generator(rng), task.space
+        self._adopt(spec, None if seen is None else _model_based(spec).learned_from(task, seen))
 
     def act(self, state: Any) -> Any:
-        """Choose an action."""
-        try:
-            index = self._states[state]
-        except TypeError:
-            index = self.task.layout.states.find(state)
-        if self._terminal[index]:
-            raise InputError(f"State {state!r} is terminal. Start a new episode.")
-        return self._action_labels[self.learner.act(index, self.rng)]
+        """Choose an action or, for a cohort, an array of them."""
+        space = self._space
+        return space.decode_action(self.learner.act(space.encode_choice(state), self.rng), state)
 
     def observe(
         self,
         state: Any,
         action: Any,
-        reward: float,
+        reward: Any,
         next_state: Any,
-        terminated: bool = False,
-        truncated: bool = False,
+        terminated: Any = False,
+        truncated: Any = False,
     ) -> None:
         """Learn from the action really played. On an error, nothing is learned.
 
-        Either flag ends the episode, as does reaching the horizon. `terminated` says that no reward
-        can follow; `truncated`, only that we stopped looking.
+        `terminated` says that no reward can follow; `truncated`, only that we stopped looking.
+        Either ends the episode, as does reaching the horizon. For a cohort, one call is one step,
+        and ends the episode if every subject has a flag.
         """
-        layout = self.task.layout
-        try:
-            at, chosen, after = self._states[state], self._actions[action], self._states[next_state]
-        except TypeError:  # an array, which cannot be a key
-            at, after = layout.states.find(state), layout.states.find(next_state)
-            chosen = layout.actions.find(action)
-        if not self._allowed[at][chosen]:
-            raise InputError(f"Not allowed: {layout.name_pair(at * len(layout.actions) + chosen)}.")
-        ends = bool(terminated) or self._terminal[after]
-        transition = Transition(at, chosen, _checked_reward(reward), after, ends, bool(truncated))
-        if self._rules_out_moves or not self._lowest <= reward <= self._highest:
-            assert self._beliefs is not None
-            self._beliefs.check_step(transition)
-        if self.learner.observe(transition):
-            self.learner = self.recipe.service(self.learner, self.task)
+        step = self._space.encode_step(state, action, reward, next_state, terminated, truncated)
+        if self._check is not None:
+            self._check(step)
+        if self.learner.observe(step):
+            self.learner = self.spec.service(self.learner, self.task)
 
-    def probabilities(self, state: Any, draws: int = 2000) -> dict[Any, float]:
-        """The chance that `act(state)` now returns each action. Asking changes nothing.
+    def probabilities(self, state: Any, draws: int | None = None) -> dict[Any, Any]:
+        """The probability that `act(state)` now returns each action. Asking changes nothing.
 
         It is exact while a plan is in force. When a new one is due, it is estimated from `draws`
-        plans, with a standard error of at most 0.5/√`draws`.
+        plans, with a standard error of at most 0.5/√`draws`. By default there are 2,000; with
+        continuous states 500, and in a game 200.
         """
-        index, learner = self.task.layout.states.find(state), greedy_part(self.learner)
-        allowed, stage = self.task.layout.allowed[index], learner.progress[STAGE]
-        if not allowed.any():
-            raise InputError(f"State {state!r} is terminal, so no action is chosen there.")
-        experience = learner.posterior.experience
-        if learner.progress[IS_STALE]:
-            stored = self.recipe.method.stored(learner.posterior)
-            twin = greedy_part(self.recipe.learner(self.task, experience, stored))
-            twin.rule.policy[:] = learner.rule.policy
-            rng = stream(int(experience.totals[STEPS]))
-            chances = twin.plan_frequencies(whole_number("draws", draws), rng)[stage, index]
-        else:
-            chances = np.arange(len(allowed)) == learner.rule.policy[stage, index]
-        exploration, step = self.recipe.exploration, int(experience.totals[STEPS]) + 1
-        rate = 0.0 if exploration is None else exploration.rates(step, 1)[0]
-        mixed = (1 - rate) * chances + rate * allowed / allowed.sum()
-        return dict(zip(self._action_labels, mixed.tolist(), strict=True))
+        _model_based(self.spec)
+        space, draws = self._space, None if draws is None else whole_number("draws", draws)
+        found = self.learner.probabilities(space.encode_choice(state), draws).astype(float)
+        is_cohort = isinstance(space, ColumnSpace) and not space.is_one_state(state)
+        by_action = found.T if is_cohort else found.ravel().tolist()
+        return dict(zip(space.actions, by_action, strict=True))
 
     @property
     def posterior(self) -> Posterior:
         """A copy of what the agent believes now."""
-        if self._beliefs is None:
+        if (posterior := self.spec.posterior(self.task, self.learner)) is None:
             raise InputError(
-                f"{self.recipe.name} keeps counts, not a posterior. For one, use an agent that "
+                f"{self.spec.name} keeps counts, not a posterior. For one, use an agent that "
                 "samples, such as weak-prior-psrl."
             )
-        sampler = greedy_part(self.learner).posterior
-        stored = self.recipe.method.stored(sampler)
-        return Posterior.of(self._beliefs, sampler.experience.copied(), stored)
+        return posterior
 
-    def replace_prior(self, prior: Any, **options: Any) -> None:
-        """Apply another prior to all the data so far, and plan again. `rewards=` may change too."""
-        kept = {
-            name: value for name, value in self.recipe.options.items() if name != "concentration"
-        }
-        if unknown := set(options) - {"rewards"}:
-            raise InputError(f"Only the prior and rewards can be replaced, not {min(unknown)}.")
-        replaced = recipe(self.recipe.name, **kept | options | {"prior": prior})
-        before = greedy_part(self.learner)
-        experience, beliefs = before.posterior.experience, replaced.method.beliefs(self.task)
-        assert beliefs is not None
-        beliefs.check_experience(experience)
-        learner = greedy_part(replaced.learner(self.task, experience))
-        learner.progress[STAGE] = before.progress[STAGE]
-        learner = replaced.exploring(learner._replace(schedule=before.schedule), self.task)
-        Agent.__init__(self, replaced, self.task, self.rng, learner)
+    def replace_prior(self, prior: Prior | str | None, *, rewards: Any = None) -> None:
+        """Apply another prior to all the data so far, and plan again. `rewards` may change too."""
+        options = {key: given for key, given in self.spec.options.items() if key != "concentration"}
+        options |= {"prior": prior} | ({} if rewards is None else {"rewards": rewards})
+        spec, before = _model_based(recipe(self.spec.name, **options)), greedy_part(self.learner)
+        arrays = self.posterior.to_arrays()
+        learner = spec.learned_from(self.task, without_stored(arrays))
+        learner.progress[STAGE], learner.progress[2:] = before.progress[STAGE], before.progress[2:]
+        self._adopt(spec, learner._replace(schedule=before.schedule))
 
     def save(self, path: PathLike) -> None:
-        """Write everything needed to go on exactly as if there had been no break."""
-        saving.write_agent(path, self.recipe, self.task, self.rng, self.learner)
+        """Write what it has learned, and all that it needs to go on.
 
-    def __repr__(self) -> str:
-        states, actions = self.task.layout.shape
-        return (
-            f"Agent({self.recipe.name}, {states} states, {actions} actions, {self.task.objective})"
+        In a finite MDP it resumes exactly as if there had been no break. With continuous states or
+        in a game, it begins a new plan.
+        """
+        learner = greedy_part(self.learner)
+        arrays = _model_based(self.spec).to_arrays(self.task, learner) | learner.working_state()
+        document = {
+            "name": self.spec.name,
+            "options": encode_options(self.spec.options, arrays),
+            "task": encode_task(self.task, arrays),
+            "rng": encode_options(dict(self.rng.bit_generator.state), arrays, "rng"),
+        }
+        write_archive(path, "agent", VERSION, document, arrays)
+
+    def _adopt(self, spec: AgentSpec, greedy: ModelLearner | None) -> None:
+        self.spec, prior = spec, spec.posterior(self.task)
+        self._check = None if prior is None or prior.explains_anything else prior.check_step
+        self.learner = (
+            spec.learner(self.task, self.rng)
+            if greedy is None
+            else spec.exploring(greedy, self.task, greedy.steps)
         )
 
-
-class _Indices(dict[Any, int]):
-    """Remembers the labels that it has looked up."""
-
-    def __init__(self, labels: Labels) -> None:
-        self._labels = labels
-
-    def __missing__(self, label: Any) -> int:
-        self[label] = index = self._labels.find(label)
-        return index
+    def __repr__(self) -> str:
+        return f"Agent({self.spec.name}, {self._space}, {self.task.objective})"
 
 
-def _checked_reward(reward: Any) -> float:
-    try:
-        if _LOWEST_REWARD <= reward <= _HIGHEST_REWARD:
-            return float(reward)
-    except (TypeError, ValueError):
-        pass
-    raise InputError(f"A reward must be a finite number, not {reward!r}.")
+def _model_based(spec: AgentSpec) -> ModelBasedSpec:
+    if not isinstance(spec, ModelBasedSpec):
+        raise InputError(f"{spec.name} can only act and observe. This needs a model-based agent.")
+    return spec
 
 
 def agent(
-    name: str | Recipe = "default",
+    name: str | AgentSpec = "default",
     *,
     states: Any,
     actions: Any,
@@ -174,38 +148,86 @@ def agent(
     reward_range: Any = None,
     terminal: Any = (),
     allowed: Any = None,
+    players: Any = None,
     rng: Any = None,
     **options: Any,
-) -> Any:
+) -> Agent:
     """Make a learning agent.
 
     Args:
         name: an agent's name, perhaps with options as `name:key=value`, or a `recipe`.
-        states, actions: counts, lists of labels, or discrete Gymnasium spaces. `Variables` or a
-            Box as the states give a `ContinuousAgent`; any others give an `Agent`.
+        states, actions: counts, lists of labels, or discrete Gymnasium spaces. For continuous
+            states, give `Variables` or a Box.
         objective: what the agent maximises.
         reward_range: the lowest and highest mean reward of a step.
         terminal, allowed: as for `MDP` or `ContinuousMDP`, where they are known.
+        players: for a game, as for `Posterior`.
         rng: a seed or a NumPy Generator.
         options: the named agent's options.
+
+    Returns:
+        An `Agent`, to step with `act` and `observe`.
+
+    Example:
+        >>> import posterity as po
+        >>> task = {"objective": po.Horizon(1), "reward_range": (0, 1)}
+        >>> learner = po.agent("psrl", states=1, actions=["a", "b"], rng=0, **task)
+        >>> for _ in range(200):
+        ...     action = learner.act(0)
+        ...     learner.observe(0, action, float(action == "b"), 0)
+        >>> learner.probabilities(0)["b"] > 0.9
+        True
+
+    References:
+        Osband, Russo and Van Roy (2013); Li and Laber (2019), Algorithm 1.
     """
-    if isinstance(name, Recipe):
-        options, name = name.options | options, "default" if name.is_default else name.name
-    objective, bounds = checked_objective(objective), checked_range(reward_range)
-    if is_continuous(states):
-        if allowed is not None:
-            raise InputError("With continuous states every action is allowed. Leave allowed out.")
-        if not (isinstance(terminal, tuple) and not terminal):
-            options["terminal"] = terminal
-        told = ContinuousTask(Space.of(states, actions), objective, bounds)
-        return ContinuousAgent(continuous_recipe(name, **options), told, rng)
-    task = Task(Layout.of(states, actions, terminal, allowed), objective, bounds)
-    return Agent(recipe(name, **options), task, rng)
+    objective = checked_objective(objective)
+    space = state_space(states, actions, terminal, allowed, players)
+    if isinstance(space, ColumnSpace) and not (isinstance(terminal, tuple) and not terminal):
+        options["terminal"] = terminal  # it is code, so it is kept with the options
+    task = Task(space, objective, checked_ranges(reward_range, space))
+    return Agent(spec_for(name, space, **options), task, rng)
 
 
-def load_agent(path: PathLike, **options: Any) -> Any:
-    """Resume a saved agent. Code is never stored, so give again any options that held some."""
-    restored, task, rng, learner = saving.read_agent(path, options)
-    if isinstance(task, ContinuousTask):
-        return ContinuousAgent(restored, task, rng, learner)
-    return Agent(restored, task, rng, learner)
+def load_agent(path: PathLike, **options: Any) -> Agent:
+    """Resume an agent that `Agent.save` wrote.
+
+    Args:
+        path: the file.
+        options: code is never stored, so give again any of the agent's options that held some.
+    """
+    version, document, arrays = read_archive(path, "agent", VERSION)
+    if version == 1:
+        arrays["can_end"] = np.asarray(document.get("can_end", False))
+    try:
+        task = decode_task(document["task"], arrays)
+        spec = recipe(document["name"], **decode_options(document["options"], arrays, options))
+        resumed = Agent(spec, task, _generator(decode_options(document["rng"], arrays, {})), arrays)
+        learner = greedy_part(resumed.learner)
+        for part, array in learner.working_state().items():
+            array[...] = arrays[part].reshape(array.shape)
+        _check_plan(learner, task)
+        resumed._adopt(spec, learner)
+        return resumed
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+        raise InputError(f"{path} is damaged: its parts do not fit ({error!r}).") from None
+
+
+def _check_plan(learner: ModelLearner, task: Task[Any]) -> None:
+    """Compiled code checks no bounds."""
+    fits = 0 <= learner.progress[STAGE] < max(learner.horizon, 1)
+    if (policy := learner.working_state().get("policy")) is not None:
+        stages, states = np.nonzero(policy > 0)
+        allowed = task.space.with_end.allowed[states, policy[stages, states]]
+        fits = fits and allowed.all() and policy.min() >= -1
+    if not fits:
+        raise ValueError("the plan is not one for this task")
+
+
+def _generator(state: dict[str, Any]) -> np.random.Generator:
+    kind = _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])]
+    bit_generator = getattr(np.random, kind)()
+    bit_generator.state = state
+    return np.random.Generator(bit_generator)

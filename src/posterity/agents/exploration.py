@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from posterity.agents.protocols import Learner
-from posterity.errors import InputError, finite_number, probability
-from posterity.models.tabular import Transition
+from posterity._core.blas import one_blas_thread
+from posterity._core.errors import InputError, finite_number, probability
+from posterity.agents.learner import Learner
+from posterity.mdp.policies import with_exploration
+from posterity.mdp.spaces import FiniteSpace, StateSpace
 
 _STRETCH = 16_384  # steps whose rates are worked out at a time
 _NUMBER = r"\d*\.?\d+(?:e-?\d+)?"
@@ -27,7 +29,7 @@ class _Power:
 
 @dataclass(frozen=True)
 class Exploration:
-    """δ_t, the chance of a uniformly random action at step t = 1, 2, …"""
+    """δ_t, the probability of a uniformly random action at step t = 1, 2, …"""
 
     rule: _Power | Callable[[int], float]
 
@@ -60,12 +62,18 @@ class Exploration:
             raise InputError(f"exploration({first + (rates < 0).argmax()}) is negative.")
         return np.minimum(rates, 1.0)
 
-    def wrap(self, learner: Learner, allowed: np.ndarray, steps: int) -> "EpsilonGreedy":
+    def wrap(self, learner: Learner, space: StateSpace, steps: int) -> "EpsilonGreedy":
         """For a learner that has observed `steps` steps."""
-        stretch, position = divmod(steps, _STRETCH)
+        rates = _stretch_of_rates(self, steps // _STRETCH)
+        if isinstance(space, FiniteSpace):
+            kind, allowed = EpsilonGreedy, space.allowed
+        else:
+            kind, allowed = CohortEpsilonGreedy, np.ones((1, len(space.actions)), bool)
         choices = np.argsort(~allowed, axis=1, kind="stable")
-        rates = _stretch_of_rates(self, stretch)
-        return EpsilonGreedy(learner, choices, allowed.sum(axis=1), rates, np.array([position]))
+        return kind(learner, choices, allowed.sum(axis=1), rates, np.array([steps]))
+
+
+NO_EXPLORATION = Exploration.of(0)
 
 
 @lru_cache(maxsize=64)
@@ -79,20 +87,55 @@ class EpsilonGreedy(NamedTuple):
     learner: Any
     choices: np.ndarray  # [s, a]: each state's allowed actions, then the others
     choice_counts: np.ndarray
-    rates: np.ndarray
-    position: np.ndarray  # one number: the next step's place in `rates`
+    rates: np.ndarray  # for the stretch of steps that it is in
+    observed: np.ndarray  # one number: the steps so far
 
-    def act(self, state: int, rng: np.random.Generator) -> int:
-        if rng.random() < self.rates[self.position.item()]:
+    def act(self, state: Any, rng: np.random.Generator) -> Any:
+        if rng.random() < self.rates[self.observed.item() % _STRETCH]:
             return int(self.choices[state, int(rng.random() * self.choice_counts[state])])
         return self.learner.act(state, rng)
 
-    def observe(self, transition: Transition) -> bool:
-        position = self.position.item() + 1
-        self.position[0] = position
-        return self.learner.observe(transition) or position == len(self.rates)
+    def observe(self, transition: Any) -> bool:
+        observed = self.observed.item() + 1
+        self.observed[0] = observed
+        return self.learner.observe(transition) or observed % _STRETCH == 0
+
+    @property
+    def steps(self) -> int:
+        return self.observed.item()
+
+    @property
+    def rate(self) -> float:
+        """The probability of exploring at the coming step."""
+        return self.rates[self.steps % _STRETCH]
+
+    def probabilities(self, state: Any, draws: int | None) -> np.ndarray:
+        greedy = self.learner.probabilities(state, draws) if self.rate < 1 else 0.0
+        return with_exploration(greedy, self.rate, self._allowed(state))
+
+    def _allowed(self, state: Any) -> np.ndarray:
+        return self.choices[state].argsort() < self.choice_counts[state]
+
+
+class CohortEpsilonGreedy(EpsilonGreedy):
+    """Each subject has a coin of its own. All explore until the learner is ready to plan."""
+
+    @one_blas_thread
+    def act(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        explores = rng.random(len(state)) < self.rate
+        random = rng.integers(self.choices.size, size=len(state))
+        return (
+            random if explores.all() else np.where(explores, random, self.learner.act(state, rng))
+        )
+
+    @property
+    def rate(self) -> float:
+        return super().rate if self.learner.is_ready else 1.0
+
+    def _allowed(self, state: np.ndarray) -> np.ndarray:
+        return np.ones((len(state), self.choices.size), bool)
 
 
 def greedy_part(learner: Any) -> Any:
     """The learner inside any exploration."""
-    return learner.learner if isinstance(learner, EpsilonGreedy) else learner
+    return getattr(learner, "learner", learner)

@@ -2,42 +2,67 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from posterity.errors import InputError
-from posterity.models.options import fixed_arguments
-from posterity.models.tabular import Transition
-from posterity.models.task import Task
+from posterity._core.errors import InputError
+from posterity._core.options import fixed_arguments
+from posterity.agents.learner import Learner
+from posterity.agents.spec import AgentSpec
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.continuous import chosen_actions
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import CohortStep, Transition
 
 
-class PlainLearner:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PlainAgent(AgentSpec):
+    """`make` is a class or a function. It is passed whichever facts of the task it names."""
+
+    make: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        named = getattr(self.make, "func", self.make)
+        object.__setattr__(self, "name", getattr(named, "__name__", type(self.make).__name__))
+
+    def greedy_learner(self, task: Task[Any], rng: np.random.Generator) -> Learner:
+        space = task.space
+        goal = {"objective": task.objective, "reward_range": task.given_range}
+        if isinstance(space, ColumnSpace):
+            sizes = {"states": space.variables, "actions": list(space.actions)}
+            known = {"rewards": task.rewards, "terminal": task.terminal, "rng": rng}
+            return _PlainCohort(self._made(sizes | goal | known), space, task.subjects == 1)
+        sizes = {"states": len(space.states), "actions": len(space.actions)}
+        known = {"terminal": space.terminal, "allowed": space.allowed, "rng": rng}
+        return _PlainLearner(self._made(sizes | goal | known), space)
+
+    def _made(self, offered: dict[str, Any]) -> Any:
+        agent = self.make(**_wanted(self.make, offered))
+        if not all(callable(getattr(agent, name, None)) for name in ("act", "observe")):
+            raise InputError(f"{agent!r} is no agent: it needs the methods act and observe.")
+        return agent
+
+
+class _PlainLearner:
     """Speaks indices to the loop and to the agent, and checks the actions that come back."""
 
-    def __init__(self, make: Callable[..., Any], task: Task, rng: np.random.Generator) -> None:
-        self._layout = layout = task.layout
-        offered = {
-            "states": len(layout.states),
-            "actions": len(layout.actions),
-            "objective": task.objective,
-            "reward_range": task.given_range,
-            "terminal": layout.terminal,
-            "allowed": layout.allowed,
-            "rng": rng,
-        }
-        self._agent = made_agent(make, offered)
+    def __init__(self, agent: Any, space: FiniteSpace) -> None:
+        self._agent, self._space = agent, space
 
     def act(self, state: int, rng: np.random.Generator) -> int:
         action = self._agent.act(int(state))
-        allowed = self._layout.allowed[state]
+        allowed = self._space.allowed[state]
         if not (isinstance(action, int | np.integer) and 0 <= action < len(allowed)):
             raise InputError(
                 f"{type(self._agent).__name__}.act returned {action!r}. It must return an action's "
                 f"index, from 0 to {len(allowed) - 1}."
             )
         if not allowed[int(action)]:
-            pair = self._layout.name_pair(state * len(allowed) + int(action))
+            pair = self._space.name_pair(state * len(allowed) + int(action))
             raise InputError(
                 f"{type(self._agent).__name__}.act chose {pair}, which is not allowed."
             )
@@ -56,12 +81,22 @@ class PlainLearner:
         return False
 
 
-def made_agent(make: Callable[..., Any], offered: dict[str, Any]) -> Any:
-    """Call `make` with those of the `offered` arguments that it takes."""
-    agent = make(**_wanted(make, offered))
-    if not all(callable(getattr(agent, name, None)) for name in ("act", "observe")):
-        raise InputError(f"{agent!r} is no agent: it needs the methods act and observe.")
-    return agent
+class _PlainCohort:
+    """The agent is given a row for each subject or, where there is only one, that row alone."""
+
+    def __init__(self, agent: Any, space: ColumnSpace, is_alone: bool) -> None:
+        self._agent, self._space, self._is_alone = agent, space, is_alone
+
+    def act(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        labels = [self._agent.act(state[0])] if self._is_alone else self._agent.act(state)
+        return chosen_actions(self._space, labels, len(state))
+
+    def observe(self, transition: CohortStep) -> bool:
+        states, actions, *others = transition.rows
+        columns = states, self._space.labels[actions], *others
+        *seen, ends = (column[0] for column in columns) if self._is_alone else columns
+        self._agent.observe(*seen, terminated=ends, truncated=transition.truncated)
+        return False
 
 
 def _wanted(make: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:

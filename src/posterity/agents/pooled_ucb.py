@@ -7,19 +7,31 @@ Rewards are measured in widths of their range. `docs/choosing.md` gives each con
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from posterity._jit import kernel, portable
-from posterity.agents.protocols import Rule
-from posterity.errors import InputError, finite_number
-from posterity.models.arrays import fill
-from posterity.models.objectives import checked_objective, discount_of, horizon_of
-from posterity.models.tabular import Transition, empty_rows
-from posterity.models.task import Task
-from posterity.planners.horizon import stage_policy
-from posterity.planners.upper_bounds import (
+from posterity._core.errors import InputError, finite_number
+from posterity._core.jit import kernel, portable
+from posterity._core.loops import fill
+from posterity.agents.learner import Rule
+from posterity.agents.spec import CountBasedSpec
+from posterity.mdp.objectives import checked_objective, discount_of, horizon_of
+from posterity.mdp.tabular import empty_rows
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import Transition
+from posterity.posteriors.counts import (
+    CAN_END,
+    MEAN,
+    SQUARES,
+    STEPS,
+    VISITS,
+    Arrays,
+    Counts,
+    read_estimate,
+)
+from posterity.solvers.horizon import stage_policy
+from posterity.solvers.upper_bounds import (
     Bounds,
     Outlook,
     empty_bounds,
@@ -27,58 +39,34 @@ from posterity.planners.upper_bounds import (
     iterate_bounds,
     pooled_variance,
 )
-from posterity.posteriors.experience import (
-    CAN_END,
-    MEAN,
-    SQUARES,
-    STEPS,
-    VISITS,
-    Experience,
-    read_estimate,
-)
-from posterity.posteriors.protocols import Stored
 
 _UNIFORM_VARIANCE = 1 / 12
 
 
 class Constants(NamedTuple):
-    """For a pair with n visits at step t, of K pairs in all, in a state of N visits and A actions.
+    """Those of `PooledUCB`, as compiled code takes them."""
 
-    Attributes:
-        width: the bound is z = `width` · ln(1 + 2(N/A + `neglect` · t/K)/n) standard errors up:
-            wide for a pair that is passed over and narrow for a favourite, like a Gittins index.
-        neglect: the weight of time, without which a state that once looked bad is never revisited.
-        pooling: the pooled variance counts as this many of a pair's own visits.
-        shrinkage: a low mean reward is raised towards the middle of the range: at 1, as far as a
-            uniform prior would raise it. A high one is not lowered, lest it never be tried again.
-        doubt: each pair is credited with up to `doubt` · ln²(1 + t/Kn) imagined highest rewards.
-        doubted_pairs: that credit is thinned, to add up to only this many pairs' worth at first,
-        doubt_growth: and this many more for each step, so that in the end none is thinned.
-        frontier: while a state is unseen, the pairs share this many imagined visits to it, each
-            worth ln t steps of reward.
-    """
-
-    width: float = 0.4
-    neglect: float = 0.05
-    pooling: float = 4.0
-    shrinkage: float = 1.0
-    doubt: float = 0.0625
-    doubted_pairs: float = 10.0
-    doubt_growth: float = 0.0005
-    frontier: float = 7.0
+    width: float
+    neglect: float
+    pooling: float
+    shrinkage: float
+    doubt: float
+    doubted_pairs: float
+    doubt_growth: float
+    frontier: float
 
 
 class PooledEstimates(NamedTuple):
-    """It stands in for a posterior."""
+    """What the bounds are worked out from."""
 
-    experience: Experience
+    counts: Counts
     is_reached: np.ndarray  # [s], even if only as an episode ended
     values: np.ndarray  # of the last plan, from which the next goes on
     bounds: Bounds
 
     def update(self, transition: Transition) -> bool:
         self.is_reached[transition.state] = self.is_reached[transition.next_state] = True
-        return self.experience.update(transition)
+        return self.counts.update(transition)
 
 
 class SolveBounds(NamedTuple):
@@ -91,7 +79,7 @@ class SolveBounds(NamedTuple):
     planned_at: np.ndarray  # one number: planning twice at a step must not move the values on
 
     def plan(self, posterior: PooledEstimates, rng: np.random.Generator) -> None:
-        steps = posterior.experience.totals[STEPS]
+        steps = posterior.counts.totals[STEPS]
         if self.planned_at[0] != steps:
             self.planned_at[0] = steps
             _plan(self, posterior)
@@ -99,16 +87,16 @@ class SolveBounds(NamedTuple):
 
 @kernel
 def _plan(rule: SolveBounds, pooled: PooledEstimates) -> None:
-    experience, _, values, bounds = pooled
-    steps, discount = experience.totals[STEPS], rule.discount
+    counts, _, values, bounds = pooled
+    steps, discount = counts.totals[STEPS], rule.discount
     # Looking further than this, the agent would chase states that it can hardly ever reach.
     reach = len(values) + math.sqrt(steps)
     if not rule.has_horizon and discount == 1:
         discount = 1 - 1 / reach
     steps_left = len(rule.policy) - 1 if rule.has_horizon else discount / (1 - discount)
     unseen_worth = min(math.log(steps + 1), steps_left) if _has_unseen_state(pooled) else 0.0
-    highest = _refresh(rule, experience, bounds, unseen_worth)
-    outlook = Outlook(discount, highest, experience.totals[CAN_END] > 0, 1 / (steps + 1))
+    highest = _refresh(rule, counts, bounds, unseen_worth)
+    outlook = Outlook(discount, highest, counts.totals[CAN_END] > 0, 1 / (steps + 1))
     if rule.has_horizon:
         fill(values, 0.0)
         induct_bounds(bounds, outlook, values, rule.policy)
@@ -119,7 +107,7 @@ def _plan(rule: SolveBounds, pooled: PooledEstimates) -> None:
 @portable
 def _has_unseen_state(pooled: PooledEstimates) -> bool:
     for state in range(len(pooled.is_reached)):
-        if not (pooled.is_reached[state] or pooled.experience.terminal[state]):
+        if not (pooled.is_reached[state] or pooled.counts.terminal[state]):
             return True
     return False
 
@@ -134,12 +122,10 @@ def _count_allowed(allowed: np.ndarray, first: int, stop: int) -> int:
 
 
 @kernel
-def _refresh(
-    rule: SolveBounds, experience: Experience, bounds: Bounds, unseen_worth: float
-) -> float:
+def _refresh(rule: SolveBounds, counts: Counts, bounds: Bounds, unseen_worth: float) -> float:
     """Bring `bounds` up to date. Return the highest reward, raised if a mean is above the range."""
-    constants, pairs, steps = rule.constants, experience.pairs, experience.totals[STEPS]
-    states, actions = len(experience.terminal), experience.actions
+    constants, pairs, steps = rule.constants, counts.pairs, counts.totals[STEPS]
+    states, actions = len(counts.terminal), counts.actions
     scale = rule.highest - rule.lowest
     best = highest = rule.highest / scale
     pair_count = _count_allowed(bounds.allowed, 0, states)
@@ -153,7 +139,7 @@ def _refresh(
     for state in range(states):
         first, state_visits = state * actions, 0.0
         for pair in range(first, first + actions):
-            read_estimate(experience, pair, bounds.estimates)
+            read_estimate(counts, pair, bounds.estimates)
             bounds.visits[pair] = pairs[pair, VISITS]
             state_visits += pairs[pair, VISITS]
         choices = max(_count_allowed(bounds.allowed, state, state + 1), 1)
@@ -179,29 +165,50 @@ def _blend(mean: float, visits: float, imagined: float, imagined_visits: float) 
     return mean + (imagined - mean) * imagined_visits / (visits + imagined_visits)
 
 
-@dataclass(frozen=True)
-class PooledUCB:
-    constants: Constants
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PooledUCB(CountBasedSpec):
+    """For a pair with n visits at step t, of K pairs in all, in a state of N visits and A actions.
+
+    Attributes:
+        width: the bound is z = `width` · ln(1 + 2(N/A + `neglect` · t/K)/n) standard errors up:
+            wide for a pair that is passed over and narrow for a favourite, like a Gittins index.
+        neglect: the weight of time, without which a state that once looked bad is never revisited.
+        pooling: the pooled variance counts as this many of a pair's own visits.
+        shrinkage: a low mean reward is raised towards the middle of the range: at 1, as far as a
+            uniform prior would raise it. A high one is not lowered, lest it never be tried again.
+        doubt: each pair is credited with up to `doubt` · ln²(1 + t/Kn) imagined highest rewards.
+        doubted_pairs: that credit is thinned, to add up to only this many pairs' worth at first,
+        doubt_growth: and this many more for each step, so that in the end none is thinned.
+        frontier: while a state is unseen, the pairs share this many imagined visits to it, each
+            worth ln t steps of reward.
+    """
+
+    schedule: Any = "quarter"
+    width: float = 0.4
+    neglect: float = 0.05
+    pooling: float = 4.0
+    shrinkage: float = 1.0
+    doubt: float = 0.0625
+    doubted_pairs: float = 10.0
+    doubt_growth: float = 0.0005
+    frontier: float = 7.0
 
     def __post_init__(self) -> None:
-        for name, value in self.constants._asdict().items():
+        super().__post_init__()
+        for name in Constants._fields:
+            value = getattr(self, name)
             if not 0 <= finite_number(name, value) <= 1e6:
                 raise InputError(f"{name} must be from 0 to a million, not {value}.")
 
-    def beliefs(self, task: Task) -> None:
-        """It has no prior that data could contradict."""
-
-    def parts(
-        self, task: Task, experience: Experience, stored: Stored = None
-    ) -> tuple[PooledEstimates, Rule]:
-        constants = Constants(*map(float, self.constants))
-        allowed = task.layout.with_end.allowed.copy()
-        is_reached, values = experience.visits().sum(axis=1) > 0, np.zeros(len(allowed))
+    def parts(self, task: Task, counts: Counts, stored: Arrays) -> tuple[PooledEstimates, Rule]:
+        constants = Constants(*(float(getattr(self, name)) for name in Constants._fields))
+        allowed = task.space.with_end.allowed.copy()
+        is_reached, values = counts.visits().sum(axis=1) > 0, np.zeros(len(allowed))
         if stored:
             is_reached[:], values[:] = stored["is_reached"], stored["values"]
             if not np.isfinite(values).all():
                 raise ValueError("the values are not finite")
-        estimates = empty_rows(allowed.size, len(experience.entries))
+        estimates = empty_rows(allowed.size, len(counts.entries))
         bounds = empty_bounds(estimates, allowed, constants.pooling)
         objective = checked_objective(task.objective)
         horizon = horizon_of(objective)
@@ -213,12 +220,7 @@ class PooledUCB:
             horizon > 0,
             np.full(1, -1),
         )
-        return PooledEstimates(experience, is_reached, values, bounds), rule
+        return PooledEstimates(counts, is_reached, values, bounds), rule
 
-    def stored(self, posterior: PooledEstimates) -> dict[str, np.ndarray]:
-        return {"is_reached": posterior.is_reached, "values": posterior.values}
-
-    def service(
-        self, posterior: PooledEstimates, rule: Rule, task: Task
-    ) -> tuple[PooledEstimates, Rule]:
-        return self.parts(task, posterior.experience.with_room(), self.stored(posterior))[0], rule
+    def stored(self, estimates: PooledEstimates) -> Arrays:
+        return {"is_reached": estimates.is_reached, "values": estimates.values}

@@ -1,15 +1,27 @@
-"""Posterior sampling: draw a model, and act optimally for it."""
+"""Posterior sampling: draw a model from the posterior, and act optimally for it.
 
-from dataclasses import dataclass
+With a draw at each episode this is PSRL (Osband, Russo and Van Roy 2013). With a draw at each step
+and ε-greedy exploration it is Li and Laber's (2019) Algorithm 1. Other schedules give TSMDP, TSDE
+and DS-PSRL. A finite draw is solved here; `cohort` plans in a continuous one, and `players` in a
+game.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from posterity._jit import kernel
-from posterity.agents.lookahead import planning_discount, require_plan
-from posterity.agents.protocols import Rule
-from posterity.models.arrays import copy_rows, fill
-from posterity.models.objectives import (
+from posterity._core.errors import InputError, one_of
+from posterity._core.loops import copy_rows
+from posterity.agents.cohort import CohortLearner, PlanDraw
+from posterity.agents.exploration import NO_EXPLORATION, greedy_part
+from posterity.agents.learner import Learner, ModelLearner, planning_discount, require_plan
+from posterity.agents.players import GameLearner, Players, SolveGameDraw
+from posterity.agents.spec import ModelBasedSpec
+from posterity.environments.families import river_model, toy_model
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.objectives import (
     AverageReward,
     Discounted,
     Horizon,
@@ -17,23 +29,162 @@ from posterity.models.objectives import (
     checked_objective,
     discount_of,
 )
-from posterity.models.task import Task
-from posterity.planners.average import NEARLY_UNDISCOUNTED
-from posterity.planners.discounted import policy_iteration, unset_policy
-from posterity.planners.objectives import planner_for
-from posterity.planners.planner import Planner
-from posterity.posteriors.beliefs import Beliefs
-from posterity.posteriors.experience import Experience
-from posterity.posteriors.parametric.sampler import AtomSampler, draw_atom, load_atom
-from posterity.posteriors.protocols import ACTING_TOLERANCE, Prior, Sampler, Stored
-from posterity.posteriors.rewards import KnownRewards, ModelledRewards, NormalGamma, RewardPrior
+from posterity.mdp.spaces import GameSpace
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import Trajectories
+from posterity.posteriors.counts import Arrays
+from posterity.posteriors.dirichlet import Dirichlet
+from posterity.posteriors.games import MultiplayerPosterior
+from posterity.posteriors.parametric.prior import AtomPosterior, Parametric, draw_atom, load_atom
+from posterity.posteriors.posterior import Posterior
+from posterity.posteriors.priors import checked_prior, names_function_prior, posterior_of
+from posterity.posteriors.regression import RegressionPosterior
+from posterity.posteriors.rewards import KnownRewards, ModelledRewards, NormalGamma, reward_prior
+from posterity.posteriors.tabular import (
+    ACTING_TOLERANCE,
+    RunningPosterior,
+    TabularPosterior,
+    TabularPrior,
+)
+from posterity.solvers.average import NEARLY_UNDISCOUNTED
+from posterity.solvers.continuous.choice import checked_planner
+from posterity.solvers.discounted import policy_iteration, unset_policy
+from posterity.solvers.objectives import planner_for
+from posterity.solvers.planner import Planner, solve_afresh
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PosteriorSampling(ModelBasedSpec):
+    """What to believe, and how to plan in a draw.
+
+    Attributes:
+    prior, rewards, terminal: as for `Posterior`. A prior may also be named, such as "river".
+    concentration: short for `prior=Dirichlet(concentration)`.
+    planner: for continuous states, as for `plan`.
+    """
+
+    prior: Any = None
+    concentration: float | None = None
+    rewards: Any = None
+    terminal: Any = None
+    planner: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.concentration is not None and self.prior is not None:
+            raise InputError("Give prior or concentration, which is short for a Dirichlet prior.")
+        if self.is_for_continuous_states:
+            checked_planner(self.planner)
+        else:
+            reward_prior(self.rewards, self.finite_prior)
+
+    @property
+    def is_for_continuous_states(self) -> bool:
+        """Whether any option that it was given is one for continuous states."""
+        is_given = self.terminal is not None or self.planner is not None or callable(self.rewards)
+        return is_given or names_function_prior(self.prior) or names_function_prior(self.rewards)
+
+    @cached_property
+    def finite_prior(self) -> TabularPrior:
+        if self.concentration is not None:
+            return Dirichlet(self.concentration)
+        return named_prior(self.prior) if isinstance(self.prior, str) else checked_prior(self.prior)
+
+    def finite_rewards(self, task: Task) -> Any:
+        return self.rewards
+
+    def posterior(self, task: Task[Any], learner: Any = None) -> Any:
+        if isinstance(task.space, ColumnSpace):
+            if learner is not None:
+                return greedy_part(learner).posterior.copy()
+            if self.concentration is not None:
+                raise InputError("concentration is for finite states. Use prior=linear or gp.")
+            told = task if self.terminal is None else replace(task, terminal=self.terminal)
+            return posterior_of(told, self.prior, self.rewards)
+        if self.is_for_continuous_states:
+            raise InputError(
+                "Linear and Gaussian-process priors, planners, and functions as rewards or "
+                "terminal are for continuous states. These states are finite: give Variables(...) "
+                "or a Box."
+            )
+        prior: Any = posterior_of(task, self.finite_prior, self.finite_rewards(task))
+        return prior if learner is None else prior.caught_up(greedy_part(learner).posterior)
+
+    def learned_from(self, task: Task[Any], seen: Trajectories | Arrays | None) -> ModelLearner:
+        posterior: Posterior = self.posterior(task)
+        if isinstance(seen, dict):
+            posterior.restore(seen)
+        elif seen is not None:
+            posterior.add(seen)
+        objective, timing = checked_objective(task.objective), self.timing(task)
+        if isinstance(posterior, RegressionPosterior):
+            rule = PlanDraw(checked_planner(self.planner), objective)
+            return CohortLearner.of(posterior, rule, *timing)
+        if isinstance(posterior, MultiplayerPosterior):
+            # Play may end anywhere, so the draws have a state for that.
+            running = posterior.running(ACTING_TOLERANCE, task.space.with_end)
+            return GameLearner(running, SolveGameDraw(running.space, objective), *timing)
+        assert isinstance(posterior, TabularPosterior)
+        draws, solver = _tabular_parts(posterior)
+        return ModelLearner(draws, solver, *timing)
+
+    def to_arrays(self, task: Task[Any], learner: ModelLearner) -> Arrays:
+        return self.posterior(task, learner).to_arrays()
+
+    def exploring(self, learner: Any, task: Task[Any], steps: int) -> Learner:
+        rule = self.exploration_rule or NO_EXPLORATION
+        if isinstance(learner, GameLearner):
+            return Players.of(learner, rule, steps)
+        if isinstance(learner, CohortLearner):  # it acts at random until it can plan
+            return rule.wrap(learner, task.space, steps)
+        return super().exploring(learner, task, steps)
+
+    def service_greedy(self, learner: ModelLearner, task: Task[Any]) -> ModelLearner:
+        if isinstance(learner, CohortLearner | GameLearner):
+            return learner
+        running, rule = self.finite_prior.service(learner.posterior, task), learner.rule
+        if isinstance(rule, SolveAtom):  # the atoms are new, and the plan in force stays
+            rule = _solve_atoms(running, task)._replace(policy=rule.policy)
+        return learner._replace(posterior=running, rule=rule)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WeakPriorSampling(PosteriorSampling):
+    """In an MDP, the prior on a mean reward is worth a tenth of a visit, with little noise."""
+
+    schedule: Any = "episode-or-quarter"
+
+    def finite_rewards(self, task: Task) -> Any:
+        is_settled = self.rewards is not None or self.finite_prior.supplies_rewards
+        if is_settled or isinstance(task.space, GameSpace):
+            return self.rewards
+        return NormalGamma(strength=0.1, shape=1.0, noise=1 / 6)
+
+
+def _tabular_parts(posterior: TabularPosterior) -> tuple[RunningPosterior, Any]:
+    task, rewards = posterior.task, posterior.rewards
+    running: Any = posterior.running(ACTING_TOLERANCE)
+    objective, (states, actions) = checked_objective(task.objective), running.model.rewards.shape
+    if isinstance(running, AtomPosterior) and isinstance(rewards, KnownRewards | ModelledRewards):
+        return running, _solve_atoms(running, task)
+    if isinstance(objective, Horizon):
+        planner = planner_for(objective, states, actions)
+        return running, SolveDraw(planner.policy, planner)
+    if (
+        isinstance(objective, UntilTerminal)
+        and isinstance(rewards, NormalGamma)
+        and task.given_range
+    ):
+        # Beyond the range, a state never reached would promise more than any ending does.
+        running = running._replace(rewards=running.rewards._replace(highest=task.given_range[1]))
+    return running, SolveDrawAhead(unset_policy(states), np.zeros(states), discount_of(objective))
 
 
 class SolveDraw(NamedTuple):
     policy: np.ndarray
     planner: Planner
 
-    def plan(self, posterior: Sampler, rng: np.random.Generator) -> None:
+    def plan(self, posterior: RunningPosterior, rng: np.random.Generator) -> None:
         require_plan(self.planner.solve(posterior.sample(rng)))
 
 
@@ -43,20 +194,10 @@ class SolveDrawAhead(NamedTuple):
     policy: np.ndarray
     values: np.ndarray
     discount: float
-    highest_reward: float
 
-    def plan(self, posterior: Sampler, rng: np.random.Generator) -> None:
-        discount = planning_discount(self.discount, posterior.experience)
-        model = posterior.sample(rng)
-        _cap(model.rewards, self.highest_reward)
-        require_plan(policy_iteration(model, discount, self.policy[0], self.values))
-
-
-@kernel(inline=True)
-def _cap(rewards: np.ndarray, highest: float) -> None:
-    for state in range(rewards.shape[0]):
-        for action in range(rewards.shape[1]):
-            rewards[state, action] = min(rewards[state, action], highest)
+    def plan(self, posterior: RunningPosterior, rng: np.random.Generator) -> None:
+        discount = planning_discount(self.discount, posterior.counts)
+        require_plan(policy_iteration(posterior.sample(rng), discount, self.policy[0], self.values))
 
 
 class SolveAtom(NamedTuple):
@@ -67,55 +208,36 @@ class SolveAtom(NamedTuple):
     policies: np.ndarray  # [atom, stage, s]
     is_solved: np.ndarray
 
-    def plan(self, posterior: AtomSampler, rng: np.random.Generator) -> None:
+    def plan(self, posterior: AtomPosterior, rng: np.random.Generator) -> None:
         atom = draw_atom(posterior.table, rng.random())
         if not self.is_solved[atom]:
             load_atom(posterior.table, atom, posterior.model)
-            posterior.rewards.draw_means(posterior.experience.pairs, posterior.model, rng)
-            fill(self.planner.policy[0], -1)  # so that ties do not depend on the atom before
-            require_plan(self.planner.solve(posterior.model))
-            copy_rows(self.policies[atom], self.planner.policy)
+            posterior.rewards.draw_means(posterior.counts.pairs, posterior.model, rng)
+            require_plan(solve_afresh(self.planner, posterior.model, self.policies[atom]))
             self.is_solved[atom] = True
         copy_rows(self.policy, self.policies[atom])
 
 
-@dataclass(frozen=True, eq=False)
-class Sampling:
-    prior: Prior
-    rewards: RewardPrior
+def _solve_atoms(running: Any, task: Task) -> SolveAtom:
+    objective = checked_objective(task.objective)
+    if isinstance(objective, AverageReward):
+        objective = Discounted(NEARLY_UNDISCOUNTED)
+    planner, atoms = planner_for(objective, *running.model.rewards.shape), len(running.parameters)
+    policies = np.empty((atoms, *planner.policy.shape), np.int32)
+    return SolveAtom(planner.policy.copy(), planner, policies, np.zeros(atoms, bool))
 
-    def beliefs(self, task: Task) -> Beliefs:
-        return Beliefs(task, self.prior, self.rewards)
 
-    def parts(self, task: Task, experience: Experience, stored: Stored) -> tuple[Sampler, Rule]:
-        posterior = self.beliefs(task).sampler(experience, ACTING_TOLERANCE, stored)
-        return posterior, self._rule(posterior, task)
+_FAMILIES: dict[str, tuple[Any, list[str]]] = {
+    "toy": (toy_model, ["theta1", "theta2"]),
+    "river": (river_model, ["theta"]),
+    "river-stay": (partial(river_model, slips=False), ["theta"]),
+}
 
-    def service(self, posterior: Sampler, rule: Rule, task: Task) -> tuple[Sampler, Rule]:
-        posterior = self.prior.service(posterior, task)
-        if isinstance(rule, SolveAtom):  # the atoms are new, and the plan in force stays
-            return posterior, self._rule(posterior, task)._replace(policy=rule.policy)
-        return posterior, rule
 
-    def stored(self, posterior: Sampler) -> dict[str, np.ndarray]:
-        return self.prior.stored(posterior)
+@cache
+def named_prior(name: str) -> Parametric:
+    """Li and Laber's for a built-in family: each parameter is uniform from .01 to .99."""
+    from scipy import stats
 
-    def _rule(self, posterior: Sampler, task: Task) -> Any:
-        states, actions = posterior.model.rewards.shape
-        objective = checked_objective(task.objective)
-        has_fixed_rewards = isinstance(self.rewards, KnownRewards | ModelledRewards)
-        if isinstance(posterior, AtomSampler) and has_fixed_rewards:
-            if isinstance(objective, AverageReward):
-                objective = Discounted(NEARLY_UNDISCOUNTED)
-            planner, atoms = planner_for(objective, states, actions), len(posterior.parameters)
-            policies = np.empty((atoms, *planner.policy.shape), np.int32)
-            return SolveAtom(planner.policy.copy(), planner, policies, np.zeros(atoms, bool))
-        if isinstance(objective, Horizon):
-            planner = planner_for(objective, states, actions)
-            return SolveDraw(planner.policy, planner)
-        highest = np.inf
-        if isinstance(objective, UntilTerminal) and isinstance(self.rewards, NormalGamma):
-            # Beyond the range, a state never reached would promise more than any ending does.
-            highest = task.given_range[1] if task.given_range else np.inf
-        discount = discount_of(objective)
-        return SolveDrawAhead(unset_policy(states), np.zeros(states), discount, highest)
+    function, parameters = one_of("prior", name, _FAMILIES)
+    return Parametric(function, dict.fromkeys(parameters, stats.uniform(0.01, 0.98)))

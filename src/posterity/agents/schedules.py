@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from posterity._jit import kernel
-from posterity.agents.protocols import Schedule
-from posterity.models.objectives import Horizon
-from posterity.models.tabular import Transition
-from posterity.models.task import Task
+from posterity._core.jit import kernel, portable
+from posterity.agents.learner import Schedule
+from posterity.mdp.objectives import Horizon
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import Transition
 
 
 class EachEpisode(NamedTuple):
@@ -32,10 +33,8 @@ class VisitGrowth(NamedTuple):
     at_episode_ends: bool
 
     def is_due(self, transition: Transition, episode_ended: bool) -> bool:
-        at = transition.state, transition.action
-        visits = self.visits[at] + 1
-        self.visits[at] = visits
-        return (episode_ended and self.at_episode_ends) or visits >= self.limits[at]
+        has_grown = _count_visit(self.visits, self.limits, transition)
+        return (episode_ended and self.at_episode_ends) or has_grown
 
     def restart(self) -> None:
         _set_limits(self.visits, self.limits, self.factor, 0)
@@ -53,11 +52,9 @@ class DynamicEpisodes(NamedTuple):
     ages: np.ndarray  # of this plan, and of the last
 
     def is_due(self, transition: Transition, episode_ended: bool) -> bool:
-        at = transition.state, transition.action
-        visits = self.visits[at] + 1
-        self.visits[at] = visits
+        has_doubled = _count_visit(self.visits, self.limits, transition)
         self.ages[0] += 1
-        return self.ages[0] > self.ages[1] or visits >= self.limits[at]
+        return self.ages[0] > self.ages[1] or has_doubled
 
     def restart(self) -> None:
         self.ages[0], self.ages[1] = 0, max(self.ages[0], 1)
@@ -92,6 +89,15 @@ class ReturnToStart(NamedTuple):
         pass
 
 
+@portable
+def _count_visit(visits: np.ndarray, limits: np.ndarray, transition: Transition) -> bool:
+    """Return whether the count has reached its limit. A single count takes every step."""
+    at = (transition.state, transition.action) if visits.size > 1 else (0, 0)
+    count = visits[at] + 1
+    visits[at] = count
+    return count >= limits[at]
+
+
 @kernel(inline=True)
 def _set_limits(visits: np.ndarray, limits: np.ndarray, factor: float, beyond: int) -> None:
     for state in range(visits.shape[0]):
@@ -100,7 +106,9 @@ def _set_limits(visits: np.ndarray, limits: np.ndarray, factor: float, beyond: i
 
 
 def _tallies(task: Task) -> tuple[np.ndarray, np.ndarray]:
-    return np.zeros(task.layout.shape, np.int64), np.zeros(task.layout.shape, np.int64)
+    """Continuous states never recur, so there it is the steps that are counted."""
+    shape = task.space.shape if isinstance(task.space, FiniteSpace) else (1, 1)
+    return np.zeros(shape, np.int64), np.zeros(shape, np.int64)
 
 
 def _each_episode(task: Task) -> Schedule:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from posterity._core.errors import InputError, PosterityError
 from posterity.cli.compare import compare
 from posterity.cli.diagnostics import check, contraction
 from posterity.cli.experiment import report, run_file
@@ -18,7 +19,6 @@ from posterity.cli.reproduce import reproduce
 from posterity.cli.solve import solve
 from posterity.cli.study import study
 from posterity.cli.suite import suite
-from posterity.errors import InputError, PosterityError
 
 app = typer.Typer(
     add_completion=False,
@@ -87,5 +87,5 @@ def _interrupt(*_: Any) -> NoReturn:
     if os.isatty(2):
         os.write(2, b"\x1b[?25h\n")  # a progress bar hides the cursor
     with contextlib.suppress(KeyError, AttributeError):  # not yet imported, so nothing is written
-        sys.modules["posterity.tables.files"].discard_drafts()
+        sys.modules["posterity.io.files"].discard_drafts()
     os._exit(130)

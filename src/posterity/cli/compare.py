@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from posterity._core.errors import InputError
+from posterity._core.options import split_names
 from posterity.cli import flags
 from posterity.cli.output import note, number, print_json, print_table, say
-from posterity.errors import InputError
-from posterity.models.options import split_names
 
 if TYPE_CHECKING:
     from posterity.experiments.comparison import Comparison
@@ -59,11 +59,11 @@ def compare(
     from posterity.experiments.running.conduct import ONE, conduct
 
     environment = flags.chosen_environment(env, start, objective)
-    entrants = None if agents is None else chosen_agents(agents)
+    specs = None if agents is None else chosen_agents(agents)
     options: dict[str, Any] = {"steps": steps, "runs": runs, "seed": seed, "reward_range": bounds}
     if actions is not None:
         options["actions"] = flags.numbers("--actions", actions)
-    design = designed(environment, entrants, objective, name=env, **options)
+    design = designed(environment, specs, objective, name=env, **options)
     result = conduct(ONE, [design], out, jobs, scheduler, None)
     if as_json:
         print_json(result.to_dict())

@@ -6,7 +6,7 @@ import typer
 
 from posterity.cli import flags
 from posterity.cli.output import note, number, print_json, print_table, say, say_wrapped
-from posterity.tables.imports import imported
+from posterity.io.imports import imported
 
 if TYPE_CHECKING:
     from posterity.experiments.contracted import Contraction
@@ -52,20 +52,20 @@ def contraction(
 
     from dataclasses import replace
 
-    from posterity.agents.recipes import recipe
+    from posterity.agents.registry import recipe
     from posterity.experiments.contraction import contraction
-    from posterity.tables.results import claim_folder
-    from posterity.tables.sources import resolve_any_model
+    from posterity.io.results import claim_folder
+    from posterity.io.sources import resolve_any_model
 
     truth = resolve_any_model(model) if start is None else flags.chosen_model(model, start)
     objective = flags.required_objective(chosen, truth.objective)
-    entrant = recipe(agent, **({} if prior is None else {"prior": _prior(prior)}))
+    spec = recipe(agent, **({} if prior is None else {"prior": _prior(prior)}))
     options: dict[str, Any] = {"steps": steps, "runs": runs, "against": against, "seed": seed}
     description = f"{agent} on {model}, {objective}"
     settings = {"contraction": description, "prior": prior, "start": start} | options
     if out is not None:
         claim_folder(out, settings)
-    study = contraction(truth, entrant, objective, jobs=jobs, **options)
+    study = contraction(truth, spec, objective, jobs=jobs, **options)
     study = replace(study, description=description)
     if as_json:
         print_json(study.to_dict())
@@ -110,7 +110,7 @@ def check(
     """Check a model against Li and Laber's assumptions."""
     chosen = flags.chosen_objective(horizon, discount, average, until_terminal)
 
-    from posterity.analysis.assumptions import check_assumptions
+    from posterity.inference.assumptions import check_assumptions
 
     truth = flags.chosen_model(model, start)
     objective = flags.required_objective(chosen, truth.objective)
@@ -124,6 +124,6 @@ def check(
 
 
 def _prior(name: str) -> Any:
-    from posterity.agents.named_priors import named_prior
+    from posterity.agents.sampling import named_prior
 
     return imported("prior", name) if "." in name else named_prior(name)

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from posterity._core.errors import InputError, one_of
 from posterity.cli import flags
 from posterity.cli.flags import assignments, option, parts
 from posterity.cli.output import note, print_json, print_table, say
-from posterity.errors import InputError, one_of
 
 _STATES_SHOWN = 20
 _WIDTH = 96
@@ -129,7 +129,7 @@ def fit(
     import posterity as po
 
     if out is not None:
-        from posterity.tables.results import claim_folder
+        from posterity.io.results import claim_folder
 
         claim_folder(out, settings | options, tables=["policy"], pages=["report"])
     source: Any = log

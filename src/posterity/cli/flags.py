@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from posterity.errors import InputError
-from posterity.models.objectives import AverageReward, Discounted, Horizon, Objective, UntilTerminal
+from posterity._core.errors import InputError
+from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective, UntilTerminal
 
 if TYPE_CHECKING:
-    from posterity.models.mdp import MDP
+    from posterity.mdp.finite import MDP
 
 HorizonFlag = Annotated[
     int | None, typer.Option("--horizon", metavar="H", help="Objective: the total of H steps.")
@@ -121,8 +121,8 @@ def number_pair(flag: str, text: str | None) -> tuple[float, float] | None:
 
 def chosen_model(model: str, start: str | None) -> "MDP":
     """The one model that MODEL and --start name."""
-    from posterity.tables.model_files import starting_from
-    from posterity.tables.sources import resolve_model
+    from posterity.io.model_files import starting_from
+    from posterity.io.sources import resolve_model
 
     mdp = resolve_model(model)
     if mdp.batch_size is not None:
@@ -133,7 +133,7 @@ def chosen_model(model: str, start: str | None) -> "MDP":
 def chosen_environment(env: str, start: str | None, objective: Objective | None) -> Any:
     """What ENV and --start name. It is refused if neither it nor a flag gives an objective."""
     from posterity.environments.builtins import is_built_in
-    from posterity.tables.sources import resolve_environment
+    from posterity.io.sources import resolve_environment
 
     chosen = resolve_environment(env) if start is None else chosen_model(env, start)
     if not is_built_in(env):

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from posterity.cli.output import note, print_json, print_table, say
-from posterity.models.objectives import Objective, horizon_of
+from posterity.mdp.objectives import Objective, horizon_of
 
 if TYPE_CHECKING:
-    from posterity.models.games.game import Game
-    from posterity.planners.games.profile import Equilibrium
+    from posterity.mdp.game import Game
+    from posterity.solvers.games.profile import Equilibrium
 
 _STATES_SHOWN = 20
 
@@ -16,15 +16,15 @@ _STATES_SHOWN = 20
 def solve_game(
     game: "Game", chosen: Objective | None, start: str | None, out: Path | None, as_json: bool
 ) -> None:
-    from posterity.planners.exact import solve
-    from posterity.tables.games import game_starting_from
+    from posterity.io.games import game_starting_from
+    from posterity.solvers.exact import solve
 
     if start is not None:
         game = game_starting_from(game, start)
     equilibrium = solve(game, chosen or game.objective)
     if out is not None:
-        from posterity.tables.policies import equilibrium_frame
-        from posterity.tables.writing import write_csv
+        from posterity.io.policies import equilibrium_frame
+        from posterity.io.writing import write_csv
 
         write_csv(equilibrium_frame(equilibrium), out)
         note(f"Wrote {out}")
@@ -42,7 +42,7 @@ def _print_equilibrium(equilibrium: "Equilibrium") -> None:
     worth = zip(game.players, equilibrium.value.round(12) + 0.0, strict=True)
     say("Values from the start: " + ", ".join(f"{value:.6g} for player {p}" for p, value in worth))
     say()
-    live = (~game.layout.terminal).nonzero()[0]
+    live = (~game.space.terminal).nonzero()[0]
     rows = [
         (game.states[at], player, _mixture(policy[game.states[at]]), f"{values[at]:.6g}")
         for at in live[:_STATES_SHOWN]

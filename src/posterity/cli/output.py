@@ -34,7 +34,7 @@ def note(line: str) -> None:
 
 
 def print_json(document: Any) -> None:
-    from posterity.tables.writing import to_json
+    from posterity.io.writing import to_json
 
     _write(to_json(document) + "\n")
 

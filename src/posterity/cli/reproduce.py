@@ -20,7 +20,7 @@ def reproduce(
 ) -> None:
     """Rerun a paper's experiment, and show its numbers beside ours."""
     from posterity.experiments import papers
-    from posterity.tables.results import claim_folder
+    from posterity.io.results import claim_folder
 
     settings = {"reproduce": name, "runs": runs, "seed": seed}
     if out is not None:

@@ -8,10 +8,10 @@ import typer
 from posterity.cli import flags
 from posterity.cli.games import solve_game
 from posterity.cli.output import note, print_json, print_table, say
-from posterity.models.objectives import AverageReward, Horizon
+from posterity.mdp.objectives import AverageReward, Horizon
 
 if TYPE_CHECKING:
-    from posterity.planners.solution import Solution
+    from posterity.solvers.solution import Solution
 
 _STATES_SHOWN = 40
 
@@ -39,9 +39,9 @@ def solve(
     """
     chosen = flags.chosen_objective(horizon, discount, average, until_terminal)
 
-    from posterity.planners import exact
-    from posterity.tables.files import user_path
-    from posterity.tables.sources import resolve_game
+    from posterity.io.files import user_path
+    from posterity.io.sources import resolve_game
+    from posterity.solvers import exact
 
     if out is not None:
         flags.check_csv_output(user_path(out), user_path(model), "model")
@@ -51,8 +51,8 @@ def solve(
     mdp = flags.chosen_model(model, start)
     solution = exact.solve(mdp, flags.required_objective(chosen, mdp.objective))
     if out is not None:
-        from posterity.tables.policies import policy_frame
-        from posterity.tables.writing import write_csv
+        from posterity.io.policies import policy_frame
+        from posterity.io.writing import write_csv
 
         write_csv(policy_frame(solution), out)
         note(f"Wrote {out}")
@@ -63,7 +63,7 @@ def solve(
 
 
 def _print_solution(solution: "Solution") -> None:
-    from posterity.tables.policies import policy_columns
+    from posterity.io.policies import policy_columns
 
     mdp, objective = solution.mdp, solution.objective
     starts = mdp.start.nonzero()[0]

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 import posterity as po
+from posterity._core.errors import PosterityError
 from posterity.cli import flags
 from posterity.cli.flags import assignments, option, parts
 from posterity.cli.output import note, number, print_json, print_table, say
-from posterity.errors import PosterityError
 
 _ROWS_SHOWN = 40
 
@@ -166,8 +166,8 @@ def export(
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Give a row for each decision, as `posterity fit` reads it."""
-    from posterity.tables.files import user_path
-    from posterity.tables.writing import csv_text, write_csv
+    from posterity.io.files import user_path
+    from posterity.io.writing import csv_text, write_csv
 
     opened = po.Study(path)
     if out is not None:

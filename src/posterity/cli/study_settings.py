@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import posterity as po
+from posterity._core.errors import InputError
+from posterity._core.options import call_with_options, converted
 from posterity.cli import flags
-from posterity.errors import InputError
-from posterity.models.options import call_with_options, converted
-from posterity.tables.files import read_toml, readable_file, user_path
+from posterity.io.files import read_toml, readable_file, user_path
 
 _OBJECTIVES = {"horizon": None, "discount": None, "average": False, "until_terminal": False}
 

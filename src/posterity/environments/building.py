@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from posterity.models.mdp import MDP
+from posterity.mdp.finite import MDP
 
 Branches = Iterable[tuple[float, Any, float]]  # probability, next state, mean reward
 

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from posterity._core.errors import InputError, one_of, positive_number, whole_number
+from posterity._core.options import call_with_options, parse_options
+from posterity._core.randomness import generator
 from posterity.environments import chains, grids, operations
-from posterity.environments.continuous.glucose import glucose
-from posterity.environments.families import river, toy
-from posterity.errors import InputError, one_of, positive_number, whole_number
-from posterity.models.mdp import MDP
-from posterity.models.objectives import AverageReward, Horizon
-from posterity.models.options import call_with_options, parse_options
-from posterity.models.randomness import generator
+from posterity.environments.families import glucose, river, toy
+from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import AverageReward, Horizon
 
 MAX_DENSE_CELLS = 250_000_000
 _SPARSE_FROM = 32  # states

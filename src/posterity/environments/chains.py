@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from posterity._core.errors import whole_number
+from posterity._core.randomness import generator
 from posterity.environments.building import Branches, model_of_rule
-from posterity.errors import whole_number
-from posterity.models.mdp import MDP
-from posterity.models.objectives import AverageReward, Horizon, UntilTerminal
-from posterity.models.randomness import generator
+from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import AverageReward, Horizon, UntilTerminal
 
 
 def door() -> MDP:

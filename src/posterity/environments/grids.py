@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from posterity.environments.building import Branches, model_of_rule
-from posterity.models.mdp import MDP
-from posterity.models.objectives import AverageReward, Horizon, UntilTerminal
+from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import AverageReward, Horizon, UntilTerminal
 
 _MOVES = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}
 

@@ -8,12 +8,11 @@ import numpy as np
 from gymnasium import spaces, wrappers
 from gymnasium.envs.registration import EnvSpec
 
-from posterity.environments.worlds import model_world
-from posterity.errors import InputError
-from posterity.models.labels import Labels
-from posterity.models.mdp import MDP
-from posterity.models.objectives import Objective
-from posterity.models.outcomes import Outcomes, mdp_from_outcomes
+from posterity._core.errors import InputError
+from posterity.environments.stepping import model_environment
+from posterity.mdp.finite import MDP, Outcomes, mdp_from_outcomes
+from posterity.mdp.labels import Labels
+from posterity.mdp.objectives import Objective
 
 _HARMLESS_WRAPPERS = (
     wrappers.OrderEnforcing,
@@ -28,7 +27,7 @@ class ModelEnv(gymnasium.Env[int, int]):
 
     def __init__(self, mdp: MDP, objective: Objective | None = None) -> None:
         self.mdp = mdp
-        self._world = model_world(mdp, objective or mdp.objective)
+        self._environment = model_environment(mdp, objective or mdp.objective)
         self._needs_reset = True
         self.observation_space: Any = spaces.Discrete(len(mdp.states))
         self.action_space: Any = spaces.Discrete(len(mdp.actions))
@@ -43,24 +42,24 @@ class ModelEnv(gymnasium.Env[int, int]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
-        self._world.begin_episode(self.np_random)
+        self._environment.begin_episode(self.np_random)
         self._needs_reset = False
         return self._observation()
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
         if self._needs_reset:
             raise gymnasium.error.ResetNeeded("Call reset() before the first step of an episode.")
-        state, action = self._world.current_state(), self._actions.find(action)
+        state, action = self._environment.current_state(), self._actions.find(action)
         if not self.mdp.allowed[state, action]:
-            pair = self.mdp.layout.name_pair(state * len(self._actions) + action)
+            pair = self.mdp.space.name_pair(state * len(self._actions) + action)
             raise InputError(f"Not allowed: {pair}. See info['action_mask'].")
-        step = self._world.take(action, self.np_random)
+        step = self._environment.take(action, self.np_random)
         self._needs_reset = step.terminated or step.truncated
         state, info = self._observation()
         return state, float(step.reward), bool(step.terminated), bool(step.truncated), info
 
     def _observation(self) -> tuple[int, dict[str, Any]]:
-        state = int(self._world.current_state())
+        state = int(self._environment.current_state())
         return state, {"action_mask": self.mdp.allowed[state].astype(np.int8)}
 
 

@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from posterity.environments.building import Branches, model_of_rule
-from posterity.models.mdp import MDP
-from posterity.models.objectives import AverageReward, Discounted, Horizon
+from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import AverageReward, Discounted, Horizon
 
 
 def inventory() -> MDP:

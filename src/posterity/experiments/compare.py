@@ -4,22 +4,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from posterity.errors import InputError, whole_number
+from posterity._core.arrays import numeric
+from posterity._core.errors import InputError, whole_number
+from posterity.agents.footprint import ProblemSize, learner_size, problem_size
+from posterity.agents.loop import Run, new_metrics
+from posterity.agents.problem import Problem, is_per_run
+from posterity.agents.registry import agent_specs
+from posterity.agents.spec import AgentSpec
 from posterity.experiments.comparison import Comparison
-from posterity.experiments.entrants import Entrant, is_per_run, named_entrants, start_run
 from posterity.experiments.running.conduct import ONE, conduct
 from posterity.experiments.running.design import Design, Footprint, Heading, Setting
-from posterity.models.continuous.task import ContinuousTask
-from posterity.models.layout import numeric
-from posterity.models.mdp import MDP
-from posterity.models.objectives import Objective, checked_objective, horizon_of
-from posterity.models.task import checked_range
-from posterity.simulation.arena import Arena
-from posterity.simulation.footprint import ArenaSize, arena_size, learner_size
-from posterity.simulation.ledger import new_ledger
-from posterity.simulation.loop import Run
-from posterity.tables.files import PathLike
-from posterity.tables.sources import resolve_environment
+from posterity.io.files import PathLike
+from posterity.io.sources import resolve_environment
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import Objective, checked_objective, horizon_of
+from posterity.mdp.task import checked_range
 
 MAX_STEPS = 10**12
 MAX_RUNS = 100_000
@@ -98,37 +98,35 @@ def designed(
     if callable(env) and not is_per_run(env) and isinstance(made := env(), MDP):
         env = made  # once, so that every worker has the same
     setting = Setting(env, objective, checked_range(reward_range), actions, seed, wanted)
-    first = setting.arena(0)
+    first = setting.problem(0)
     usual = usual_size(first)
     steps = whole_number("steps", usual.steps if steps is None else steps, most=MAX_STEPS)
     runs, agents = (
         usual.runs if runs is None else wanted,
         usual.agents if agents is None else agents,
     )
-    entrants, times = named_entrants(agents), _checkpoints(checkpoints, steps)
-    whole_number(
-        "Agents × runs × checkpoints", len(entrants) * runs * len(times), most=MAX_RECORDED
-    )
+    specs, times = agent_specs(agents), _checkpoints(checkpoints, steps)
+    whole_number("Agents × runs × checkpoints", len(specs) * runs * len(times), most=MAX_RECORDED)
     objective = checked_objective(first.task.objective)
-    heading = Heading(name or first.description, objective, list(entrants), seed, runs, times)
+    heading = Heading(name or first.description, objective, list(specs), seed, runs, times)
 
-    arena = ArenaSize(0, 0, 0) if first.mdp is None else arena_size(first.mdp, objective)
+    problem = ProblemSize(0, 0, 0) if first.mdp is None else problem_size(first.mdp, objective)
     # A model of a run's own is there twice while it is checked.
-    own = arena.model + max(arena.model, arena.peak) if is_per_run(env) else 0
+    own = problem.model + max(problem.model, problem.peak) if is_per_run(env) else 0
     in_threads, sizes = [], []
     # Every agent is tried first, so that a fault in the last does not waste the others' runs.
-    for entrant in entrants.values():
-        trial = _trial(entrant, first)
+    for spec in specs.values():
+        trial = _trial(spec, first)
         in_threads.append(trial.is_compiled)
         sizes.append(own + learner_size(trial.learner, first.mdp, objective, steps))
-    footprint = Footprint(arena.kept + (arena.model if own else 0), sizes)
-    return Design(heading, setting, list(entrants.values()), in_threads, footprint)
+    footprint = Footprint(problem.kept + (problem.model if own else 0), sizes)
+    return Design(heading, setting, list(specs.values()), in_threads, footprint)
 
 
-def usual_size(arena: Arena) -> _Size:
+def usual_size(problem: Problem) -> _Size:
     """A plan for continuous states costs thousands of times more, so less is run."""
-    task = arena.task
-    if not isinstance(task, ContinuousTask):
+    task = problem.task
+    if not isinstance(task.space, ColumnSpace):
         return _FINITE
     horizon = horizon_of(checked_objective(task.objective))
     return _Size("psrl,ds-psrl", horizon if horizon and task.subjects > 1 else 1000, 10)
@@ -138,13 +136,14 @@ def run_count(runs: Any) -> int:
     return whole_number("runs", runs, most=MAX_RUNS)
 
 
-def usable_threads(entrant: Entrant, arena: Arena, jobs: int) -> int:
+def usable_threads(spec: AgentSpec, problem: Problem, jobs: int) -> int:
     """Threads only slow interpreted code down, and a user's may not be safe in them."""
-    return jobs if _trial(entrant, arena).is_compiled else 1
+    return jobs if _trial(spec, problem).is_compiled else 1
 
 
-def _trial(entrant: Entrant, arena: Arena) -> Run:
-    return start_run(entrant, arena, new_ledger(arena.gaps, np.ones(1, np.int64)), 0, 0)
+def _trial(spec: AgentSpec, problem: Problem) -> Run:
+    problem.check_prior(spec)
+    return problem.start_run(spec, new_metrics(problem.gaps, np.ones(1, np.int64)), 0, 0)
 
 
 def _checkpoints(checkpoints: Any, steps: int) -> np.ndarray:

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from posterity.analysis.estimates import mean_band, mean_over_runs
-from posterity.models.objectives import Objective
-from posterity.tables.files import PathLike
+from posterity.inference.estimates import mean_band, mean_over_runs
+from posterity.io.files import PathLike
+from posterity.mdp.objectives import Objective
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-    from posterity.figures.curves import Band
+    from posterity.report.curves import Band
 
 Curves = dict[str, np.ndarray]
 
@@ -129,7 +129,7 @@ class Comparison:
 
     def plot(self, ax: "Axes | None" = None, log: bool = False) -> Any:
         """Draw the mean curves with 95% confidence bands, and return the Matplotlib figure."""
-        from posterity.figures import curves, style
+        from posterity.report import curves, style
 
         axes = style.panels()[1][0] if ax is None else ax
         curves.draw_totals(axes, self.checkpoints, self.bands(), log)
@@ -143,7 +143,7 @@ class Comparison:
 
         A folder that holds other results is refused.
         """
-        from posterity.tables.results import write_results
+        from posterity.io.results import write_results
 
         frames = self.summary().reset_index(), self.differences(), self.to_frame(), self.curves()
         tables = dict(zip(TABLES, frames, strict=True))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from posterity.experiments.comparison import TABLES, Comparison
-from posterity.tables.files import PathLike
+from posterity.io.files import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +49,7 @@ class Comparisons(Mapping[str, Comparison]):
 
     def plot(self, log: bool = False) -> Any:
         """A Matplotlib figure with a panel for each environment."""
-        from posterity.figures.style import panel_grid
+        from posterity.report.style import panel_grid
 
         figure, panels = panel_grid(len(self))
         for result, axes in zip(self.values(), panels, strict=True):
@@ -58,7 +58,7 @@ class Comparisons(Mapping[str, Comparison]):
 
     def save(self, folder: PathLike) -> None:
         """Write the tables as CSV, the plots as PNG and PDF, and `result.json`."""
-        from posterity.tables.results import write_results
+        from posterity.io.results import write_results
 
         frames = self.summary().reset_index(), self.differences(), self.to_frame(), self.curves()
         results = list(self.values())

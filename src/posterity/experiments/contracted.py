@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from posterity.analysis.estimates import Rate, fitted_rate, mean_band, mean_over_runs
-from posterity.tables.files import PathLike
+from posterity.inference.estimates import Rate, fitted_rate, mean_band, mean_over_runs
+from posterity.io.files import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -81,7 +81,7 @@ class Contraction:
 
     def plot(self) -> Any:
         """Log-log panels with 95% bands and reference slopes. Returns the Matplotlib figure."""
-        from posterity.figures import curves, style
+        from posterity.report import curves, style
 
         figure, panels = style.panel_grid(len(self.curves) + (self.suboptimal is not None))
         for axes, name in zip(panels, self.curves, strict=False):
@@ -97,7 +97,7 @@ class Contraction:
 
     def draw(self, axes: "Axes", name: str, slopes: Sequence[float] = _REFERENCE_SLOPES) -> None:
         """One error's panel."""
-        from posterity.figures import curves, style
+        from posterity.report import curves, style
 
         rate, band = self.rates[name], mean_band(self.curves[name])
         fit = "mean" if np.isnan(rate.slope) else f"slope {rate.slope:.2f} ± {rate.se:.2f}"
@@ -108,7 +108,7 @@ class Contraction:
 
     def save(self, folder: PathLike, settings: dict[str, Any] | None = None) -> None:
         """Write the tables as CSV, the plot as PNG and PDF, and `result.json`."""
-        from posterity.tables.results import write_results
+        from posterity.io.results import write_results
 
         tables = {"rates": self.summary().reset_index(), "curves": self.to_frame()}
         write_results(folder, settings, self.to_dict(), tables, {"contraction": self.plot()})

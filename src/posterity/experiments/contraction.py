@@ -4,24 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from posterity._work import job_count, tracked_job
+from posterity._core.errors import InputError, one_of, whole_number
+from posterity._core.work import job_count, tracked_job
 from posterity.agents.exploration import Exploration
-from posterity.agents.recipes import Recipe, recipe
-from posterity.analysis.continuous.distance import ContinuousYardstick
-from posterity.analysis.distance import distance_weights
-from posterity.analysis.errors_of_draws import Yardstick
-from posterity.errors import InputError, one_of, whole_number
+from posterity.agents.loop import EPISODES, MISTAKES
+from posterity.agents.problem import Problem, cohort_problem, model_problem
+from posterity.agents.registry import recipe
+from posterity.agents.spec import AgentSpec
 from posterity.experiments.compare import MAX_STEPS, run_count, usual_size
 from posterity.experiments.contracted import Contraction
 from posterity.experiments.watching import Measure, watch_runs
-from posterity.models.continuous.mdp import ContinuousMDP
-from posterity.models.continuous.task import ContinuousTask
-from posterity.models.mdp import checked_model
-from posterity.models.objectives import Objective, checked_objective
+from posterity.inference.distance import distance_weights
+from posterity.inference.reference import SimulatedReference, SolvedReference
+from posterity.io.sources import resolve_any_model
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.continuous import ContinuousMDP
+from posterity.mdp.finite import checked_model
+from posterity.mdp.objectives import Objective, checked_objective
 from posterity.posteriors.parametric.prior import Parametric
-from posterity.simulation.arena import Arena, cohort_arena, model_arena
-from posterity.simulation.ledger import EPISODES, MISTAKES
-from posterity.tables.sources import resolve_any_model
 
 _EARLY_CHECKPOINTS, _FITTED_CHECKPOINTS = 7, 15
 _FITTED_SPAN = 50  # by default, rates are fitted from 1/50 of the run to its end
@@ -30,7 +30,7 @@ _CHUNK = 1_000_000
 
 def contraction(
     model: Any,
-    agent: str | Recipe = "epsilon-ts",
+    agent: str | AgentSpec = "epsilon-ts",
     objective: Objective | None = None,
     *,
     steps: int | None = None,
@@ -60,63 +60,63 @@ def contraction(
     """
     truth = resolve_any_model(model) if isinstance(model, str) else model
     if isinstance(truth, ContinuousMDP):
-        arena, usual_runs, usual_draws = cohort_arena(truth, objective, None), 10, 3
+        problem, usual_runs, usual_draws = cohort_problem(truth, objective, None), 10, 3
     else:
-        arena, usual_runs, usual_draws = model_arena(checked_model(truth), objective), 50, 20
+        problem, usual_runs, usual_draws = model_problem(checked_model(truth), objective), 50, 20
     steps = whole_number(
-        "steps", usual_size(arena).steps if steps is None else steps, 10, MAX_STEPS
+        "steps", usual_size(problem).steps if steps is None else steps, 10, MAX_STEPS
     )
     runs = run_count(usual_runs if runs is None else runs)
     draws = whole_number("draws", usual_draws if draws is None else draws)
-    seed, objective = whole_number("seed", seed, least=0), arena.task.objective
+    seed, objective = whole_number("seed", seed, least=0), problem.task.objective
     fit_from = max(steps // _FITTED_SPAN, 1) if fit_from is None else fit_from
     fit_from = whole_number("fit_from", fit_from, most=steps // 2)
     by_episode = one_of("axis", against, {"steps": False, "episodes": True})
-    entrant = agent if isinstance(agent, Recipe) else recipe(agent)
-    yardstick = _yardstick(truth, arena, entrant, draws, theta, policy)
+    spec = agent if isinstance(agent, AgentSpec) else recipe(agent)
+    reference = _reference(truth, problem, spec, draws, theta, policy)
 
     early = np.geomspace(min(10, fit_from), fit_from, _EARLY_CHECKPOINTS)
     spread = np.append(early, np.geomspace(fit_from, steps, _FITTED_CHECKPOINTS))
     checkpoints = np.unique(spread.round()).astype(np.int64)
     with tracked_job("Running", runs * steps, progress) as job:
         settings = {"runs": runs, "seed": seed, "jobs": job_count(jobs)}
-        curves, ledgers = watch_runs(entrant, arena, checkpoints, yardstick, job=job, **settings)
+        curves, metrics_by_run = watch_runs(
+            spec, problem, checkpoints, reference, job=job, **settings
+        )
 
-    times = ledgers[EPISODES].mean(axis=0) if by_episode else checkpoints.astype(float)
+    times = metrics_by_run[EPISODES].mean(axis=0) if by_episode else checkpoints.astype(float)
     if times[-1] < 2:
         raise InputError("The runs finished hardly any episodes. Measure against steps.")
     kept = (times >= 1) & ~np.isnan(curves["distance"]).any(axis=0)
     if not kept.any():
         raise InputError("The runs gave the posterior too few transitions. Take more steps.")
     return Contraction(
-        description=f"{agent if isinstance(agent, str) else entrant.name} on "
+        description=f"{agent if isinstance(agent, str) else spec.name} on "
         f"{model if isinstance(model, str) else truth}, {objective}",
         against="episodes" if by_episode else "steps",
         times=times[kept],
         fitted=(checkpoints >= fit_from)[kept],
         curves={name: curve[:, kept] for name, curve in curves.items()},
-        suboptimal=None if arena.regret_withheld else ledgers[MISTAKES][:, kept],
-        exploration=_total_exploration(entrant.exploration, checkpoints)[kept],
+        suboptimal=None if problem.regret_withheld else metrics_by_run[MISTAKES][:, kept],
+        exploration=_total_exploration(spec.exploration_rule, checkpoints)[kept],
     )
 
 
-def _yardstick(
-    truth: Any, arena: Arena, entrant: Recipe, draws: int, theta: Any, policy: Any
+def _reference(
+    truth: Any, problem: Problem, spec: AgentSpec, draws: int, theta: Any, policy: Any
 ) -> Measure:
-    task, objective = arena.task, checked_objective(arena.task.objective)
-    if isinstance(task, ContinuousTask):
+    task, objective = problem.task, checked_objective(problem.task.objective)
+    if isinstance(task.space, ColumnSpace):
         weights = distance_weights(truth, objective)
-        return ContinuousYardstick(truth, objective, draws, theta, policy, weights)
-    beliefs = entrant.method.beliefs(task)
-    if beliefs is None:
-        raise InputError(
-            f"{entrant.name} keeps no posterior. Choose one that samples, such as psrl."
-        )
+        return SimulatedReference(truth, objective, draws, theta, policy, weights)
+    prior = spec.posterior(task)
+    if prior is None:
+        raise InputError(f"{spec.name} keeps no posterior. Choose one that samples, such as psrl.")
     if theta is not None:
-        if not isinstance(beliefs.prior, Parametric):
+        if not isinstance(prior.prior, Parametric):
             raise InputError("theta is for an agent with a parametric prior.")
-        theta = beliefs.prior.parameters.vector(theta)
-    return Yardstick(truth, objective, draws, theta, policy)
+        theta = prior.prior.parameters.vector(theta)
+    return SolvedReference(truth, objective, draws, theta, policy)
 
 
 def _total_exploration(exploration: Exploration | None, checkpoints: np.ndarray) -> np.ndarray:

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from posterity.errors import InputError, whole_number
+from posterity._core.errors import InputError, whole_number
 from posterity.experiments.compare import designed
 from posterity.experiments.comparisons import Comparisons
 from posterity.experiments.naming import named_agent, named_environment, with_options
 from posterity.experiments.running.conduct import GRID, conduct
 from posterity.experiments.running.design import Design
-from posterity.models.mdp import MDP
-from posterity.models.objectives import AverageReward, Discounted, Horizon, Objective, UntilTerminal
-from posterity.tables.files import PathLike, read_toml, readable_file
-from posterity.tables.model_files import starting_from
+from posterity.io.files import PathLike, read_toml, readable_file
+from posterity.io.model_files import starting_from
+from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective, UntilTerminal
 
 VERSION = 1
 MAX_GRID = 10_000  # environments, or agents

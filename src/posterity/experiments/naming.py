@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from posterity.agents.recipes import recipe
+from posterity._core.errors import InputError
+from posterity._core.options import parse_options
+from posterity.agents.registry import recipe
 from posterity.environments.builtins import is_built_in
-from posterity.errors import InputError
-from posterity.models.options import parse_options
-from posterity.tables.files import user_path
-from posterity.tables.imports import imported, is_dotted
-from posterity.tables.sources import resolve_environment
+from posterity.io.files import user_path
+from posterity.io.imports import imported, is_dotted
+from posterity.io.sources import resolve_environment
 
 _MODEL_FILES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".npz")
 

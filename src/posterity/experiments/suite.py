@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from posterity.analysis.estimates import mean_over_runs
+from posterity._core.errors import one_of, whole_number
+from posterity.agents.registry import agent_specs
 from posterity.environments.builtins import environment
-from posterity.errors import one_of, whole_number
 from posterity.experiments.compare import compare
-from posterity.experiments.entrants import named_entrants
-from posterity.models.objectives import AverageReward, Horizon, Objective
+from posterity.inference.estimates import mean_over_runs
+from posterity.mdp.objectives import AverageReward, Horizon, Objective
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -122,13 +122,11 @@ def suite(
 
     The other arguments are those of `compare`.
     """
-    entrants, steps = named_entrants(agents), whole_number("steps", steps, least=5)
+    specs, steps = agent_specs(agents), whole_number("steps", steps, least=5)
     options: dict[str, Any] = {"runs": runs, "seed": seed, "jobs": jobs, "progress": progress}
     late, scores = steps // 5, []
     for name, objective, best_peer in one_of("group", group, GROUPS):
-        result = compare(
-            name, entrants, objective, steps=steps, checkpoints=[steps - late], **options
-        )
+        result = compare(name, specs, objective, steps=steps, checkpoints=[steps - late], **options)
         assert result.regret_curves is not None
         limit = _STUCK * late * np.ptp(environment(name).reward_range)
         peer = best_peer if steps == PEER_STEPS else None

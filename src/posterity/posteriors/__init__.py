@@ -1,1 +1,1 @@
-"""What we believe about a model, given the transitions seen."""
+"""What we believe about a model, given the steps seen."""

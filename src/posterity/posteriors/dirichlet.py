@@ -1,28 +1,36 @@
-"""An independent Dirichlet prior on each row of the transitions."""
+"""An independent Dirichlet prior on each row of the transitions.
+
+A draw costs only the transitions seen. Independent gamma draws, normalised, are Dirichlet, and
+gamma shapes add. So Dir(counts + m/S) is a Gamma(count) for each successor seen and one Gamma(m)
+shared among all states, which stick-breaking deals out to states chosen uniformly. Once less than
+`tolerance` of the row is left, the last state chosen takes it all, so every mean stays exact.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from posterity.errors import InputError, finite_number, whole_number
-from posterity.models.layout import numeric
-from posterity.models.tabular import DenseRows, Tabular, empty_rows, rows_of
-from posterity.models.task import Task
-from posterity.models.validation import check_pairs, sparse_copy
-from posterity.posteriors.dirichlet_draws import DirichletSampler, Spread
-from posterity.posteriors.experience import Experience
-from posterity.posteriors.protocols import Stored
+from posterity._core.arrays import numeric
+from posterity._core.errors import InputError, finite_number, whole_number
+from posterity._core.jit import kernel
+from posterity.mdp.tabular import DenseRows, Rows, SparseRows, Tabular, empty_rows, rows_of
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import Transition
+from posterity.mdp.validation import check_pairs, sparse_copy
+from posterity.posteriors.counts import Arrays, Counts, read_row
+from posterity.posteriors.gamma import gamma_weights
+from posterity.posteriors.rewards import RewardPosterior
+from posterity.posteriors.tabular import MAX_DENSE_CELLS, TabularPrior
 
-MAX_DENSE_CELLS = 100_000_000
 _DENSE_UP_TO = 16  # states
 _STICKS_PER_GAMMA = 6  # what a gamma draw of small shape costs
 
 
 @dataclass(frozen=True, eq=False)
-class Dirichlet:
+class Dirichlet(TabularPrior):
     """Each row has concentrations `concentration` on its possible next states, plus `counts`.
 
     Args:
@@ -36,8 +44,6 @@ class Dirichlet:
     counts: Any = None
     possible: Any = None
 
-    supplies_rewards = has_bernoulli_rewards = False
-
     def __post_init__(self) -> None:
         if self.concentration is not None:
             if np.ndim(self.concentration):
@@ -48,15 +54,10 @@ class Dirichlet:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, _matrix(name, getattr(self, name)))
 
-    def sampler(
-        self,
-        task: Task,
-        rewards: Any,
-        experience: Experience,
-        tolerance: float,
-        stored: Stored = None,
-    ) -> DirichletSampler:
-        states, actions = task.layout.shape
+    def running(
+        self, task: Task, rewards: RewardPosterior, counts: Counts, tolerance: float, stored: Arrays
+    ) -> "DirichletPosterior":
+        states, actions = task.space.shape
         listed, each = self._listed(task), self._spread_concentration(task)
         reach = states + task.ends_unannounced
         expected_sticks = each * reach * -math.log(tolerance) if tolerance else math.inf
@@ -75,9 +76,9 @@ class Dirichlet:
         # Their number is Poisson, so this cap is as good as never met.
         most_sticks = int(expected_sticks + 8 * math.sqrt(expected_sticks) + 8) if each else 0
         prior = empty_rows(states * actions, 0) if listed is None else rows_of(listed)
-        allowed = task.layout.with_end.allowed.copy()
-        sampler = DirichletSampler(
-            experience,
+        allowed = task.space.with_end.allowed.copy()
+        running = DirichletPosterior(
+            counts,
             prior,
             Spread(
                 1.0 if each == 1 / reach else float(each * reach),
@@ -90,28 +91,25 @@ class Dirichlet:
             np.empty(2 * states + 3, np.int64),
             np.empty(2 * states + 3),
         )
-        return self.service(sampler, task)
+        return self.service(running, task)
 
-    def service(self, sampler: DirichletSampler, task: Task) -> DirichletSampler:
+    def service(self, running: "DirichletPosterior", task: Task) -> "DirichletPosterior":
         """Make room for more outcomes, in the counts and in the draw."""
-        experience = sampler.experience.with_room()
-        rows, states = sampler.model.rewards.size, len(sampler.model.rewards)
-        capacity = len(experience.entries) + len(sampler.prior.successors)
-        capacity += rows * sampler.spread.most_sticks
-        is_dense = states <= _DENSE_UP_TO or 2 * len(sampler.prior.successors) > rows * states
+        counts = running.counts.with_room()
+        rows, states = running.model.rewards.size, len(running.model.rewards)
+        capacity = len(counts.entries) + len(running.prior.successors)
+        capacity += rows * running.spread.most_sticks
+        is_dense = states <= _DENSE_UP_TO or 2 * len(running.prior.successors) > rows * states
         drawn = DenseRows(np.zeros((rows, states))) if is_dense else empty_rows(rows, capacity)
-        return sampler._replace(experience=experience, model=sampler.model._replace(rows=drawn))
+        return running._replace(counts=counts, model=running.model._replace(rows=drawn))
 
-    def stored(self, sampler: DirichletSampler) -> dict[str, np.ndarray]:
-        return {}
-
-    def mean_model(self, sampler: DirichletSampler, task: Task) -> tuple[np.ndarray, None]:
-        states, actions = task.layout.shape
+    def mean_model(self, running: "DirichletPosterior", task: Task) -> tuple[np.ndarray, None]:
+        states, actions = task.space.shape
         whole_number("States² × actions", states**2 * actions, most=MAX_DENSE_CELLS)
         listed = self._listed(task)
         totals = np.zeros((states * actions, states + 1)) if listed is None else listed.toarray()
-        totals[:, : sampler.spread.reach] += self._spread_concentration(task)
-        pairs, outcomes, counts = sampler.experience.counts().T
+        totals[:, : running.spread.reach] += self._spread_concentration(task)
+        pairs, outcomes, counts = running.counts.listed().T
         totals[pairs, outcomes] += counts
         return totals / np.maximum(totals.sum(axis=1, keepdims=True), 1e-300), None
 
@@ -124,14 +122,14 @@ class Dirichlet:
         if self.possible is not None:
             return 0.0
         if self.concentration is None:
-            return 1 / (len(task.layout.states) + task.ends_unannounced)
+            return 1 / (len(task.space.states) + task.ends_unannounced)
         return self.concentration
 
     def _listed(self, task: Task) -> Any:
         """The other concentrations, as an (S·A, S + 1) matrix, or None if there are none."""
         if self.counts is None and self.possible is None and self.concentration != 0:
             return None
-        states, actions = task.layout.shape
+        states, actions = task.space.shape
         listed = sparse.csr_array((states * actions, states))
         for name, matrix in (("counts", self.counts), ("possible", self.possible)):
             if matrix is not None and matrix.shape != listed.shape:
@@ -142,14 +140,14 @@ class Dirichlet:
             possible = (self.possible > 0).astype(float)
             contradicts = (listed - listed * possible).sum(axis=1).reshape(states, actions) > 0
             message = "The prior has counts on an impossible transition of {}."
-            check_pairs(~contradicts, task.layout, message)
+            check_pairs(~contradicts, task.space, message)
             shares = 1 / np.maximum(possible.sum(axis=1), 1)[:, None]
             listed = listed + possible * (
                 shares if self.concentration is None else self.concentration
             )
         if not self._spread_concentration(task):
-            fine = (listed.sum(axis=1).reshape(states, actions) > 0) | ~task.layout.allowed
-            check_pairs(fine, task.layout, "The prior leaves {} no possible next state.")
+            fine = (listed.sum(axis=1).reshape(states, actions) > 0) | ~task.space.allowed
+            check_pairs(fine, task.space, "The prior leaves {} no possible next state.")
         listed = sparse.csr_array(listed)
         listed.eliminate_zeros()
         listed.resize((states * actions, states + 1))
@@ -166,3 +164,86 @@ def _matrix(name: str, values: Any) -> Any:
     if not (np.isfinite(matrix.data) & (matrix.data >= 0)).all():
         raise InputError(f"The prior's {name} must be finite and at least 0.")
     return matrix
+
+
+class Spread(NamedTuple):
+    """The part of the prior that is even over the first `reach` states."""
+
+    mass: float
+    reach: int
+    tolerance: float
+    most_sticks: int
+
+
+class DirichletPosterior(NamedTuple):
+    counts: Counts
+    prior: SparseRows  # concentrations
+    spread: Spread
+    rewards: RewardPosterior
+    model: Tabular
+    outcomes: np.ndarray  # these two are room for one row
+    weights: np.ndarray
+
+    def update(self, transition: Transition) -> bool:
+        return self.counts.update(transition)
+
+    def sample(self, rng: np.random.Generator) -> Tabular:
+        _draw_rows(
+            self.counts.entries,
+            self.prior,
+            self.spread,
+            self.model,
+            self.outcomes,
+            self.weights,
+            rng,
+        )
+        self.rewards.draw_means(self.counts.pairs, self.model, rng)
+        return self.model
+
+
+@kernel
+def _draw_rows(
+    entries: np.ndarray,
+    prior: SparseRows,
+    spread: Spread,
+    model: Tabular,
+    outcomes: np.ndarray,
+    weights: np.ndarray,
+    rng: np.random.Generator,
+) -> None:
+    states, actions = model.rewards.shape
+    for state in range(states):
+        for action in range(actions):
+            row = state * actions + action
+            model.rows.begin(row)
+            if not model.allowed[state, action]:
+                continue
+            listed = 0
+            for position in range(prior.offsets[row], prior.offsets[row + 1]):
+                outcomes[listed], weights[listed] = prior.entry(row, position)
+                listed += 1
+            listed = read_row(entries, row, outcomes, weights, listed)
+            weights[listed] = spread.mass
+            scale = 1 / gamma_weights(weights, listed + (spread.mass > 0), rng)
+            for index in range(listed):
+                model.rows.add(row, outcomes[index], weights[index] * scale)
+            if spread.mass > 0:
+                _break_sticks(model.rows, row, weights[listed] * scale, spread, rng)
+
+
+@kernel(inline=True)
+def _break_sticks(
+    rows: Rows, row: int, left: float, spread: Spread, rng: np.random.Generator
+) -> None:
+    for sticks in range(1, spread.most_sticks + 1):
+        # One uniform serves twice: its whole part picks the state, and its fraction the break.
+        uniform = rng.random() * spread.reach
+        successor, fraction = int(uniform), uniform - np.floor(uniform)
+        if spread.mass != 1:
+            fraction = math.exp(math.log(fraction) / spread.mass)
+        kept = left * fraction
+        if kept <= spread.tolerance or sticks == spread.most_sticks:
+            rows.add(row, successor, left)
+            return
+        rows.add(row, successor, left - kept)
+        left = kept

@@ -1,220 +1,176 @@
-"""A posterior over games: that of an MDP over joint actions, with a reward for each player."""
+"""The posterior of a game: that of an MDP over joint actions, with a reward for each player."""
 
-import copy
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 
-from posterity.errors import InputError, one_of
-from posterity.models.games.game import (
-    COOPERATIVE,
-    GENERAL_SUM,
-    KINDS,
-    ZERO_SUM,
-    Game,
-    checked_payoffs,
-)
-from posterity.models.games.layout import GameLayout
-from posterity.models.layout import numeric
-from posterity.models.randomness import generator
-from posterity.models.tabular import DenseRows, Tabular, Transition
-from posterity.models.task import checked_range
-from posterity.models.validation import start_distribution
-from posterity.posteriors.parametric.family import check_same_layout
+from posterity._core.arrays import numeric
+from posterity._core.errors import InputError, one_of
+from posterity.mdp.game import COOPERATIVE, GENERAL_SUM, KINDS, ZERO_SUM, Game, checked_payoffs
+from posterity.mdp.spaces import GameSpace
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import Trajectories, Transition
+from posterity.mdp.validation import start_distribution
+from posterity.posteriors.counts import Arrays, Counts
+from posterity.posteriors.dirichlet import Dirichlet
+from posterity.posteriors.parametric.family import check_same_space
 from posterity.posteriors.parametric.prior import Parametric
 from posterity.posteriors.posterior import Posterior
-from posterity.posteriors.protocols import Prior
-from posterity.posteriors.rewards import Beta, KnownRewards, NormalGamma
+from posterity.posteriors.rewards import KnownRewards, NormalGamma, reward_prior
+from posterity.posteriors.tabular import ACTING_TOLERANCE, EXACT, TabularPrior, drawn_matrix
 
 _DENSE_UP_TO = 200_000  # cells, below which a sparse matrix costs more than it saves
-_EXACT = 1e-16
 
 
-class GamePosterior:
-    """What is believed about a game.
+class MultiplayerPosterior(Posterior):
+    """The first of its `parts` holds the dynamics. Any others hold only their players' rewards."""
 
-    Args:
-        states, actions, start, players, terminal, allowed: as for `Game`; or counts for labels.
-        rewards: known means `[k, s, a1, …, aK]`, `Beta()` or `NormalGamma()`. By default they are
-            normal-gamma, centred in `reward_range`.
-        kind: where rewards are learned, "cooperative" or "zero-sum" says that the first player's
-            settle the others'.
-        prior: as for `Posterior`, with transitions indexed `[s, a1, …, aK, s']`.
-        reward_range: the lowest and highest mean reward: one pair, or a pair for each player.
-    """
+    task: Task[GameSpace]
 
-    def __init__(
-        self,
-        states: Any,
-        actions: Any,
-        *,
-        rewards: Any = None,
-        kind: str = GENERAL_SUM,
-        prior: Prior | None = None,
-        reward_range: Any = None,
-        start: Any = None,
-        players: Any = None,
-        terminal: Any = (),
-        allowed: Any = None,
-    ) -> None:
-        self.given_layout = layout = GameLayout.of(states, actions, players, terminal, allowed)
-        self.start = start_distribution(start, layout.joint)
-        self.kind = one_of("kind of game", kind, KINDS)
-        count = len(layout.players)
+    def _begin(self, rewards: Any) -> None:
+        task, count = self.task, len(self.task.space.players)
+        self.kind = one_of("kind of game", task.game_kind or GENERAL_SUM, KINDS)
         if self.kind == ZERO_SUM and count != 2:
             raise InputError(f"A zero-sum game has 2 players, not {count}.")
-        ranges = [reward_range] * count if np.ndim(reward_range) < 2 else list(reward_range)
-        if len(ranges) != count:
-            raise InputError(f"Give one reward_range, or one for each of the {count} players.")
+        rewards = None if rewards is None else reward_prior(rewards, self.prior)
         self.known: np.ndarray | None = None
-        if not (rewards is None or isinstance(rewards, str | Beta | NormalGamma)):
-            self.known = checked_payoffs(getattr(rewards, "means", rewards), layout)
+        if isinstance(rewards, KnownRewards):
+            means = task.rewards if rewards.means is None else rewards.means
+            if means is None:
+                raise InputError("Give known rewards as an array [player, state, a1, …, aK].")
+            self.known = checked_payoffs(means, task.space)
             rewards = KnownRewards(self.known[0])
-        joint, are_apart = layout.joint, self.known is None and self.kind == GENERAL_SUM
-        # The first part holds the dynamics. Any others hold only their players' rewards.
+        ranges = task.given_range or [None] * count
+        are_apart = self.known is None and self.kind == GENERAL_SUM
         self.parts = [
-            Posterior(
-                joint.states,
-                joint.actions,
-                rewards=_centred(bounds) if rewards is None else rewards,
-                prior=None if player else _over_joint_actions(prior, layout),
-                reward_range=bounds,
-                terminal=joint.terminal,
-                allowed=joint.allowed,
+            (Dirichlet() if player else _over_joint_actions(self.prior, task.space)).posterior(
+                Task(task.space, None, bounds, start=task.start), rewards or _centred(bounds)
             )
             for player, bounds in enumerate(ranges if are_apart else ranges[:1])
         ]
 
-    @classmethod
-    def over(cls, layout: GameLayout, **options: Any) -> "GamePosterior":
-        return cls(
-            layout.states,
-            [own.actions for own in layout.own],
-            players=layout.players,
-            terminal=layout.terminal,
-            allowed=[own.allowed for own in layout.own],
-            **options,
-        )
+    def _check_arguments(self, rewards: Any) -> None:
+        self.running(ACTING_TOLERANCE)
 
     @property
-    def layout(self) -> GameLayout:
-        """That of its games, with an added terminal state if play has ended without one."""
-        has_end = len(self.parts[0].layout.states) > len(self.given_layout.states)
-        return self.given_layout.with_end if has_end else self.given_layout
+    def space(self) -> GameSpace:
+        return self.parts[0].space
 
     @property
     def visits(self) -> np.ndarray:
-        """`[s, a1, …, aK]`: how often each joint action was tried."""
-        return self.parts[0].visits.reshape(-1, *self.given_layout.counts)
+        return self.parts[0].visits.reshape(-1, *self.task.space.action_counts)
 
-    def update(
-        self, state: Any, actions: Any, rewards: Any, next_state: Any, terminated: Any = False
-    ) -> None:
-        """Learn from one step, or from sequences of them. On an error, nothing is learned.
-
-        A step has an action and a reward for each player, in order.
-        """
-        rewards = numeric("rewards", rewards)
-        self.check_rewards(rewards)
+    def add(self, steps: Trajectories) -> None:
+        self._check_kind(steps.rewards)
         parts = [part.copy() for part in self.parts]
         for player, part in enumerate(parts):
-            part.update(state, actions, rewards[..., player], next_state, terminated)
+            part.add(dataclasses.replace(steps, rewards=steps.rewards[:, player]))
         self.parts = parts
 
-    def update_indices(self, pairs: np.ndarray, outcomes: np.ndarray, rewards: np.ndarray) -> None:
-        """`update`, for allowed pairs and their outcomes as `Experience` numbers them."""
-        self.check_rewards(rewards)
-        for part, own in zip(self.parts, rewards.T, strict=False):
-            experience = part.experience.with_transitions(pairs, outcomes, own)
-            part.beliefs.check_experience(experience)
-            part.experience = experience
+    def running(self, tolerance: float, space: GameSpace | None = None) -> "RunningGamePosterior":
+        """Its draws are over `space`, which may have an added terminal state."""
+        return RunningGamePosterior(self, tolerance, space or self.space)
 
-    def check_rewards(self, rewards: np.ndarray) -> None:
-        """Refuse rewards `[..., k]` that do not fit the players, or the kind of game."""
-        players = self.given_layout.players
-        if rewards.shape[-1:] != (len(players),) or not np.isfinite(rewards).all():
-            raise InputError(f"A step needs a finite reward for each of the players {players}.")
+    def caught_up(self, running: "RunningGamePosterior") -> Self:
+        """A copy that believes what `running` does now."""
+        twin = self.copy()
+        twin.parts = [part.copy() for part in self.parts]
+        for part, counts in zip(twin.parts, [running.counts, *running.others], strict=True):
+            part.counts = counts.copied()
+        return twin
+
+    def _sample(self, count: int, rng: np.random.Generator, start: Any, alone: bool) -> list[Game]:
+        running = self.running(EXACT).starting_in(start)
+        return [running.sample(rng) for _ in range(count)]
+
+    def mean(self, start: Any = None) -> Game:
+        return self.running(EXACT).starting_in(start).mean()
+
+    def to_arrays(self) -> Arrays:
+        parts = [part.to_arrays() for part in self.parts]
+        return {
+            f"{k}.{name}": array for k, part in enumerate(parts) for name, array in part.items()
+        }
+
+    def restore(self, arrays: Arrays) -> None:
+        self.parts = [part.copy() for part in self.parts]
+        for k, part in enumerate(self.parts):
+            own = [name for name in arrays if name.startswith(f"{k}.")]
+            part.restore({name.partition(".")[2]: arrays[name] for name in own})
+
+    @property
+    def explains_anything(self) -> bool:
+        return False
+
+    def check_step(self, step: Transition) -> None:
+        self._check_kind(self.task.space.checked_rewards(step.reward))
+        for part, reward in zip(self.parts, step.reward.tolist(), strict=False):
+            if not part.explains_anything:
+                part.check_step(step._replace(reward=reward))
+
+    def _check_kind(self, rewards: np.ndarray) -> None:
         if self.known is None and self.kind != GENERAL_SUM:
-            implied = rewards[..., :1] * _signs(self.kind, len(players))
+            implied = rewards[..., :1] * _signs(self.kind, rewards.shape[-1])
             if not np.allclose(rewards, implied, rtol=1e-6, atol=0):
                 raise InputError(f'These rewards are not {self.kind}. Use kind="general-sum".')
 
-    def sample(self, rng: Any = None) -> Game:
-        """Draw one game."""
-        return GameSampler(self, _EXACT).sample(generator(rng))
 
-    def mean(self) -> Game:
-        """The game whose transitions and rewards are their posterior means."""
-        return GameSampler(self, _EXACT).mean()
+class RunningGamePosterior:
+    """It learns step by step and draws games, and leaves the posterior that it came from alone."""
 
-    def __repr__(self) -> str:
-        layout, seen = self.given_layout, self.parts[0].transitions
-        counts = " × ".join(map(str, layout.counts))
-        return f"GamePosterior({len(layout.states)} states, {counts} actions, {seen:,} transitions)"
-
-
-class GameSampler:
-    """The running state of a `GamePosterior`, which it leaves alone."""
-
-    def __init__(
-        self, posterior: GamePosterior, tolerance: float, layout: GameLayout | None = None
-    ) -> None:
-        self._posterior, self.layout = posterior, layout or posterior.layout
-        self._beliefs = [part.beliefs for part in posterior.parts]
+    def __init__(self, posterior: MultiplayerPosterior, tolerance: float, space: GameSpace) -> None:
+        self._posterior, self.space = posterior, space
         first, *others = posterior.parts
-        own = first.copy()
-        own.experience = own.experience.copied()
-        self._dynamics = own.sampler(tolerance)
-        self._others = [part.experience.copied().with_room() for part in others]
-        self._rewards = [beliefs.rewards.sampler(beliefs.task) for beliefs in self._beliefs[1:]]
-        self.start = np.pad(posterior.start, (0, len(self.layout.states) - len(posterior.start)))
+        self._first = first.copy()
+        self._first.counts = first.counts.copied()
+        self._dynamics = self._first.running(tolerance)
+        self.others = [part.counts.copied().with_room() for part in others]
+        self._rewards = [part.rewards.running(part.task) for part in others]
+        self.starting_in(None)
 
-    def update(self, transition: Transition, rewards: np.ndarray) -> None:
-        self._posterior.check_rewards(rewards)
-        steps = [transition._replace(reward=reward) for reward in rewards.tolist()]
-        for beliefs, step in zip(self._beliefs, steps, strict=False):
-            if not beliefs.explains_anything:
-                beliefs.check_step(step)
-        if self._dynamics.update(steps[0]):
-            self._dynamics = self._beliefs[0].prior.service(self._dynamics, self._beliefs[0].task)
-        for index, experience in enumerate(self._others):
-            if experience.update(steps[index + 1]):
-                self._others[index] = experience.with_room()
+    @property
+    def counts(self) -> Counts:
+        return self._dynamics.counts
+
+    def starting_in(self, start: Any) -> Self:
+        """Let its games start in a user's `start`, or else in the task's."""
+        task = self._posterior.task
+        given = start_distribution(task.start if start is None else start, task.space)
+        self.start = np.pad(given, (0, len(self.space.states) - len(given)))
+        return self
+
+    def update(self, transition: Transition) -> bool:
+        first, *steps = (transition._replace(reward=own) for own in transition.reward.tolist())
+        if self._dynamics.update(first):
+            self._dynamics = self._first.prior.service(self._dynamics, self._first.task)
+        for index, counts in enumerate(self.others):
+            if counts.update(steps[index]):
+                self.others[index] = counts.with_room()
+        return False
 
     def sample(self, rng: np.random.Generator) -> Game:
         model = self._dynamics.sample(rng)
         means = [model.rewards.copy()]
-        for rewards, experience in zip(self._rewards, self._others, strict=True):
-            rewards.draw_means(experience.pairs, model, rng)
+        for rewards, counts in zip(self._rewards, self.others, strict=True):
+            rewards.draw_means(counts.pairs, model, rng)
             means.append(model.rewards.copy())
-        return self._game(_matrix_of(model), means)
+        return self._game(drawn_matrix(model), means)
 
     def mean(self) -> Game:
-        beliefs, dynamics = self._beliefs[0], self._dynamics
-        matrix, _ = beliefs.prior.mean_model(dynamics, beliefs.task)
-        samplers, seen = [dynamics.rewards, *self._rewards], [dynamics.experience, *self._others]
-        means = [r.expected_means(e.pairs) for r, e in zip(samplers, seen, strict=True)]
+        matrix, _ = self._first.prior.mean_model(self._dynamics, self._first.task)
+        rewards, counts = [self._dynamics.rewards, *self._rewards], [self.counts, *self.others]
+        means = [own.expected_means(seen.pairs) for own, seen in zip(rewards, counts, strict=True)]
         matrix = sparse.csr_array(matrix)
-        matrix.resize((self.layout.joint.allowed.size, matrix.shape[1]))
-        return self._game(matrix.multiply(self.layout.joint.allowed.reshape(-1, 1)).tocsr(), means)
-
-    def posterior(self) -> GamePosterior:
-        """A copy of what it believes now."""
-        posterior = copy.copy(self._posterior)
-        experiences = [self._dynamics.experience, *self._others]
-        posterior.parts = [
-            Posterior.of(beliefs, experience.copied())
-            for beliefs, experience in zip(self._beliefs, experiences, strict=True)
-        ]
-        return posterior
+        matrix.resize((self.space.allowed.size, matrix.shape[1]))
+        return self._game(matrix.multiply(self.space.allowed.reshape(-1, 1)).tocsr(), means)
 
     def _game(self, matrix: Any, means: list[Any]) -> Game:
         """From a matrix and rewards that may cover an added terminal state."""
-        posterior, allowed = self._posterior, self.layout.joint.allowed
-        given, players = len(posterior.given_layout.states), len(self.layout.players)
+        posterior, allowed = self._posterior, self.space.allowed
+        given, players = len(posterior.task.space.states), len(self.space.players)
         learned = np.reshape(means, (len(means), -1, allowed.shape[1]))[:, :given]
         payoffs = np.zeros((players, *allowed.shape))
         if posterior.known is None:
@@ -224,34 +180,24 @@ class GameSampler:
         if sparse.issparse(matrix) and allowed.size * len(allowed) <= _DENSE_UP_TO:
             matrix = matrix.toarray()
         matrix = matrix[: allowed.size, : len(allowed)].copy()
-        return Game.of(self.layout, matrix, payoffs * allowed, self.start)
+        return Game.of(self.space, matrix, payoffs * allowed, self.start)
 
 
 def _signs(kind: str, players: int) -> np.ndarray:
     return np.ones(players) if kind in (COOPERATIVE, GENERAL_SUM) else np.array([1.0, -1.0])
 
 
-def _centred(reward_range: Any) -> NormalGamma:
+def _centred(bounds: tuple[float, float] | None) -> NormalGamma:
     """An optimistic prior for one player would be a pessimistic one for an opponent."""
-    bounds = checked_range(reward_range)
     return NormalGamma(None if bounds is None else sum(bounds) / 2)
 
 
-def _matrix_of(model: Tabular) -> Any:
-    rows, pairs = model.rows, model.rewards.size
-    if isinstance(rows, DenseRows):
-        return rows.probabilities
-    used = rows.offsets[pairs]
-    entries = rows.probabilities[:used], rows.successors[:used], rows.offsets[: pairs + 1]
-    return sparse.csr_array(entries, (pairs, len(model.rewards)))
-
-
-def _over_joint_actions(prior: Prior | None, layout: GameLayout) -> Prior | None:
+def _over_joint_actions(prior: TabularPrior, space: GameSpace) -> TabularPrior:
     """A parametric prior's function may return a game, or its transitions."""
     if not isinstance(prior, Parametric):
         return prior
     if isinstance(prior.at_median, Game):
-        check_same_layout(prior.at_median.layout.joint, layout.joint)
+        check_same_space(prior.at_median.space, space)
     function = prior.function
 
     @functools.wraps(function)

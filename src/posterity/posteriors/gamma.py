@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from posterity._jit import kernel
+from posterity._core.jit import kernel
 
 
 @kernel(inline=True)

@@ -12,20 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from posterity._jit import kernel
-from posterity.errors import InputError, whole_number
-from posterity.models.layout import Layout
-from posterity.models.tabular import Tabular, Transition, empty_rows
-from posterity.models.task import Task
-from posterity.posteriors.dirichlet import MAX_DENSE_CELLS
-from posterity.posteriors.experience import Experience
-from posterity.posteriors.protocols import RewardSampler, Stored
+from posterity._core.errors import InputError, whole_number
+from posterity._core.jit import kernel
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.tabular import Tabular, empty_rows
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import Transition
+from posterity.posteriors.counts import Arrays, Counts
+from posterity.posteriors.rewards import RewardPosterior
+from posterity.posteriors.tabular import MAX_DENSE_CELLS, TabularPrior
 
 _GO, _STOP = range(2)
 
 
 @dataclass(frozen=True, eq=False)
-class Increments:
+class Increments(TabularPrior):
     """The next state is this one plus an increment, whose distribution is the same in all states.
 
     Each action has its own distribution. But if only one action does not reset, the others share
@@ -40,9 +41,6 @@ class Increments:
     resets: Any = ()
     steps: tuple[int, int] | None = None
 
-    supplies_rewards = False
-    has_bernoulli_rewards = False
-
     def __post_init__(self) -> None:
         pairs = self.resets.items() if isinstance(self.resets, Mapping) else self.resets
         try:  # kept as pairs, since a saved dict's keys would all come back as text
@@ -55,64 +53,53 @@ class Increments:
             low = whole_number("The lowest step", self.steps[0], -MAX_DENSE_CELLS, 0)
             object.__setattr__(self, "steps", (low, whole_number("The highest", self.steps[1], 0)))
 
-    def origins(self, layout: Layout) -> np.ndarray:
+    def origins(self, space: FiniteSpace) -> np.ndarray:
         """`[s, a]`: the state that the increment is added to."""
-        origins = np.indices(layout.shape)[0]
+        origins = np.indices(space.shape)[0]
         for action, state in self.resets:
-            origins[:, layout.actions.find(action)] = layout.states.find(state)
+            origins[:, space.actions.find(action)] = space.states.find(state)
         return origins
 
-    def sampler(
-        self,
-        task: Task,
-        rewards: Any,
-        experience: Experience,
-        tolerance: float,
-        stored: Stored = None,
-    ) -> "IncrementSampler":
-        moves, allowed = self._moves(task), task.layout.with_end.allowed.copy()
+    def running(
+        self, task: Task, rewards: RewardPosterior, counts: Counts, tolerance: float, stored: Arrays
+    ) -> "IncrementsPosterior":
+        moves, allowed = self._moves(task), task.space.with_end.allowed.copy()
         size = moves.high - moves.low + 1
         # Of a Dirichlet with 1 / size on each increment: what lies beyond, and what does not.
         beyond = np.concatenate([np.arange(moves.high, 0, -1), np.arange(-moves.low, 0, -1)])
         prior = np.column_stack([beyond, np.ones(size - 1)])
         prior[: min(moves.high, 1), _STOP] -= moves.low
         shapes = np.tile(prior / size, (moves.groups.max() + 1, 1, 1))
-        _count_all(moves, shapes, experience.counts())
+        _count_all(moves, shapes, counts.listed())
         model = Tabular(
             empty_rows(allowed.size, allowed.size * size), np.zeros(allowed.shape), allowed
         )
         chances = np.empty((len(shapes), size))
-        return IncrementSampler(experience.with_room(), rewards, model, moves, shapes, chances)
-
-    def service(self, sampler: "IncrementSampler", task: Task) -> "IncrementSampler":
-        return sampler._replace(experience=sampler.experience.with_room())
-
-    def stored(self, sampler: Any) -> dict[str, np.ndarray]:
-        return {}
+        return IncrementsPosterior(counts.with_room(), rewards, model, moves, shapes, chances)
 
     def support(self, task: Task) -> Any:
         moves = self._moves(task)
         return _matrix(moves, np.ones((len(moves.groups), moves.high - moves.low + 1)))
 
-    def mean_model(self, sampler: "IncrementSampler", task: Task) -> tuple[Any, None]:
-        moves, chances = sampler.moves, np.empty_like(sampler.chances)
-        for shapes, group_chances in zip(sampler.shapes, chances, strict=True):
+    def mean_model(self, running: "IncrementsPosterior", task: Task) -> tuple[Any, None]:
+        moves, chances = running.moves, np.empty_like(running.chances)
+        for shapes, group_chances in zip(running.shapes, chances, strict=True):
             group_chances[1:] = shapes[:, _GO] / shapes.sum(axis=1)
             _from_hazards(moves, group_chances[1:].copy(), group_chances)
         return _matrix(moves, chances), None
 
     def _moves(self, task: Task) -> "Moves":
-        layout = task.layout
+        space = task.space
         if self.steps is None:
             raise InputError("Give Increments its steps: the lowest and highest increment.")
         if task.ends_unannounced:
             raise InputError("Under Increments an episode ends only in a terminal state. Name it.")
         low, high = self.steps
-        cells = layout.allowed.size * (high - low + 1)
+        cells = space.allowed.size * (high - low + 1)
         whole_number("States × actions × increments", cells, most=MAX_DENSE_CELLS)
-        actions = len(layout.actions)
+        actions = len(space.actions)
         groups = np.arange(actions) * (actions - len(self.resets) > 1)
-        return Moves(self.origins(layout), groups, low, high)
+        return Moves(self.origins(space), groups, low, high)
 
 
 class Moves(NamedTuple):
@@ -122,9 +109,9 @@ class Moves(NamedTuple):
     high: int
 
 
-class IncrementSampler(NamedTuple):
-    experience: Experience
-    rewards: RewardSampler
+class IncrementsPosterior(NamedTuple):
+    counts: Counts
+    rewards: RewardPosterior
     model: Tabular
     moves: Moves
     shapes: np.ndarray  # [group, hazard, go or stop]: `high` hazards upwards, then those downwards
@@ -134,11 +121,11 @@ class IncrementSampler(NamedTuple):
         _count(
             self.moves, self.shapes, transition.state, transition.action, transition.next_state, 1
         )
-        return self.experience.update(transition)
+        return self.counts.update(transition)
 
     def sample(self, rng: np.random.Generator) -> Tabular:
         _draw(self.moves, self.shapes, self.chances, self.model, rng)
-        self.rewards.draw_means(self.experience.pairs, self.model, rng)
+        self.rewards.draw_means(self.counts.pairs, self.model, rng)
         return self.model
 
 

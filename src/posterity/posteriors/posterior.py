@@ -1,154 +1,213 @@
-"""A posterior over MDPs, for users: give it transitions, and draw models from it."""
+"""`Prior` and `Posterior`: learn from steps, and draw models.
 
-from collections.abc import Sized
-from typing import Any
+A prior decides how its posterior is worked out. `tabular` counts visits to finite states, `games`
+does so with a reward for each player, and `regression` fits functions of continuous states.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from scipy import sparse
 
-from posterity.errors import InputError, whole_number
-from posterity.models.layout import Layout, mask, numeric
-from posterity.models.mdp import MDP, layout_model
-from posterity.models.randomness import generator
-from posterity.models.task import Task, checked_range
-from posterity.posteriors.beliefs import Beliefs, checked_prior
-from posterity.posteriors.dirichlet import MAX_DENSE_CELLS
-from posterity.posteriors.draws import draw_models, empty_draws
-from posterity.posteriors.experience import CAN_END, STEPS, Experience, no_experience
-from posterity.posteriors.protocols import ACTING_TOLERANCE, Prior, Sampler, Stored
-from posterity.posteriors.rewards import ANY_REWARD, ArrivalRewards, reward_prior
+from posterity._core.errors import InputError, whole_number
+from posterity._core.randomness import generator
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.task import Task, checked_ranges, state_space
+from posterity.mdp.trajectories import Trajectories
+from posterity.mdp.validation import start_distribution
+from posterity.posteriors.counts import Arrays
 
-_SPARSE_TOLERANCE = 1e-16
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Prior(ABC):
+    """A frozen, checked belief about the dynamics."""
+
+    @abstractmethod
+    def posterior(self, task: Task[Any], rewards: Any = None) -> "Posterior":
+        """The posterior before any data. `rewards` are known ones, or a prior on them."""
 
 
 class Posterior:
-    """What is believed about a finite MDP.
+    """What is believed about an MDP or a game, given the steps seen.
 
     Args:
-        states, actions: counts, lists of labels, or discrete Gymnasium spaces.
-        rewards: known means `[s, a]`, `Beta()` or `NormalGamma()`. Not needed if the prior
-            supplies them.
-        prior: the prior on the dynamics; `Parametric(...)`, or by default `Dirichlet()`.
+        states, actions: counts, lists of labels, or discrete Gymnasium spaces. For continuous
+            states, give `Variables` or a Box.
+        rewards: a prior, or the known mean rewards. With finite states these are `Beta()`,
+            `NormalGamma()` or an array `[s, a]`, and are needed unless the prior supplies them.
+            With continuous states they are `Linear()`, `GaussianProcess()` or a function of
+            `(states, actions, next_states)`, and by default are learned as the dynamics are.
+        prior: the prior on the dynamics. By default `Dirichlet()` or, with continuous states,
+            `GaussianProcess()`.
         reward_range: the lowest and highest mean reward, where the reward prior needs them.
-        terminal, allowed: as for `MDP`.
+        terminal, allowed: as for `MDP`, `ContinuousMDP` or `Game`.
+        start: with finite states, the state or distribution in which episodes begin.
+        players: for a game, their number or their labels; or give `actions` as a dict by player.
+            Actions, `allowed` and perhaps `reward_range` are then given for each player. Known
+            rewards are `[k, s, a1, …, aK]`, and learned ones are normal-gamma by default.
+        kind: for a game whose rewards are learned, "cooperative" or "zero-sum" says that the first
+            player's settle the others'.
+
+    Example:
+        >>> import posterity as po
+        >>> posterior = po.Posterior(["low", "high"], ["wait"], rewards=[[0], [1]])
+        >>> posterior.update(["low"] * 9, ["wait"] * 9, [0] * 9, ["high"] * 9)
+        >>> posterior.mean().transitions[0, 0].round(2).tolist()
+        [0.05, 0.95]
+        >>> posterior.sample(100, rng=0)
+        MDP(100 models, 2 states, 1 actions)
+
+    References:
+        Li and Laber (2019), sections 2, 4 and 5.
     """
 
-    def __init__(
-        self,
+    task: Task[Any]
+    prior: Any
+
+    def __new__(
+        cls,
         states: Any,
         actions: Any,
         *,
         rewards: Any = None,
-        prior: Prior | None = None,
+        prior: Prior | str | None = None,
         reward_range: Any = None,
         terminal: Any = (),
         allowed: Any = None,
-    ) -> None:
-        task = Task(
-            Layout.of(states, actions, terminal, allowed), None, checked_range(reward_range)
-        )
-        prior = checked_prior(prior)
-        if rewards is None and not prior.supplies_rewards:
-            raise InputError("Give rewards: known means [state, action], Beta() or NormalGamma().")
-        self.beliefs = Beliefs(task, prior, reward_prior(rewards, prior))
-        self.experience = no_experience(task)
-        self._stored: Stored = None
-        self.sampler(ACTING_TOLERANCE)  # so that a prior which does not fit is refused now
+        start: Any = None,
+        players: Any = None,
+        kind: str | None = None,
+    ) -> "Posterior":
+        from posterity.posteriors.priors import posterior_of
+
+        space = state_space(states, actions, terminal, allowed, players)
+        if kind is not None and not space.reward_shape:
+            raise InputError("kind is for a game. Give its players too, as players=2.")
+        if isinstance(space, FiniteSpace):
+            start, terminal = None if start is None else start_distribution(start, space), None
+        elif start is not None:
+            raise InputError("With continuous states, give start to sample, mean or infer.")
+        bounds = checked_ranges(reward_range, space)
+        task = Task(space, None, bounds, start=start, game_kind=kind, terminal=terminal or None)
+        posterior = posterior_of(task, prior, rewards)
+        posterior._check_arguments(rewards)
+        return posterior
 
     @classmethod
-    def of(cls, beliefs: Beliefs, experience: Experience, stored: Stored = None) -> "Posterior":
-        posterior = cls.__new__(cls)
-        posterior.beliefs, posterior.experience, posterior._stored = beliefs, experience, stored
+    def of(cls, task: Task[Any], prior: Any, rewards: Any = None) -> Self:
+        """Before any data, for a prior that is known to suit the task."""
+        posterior = object.__new__(cls)
+        posterior.task, posterior.prior = task, prior
+        posterior._begin(rewards)
         return posterior
 
     @property
-    def layout(self) -> Layout:
-        """That of its models, with an added terminal state if an episode can end without one."""
-        task, states = self.beliefs.task, len(self.beliefs.task.layout.states)
-        has_ended = self.experience.totals[CAN_END] and states in self.experience.counts()[:, 1]
-        return task.layout.with_end if has_ended or task.ends_unannounced else task.layout
-
-    @property
-    def transitions(self) -> int:
-        """How many it has seen."""
-        return int(self.experience.totals[STEPS])
+    def space(self) -> Any:
+        """The states and actions of its models."""
+        return self.task.space
 
     @property
     def visits(self) -> np.ndarray:
-        """`[s, a]`: how often each pair was tried."""
-        return self.experience.visits()
+        """How often each action was tried: `[s, a]`, `[s, a1, …, aK]`, or `[a]` if continuous."""
+        raise NotImplementedError
+
+    @property
+    def transitions(self) -> int:
+        """How many steps it has seen."""
+        return int(self.visits.sum())
 
     def update(
         self, state: Any, action: Any, reward: Any, next_state: Any, terminated: Any = False
     ) -> None:
-        """Learn from one transition, or from sequences of them. On an error, nothing is learned."""
-        layout, rewards = self.beliefs.task.layout, numeric("reward", reward)
-        if rewards.ndim == 0:
-            state, action, next_state, rewards = [state], [action], [next_state], rewards[None]
-        columns = (state, action, next_state)
-        if rewards.ndim > 1 or any(
-            not isinstance(c, Sized) or len(c) != len(rewards) for c in columns
-        ):
-            raise InputError("Give one transition, or sequences of the same length.")
-        if not (np.abs(rewards) <= ANY_REWARD[1]).all():
-            raise InputError("Every reward must be a finite number.")
-        if np.ndim(terminated) == 0:
-            terminated = np.full(len(rewards), terminated)
-        pairs = layout.states.find_all(state) * len(layout.actions) + layout.actions.find_all(
-            action
-        )
-        if (barred := ~layout.allowed.ravel()[pairs]).any():
-            raise InputError(f"Not allowed: {layout.name_pair(pairs[barred][0])}.")
-        outcomes = layout.states.find_all(next_state)
-        ends = mask("terminated", terminated, rewards.shape)
-        outcomes[ends & ~layout.terminal[outcomes]] = len(layout.states)
-        self.beliefs.check_outcomes(pairs, outcomes)
-        self.beliefs.check_rewards(rewards.min(initial=np.inf), rewards.max(initial=-np.inf))
-        self.experience = self.experience.with_transitions(pairs, outcomes, rewards)
+        """Learn from one step, or from sequences of them. On an error, nothing is learned.
 
-    def copy(self) -> "Posterior":
-        """One that later updates of this one leave alone."""
-        return Posterior.of(self.beliefs, self.experience, self._stored)
+        In a game, a step has an action and a reward for each player, in order. For an ending whose
+        next state was never seen, give the state itself as `next_state`.
+        """
+        self.add(self.task.space.trajectories(state, action, reward, next_state, terminated))
 
-    def sampler(self, tolerance: float) -> Sampler:
-        """A sampler of the caller's own, whose draws may misplace `tolerance` of a row."""
-        sampler = self.beliefs.sampler(self.experience, tolerance, self._stored)
-        self._stored = self.beliefs.prior.stored(sampler)
-        return sampler
+    def add(self, steps: Trajectories) -> None:
+        """`update`, for steps that are already encoded."""
+        raise NotImplementedError
 
-    def sample(self, draws: int | None = None, rng: Any = None) -> MDP:
-        """Draw one model, or a batch of `draws`."""
-        layout, rng = self.layout, generator(rng)
-        states, actions = layout.shape
-        if draws is None and states**2 * actions > MAX_DENSE_CELLS / 10:
-            (offsets, successors, chances), rewards, _ = self.sampler(_SPARSE_TOLERANCE).sample(rng)
-            offsets = offsets[: states * actions + 1]
-            entries = chances[: offsets[-1]], successors[: offsets[-1]], offsets
-            return layout_model(
-                layout, sparse.csr_array(entries, (len(offsets) - 1, states)), rewards[:states]
+    def sample(self, draws: int | None = None, rng: Any = None, *, start: Any = None) -> Any:
+        """Draw one model, or `draws` of them.
+
+        Args:
+            draws: how many. Finite MDPs come as one batch, and other models as a list.
+            rng: a seed or a NumPy Generator.
+            start: where the models start. With continuous states it is states to choose among, by
+                default those in which the subjects began.
+
+        Returns:
+            An `MDP`, a `Game`, or a simulator of continuous states for `plan`.
+        """
+        count = 1 if draws is None else whole_number("draws", draws)
+        models = self._sample(count, generator(rng), start, alone=draws is None)
+        return models[0] if draws is None else models
+
+    def mean(self, start: Any = None) -> Any:
+        """The model in which every unknown is its posterior mean. `start` is as for `sample`."""
+        raise NotImplementedError
+
+    def parameters(self, level: float = 0.95) -> "pd.DataFrame":
+        """A row for each coefficient and noise sd of a `Linear` model: its median and interval.
+
+        Where `identified` is False, features were constant or collinear and the row is the prior's.
+        """
+        import pandas as pd
+
+        table = pd.DataFrame(self.parameter_rows(level))
+        if table.empty:
+            raise InputError(
+                f"A {type(self.prior).__name__} prior has no coefficients to read. Use "
+                "prior=Linear() or, with finite states, infer(posterior).parameters."
             )
-        transitions, rewards = empty_draws(
-            layout, 1 if draws is None else whole_number("draws", draws)
-        )
-        draw_models(self.sampler(0.0), rng, transitions, rewards)
-        batch = layout_model(layout, transitions, rewards)
-        return batch[0] if draws is None else batch
+        return table.set_index(["target", "term"])
 
-    def mean(self) -> MDP:
-        """The model whose transitions and rewards are their posterior means."""
-        layout, sampler = self.layout, self.sampler(_SPARSE_TOLERANCE)
-        states, actions = layout.shape
-        matrix, modelled = self.beliefs.prior.mean_model(sampler, self.beliefs.task)
-        matrix = matrix.toarray() if sparse.issparse(matrix) else matrix
-        if isinstance(self.beliefs.rewards, ArrivalRewards):
-            modelled = matrix @ self.beliefs.rewards.by_outcome
-        learned = sampler.rewards.expected_means(self.experience.pairs)
-        transitions, rewards = (array[0] for array in empty_draws(layout, 1))
-        live = len(matrix) // actions
-        transitions[:live] = matrix[:, :states].reshape(live, actions, states)
-        rewards[:live] = np.reshape(modelled if learned is None else learned, (live, actions))  # type: ignore[arg-type]
-        return layout_model(layout, transitions, rewards)
+    def parameter_rows(self, level: float = 0.95) -> list[dict[str, Any]]:
+        """`parameters`, as a list of dicts."""
+        return []
+
+    def copy(self) -> Self:
+        """One that later updates of this one leave alone."""
+        return copy.copy(self)
+
+    def to_arrays(self) -> Arrays:
+        """What it has learned, as files hold it."""
+        raise NotImplementedError
+
+    def restore(self, arrays: Arrays) -> None:
+        """Learn what `to_arrays` holds, after checking it."""
+        raise NotImplementedError
+
+    @property
+    def explains_anything(self) -> bool:
+        """Whether no step could contradict the prior."""
+        return True
+
+    def check_step(self, step: Any) -> None:
+        """Refuse an encoded step that the prior rules out."""
+
+    def _begin(self, rewards: Any) -> None:
+        raise NotImplementedError
+
+    def _sample(self, count: int, rng: np.random.Generator, start: Any, alone: bool) -> Any:
+        raise NotImplementedError
+
+    def _check_arguments(self, rewards: Any) -> None:
+        """Refuse now, for a user, what would otherwise fail at the first draw."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies must not go through `__new__`, which describes a new posterior."""
+        return _blank, (type(self),), vars(self)
 
     def __repr__(self) -> str:
-        states, actions = self.beliefs.task.layout.shape
-        return f"Posterior({states} states, {actions} actions, {self.transitions:,} transitions)"
+        return f"Posterior({self.task.space}, {self.transitions:,} transitions)"
+
+
+def _blank(kind: type[Posterior]) -> Posterior:
+    return object.__new__(kind)

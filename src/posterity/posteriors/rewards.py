@@ -1,24 +1,32 @@
-"""Beliefs about each pair's mean reward: known, Beta or normal-gamma."""
+"""Priors on each pair's mean reward: known, Beta or normal-gamma."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from posterity._jit import kernel
-from posterity.errors import InputError, finite_number, one_of, positive_number
-from posterity.models.arrays import copy_rows
-from posterity.models.layout import frozen, numeric
-from posterity.models.tabular import Tabular
-from posterity.models.task import Task
-from posterity.models.validation import MAX_REWARD
-from posterity.posteriors.experience import MEAN, SQUARES, VISITS
+from posterity._core.arrays import frozen, numeric
+from posterity._core.errors import InputError, finite_number, one_of, positive_number
+from posterity._core.jit import compiled_protocol, kernel
+from posterity._core.loops import copy_rows
+from posterity.mdp.tabular import Tabular
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import MAX_REWARD
+from posterity.posteriors.counts import MEAN, SQUARES, VISITS
 from posterity.posteriors.gamma import gamma
-from posterity.posteriors.protocols import Prior, RewardSampler
 
 ANY_REWARD = (-MAX_REWARD, MAX_REWARD)
 _LEAST_PRECISION = 1e-100  # a gamma draw of small shape can round to 0
+
+
+@compiled_protocol
+class RewardPosterior(Protocol):
+    def draw_means(self, pairs: np.ndarray, model: Tabular, rng: np.random.Generator) -> None:
+        """Write a draw of the mean rewards into the model, given `Counts.pairs`."""
+
+    def expected_means(self, pairs: np.ndarray) -> np.ndarray | None:
+        """Their posterior mean, or None where the dynamics supply them. Never compiled."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +39,9 @@ class KnownRewards:
         if self.means is not None:
             object.__setattr__(self, "means", frozen(numeric("Known rewards", self.means)))
 
-    def sampler(self, task: Task) -> RewardSampler:
-        means = task.mean_rewards if self.means is None else self.means
-        shape, allowed = task.layout.shape, task.layout.allowed
+    def running(self, task: Task) -> RewardPosterior:
+        means = task.rewards if self.means is None else self.means
+        shape, allowed = task.space.shape, task.space.allowed
         if means is None or means.shape != shape or not np.isfinite(means[allowed]).all():
             raise InputError(
                 f"Give known rewards as finite numbers [state, action], shape {shape}."
@@ -51,7 +59,7 @@ class ModelledRewards:
 
     is_bernoulli: bool
 
-    def sampler(self, task: Task) -> RewardSampler:
+    def running(self, task: Task) -> RewardPosterior:
         return Unchanged()
 
     def bounds(self, task: Task) -> tuple[float, float]:
@@ -64,7 +72,7 @@ class ArrivalRewards:
 
     by_outcome: np.ndarray  # S + 1
 
-    def sampler(self, task: Task) -> RewardSampler:
+    def running(self, task: Task) -> RewardPosterior:
         return _OnArrival(np.array(self.by_outcome, float))
 
     def bounds(self, task: Task) -> tuple[float, float]:
@@ -86,7 +94,7 @@ class Beta:
         positive_number("Beta's successes", self.successes)
         positive_number("Beta's failures", self.failures)
 
-    def sampler(self, task: Task) -> RewardSampler:
+    def running(self, task: Task) -> RewardPosterior:
         low, high = task.reward_range
         return _Beta(float(self.successes), float(self.failures), low, high - low)
 
@@ -118,7 +126,7 @@ class NormalGamma:
         positive_number("NormalGamma's shape", self.shape)
         positive_number("NormalGamma's noise", self.noise)
 
-    def sampler(self, task: Task) -> RewardSampler:
+    def running(self, task: Task) -> RewardPosterior:
         mean = task.reward_range[1] if self.mean is None else self.mean
         rate = self.rate or self.shape * (self.noise * np.ptp(task.reward_range)) ** 2
         return _NormalGamma(float(mean), float(self.strength), float(self.shape), float(rate))
@@ -130,7 +138,7 @@ class NormalGamma:
 RewardPrior = KnownRewards | ArrivalRewards | ModelledRewards | Beta | NormalGamma
 
 
-def reward_prior(rewards: Any, dynamics: Prior) -> RewardPrior:
+def reward_prior(rewards: Any, dynamics: Any) -> RewardPrior:
     """From a prior, its name, or known means. By default the dynamics' own, or normal-gamma."""
     if rewards is None:
         supplied = dynamics.supplies_rewards
@@ -219,6 +227,7 @@ class _NormalGamma(NamedTuple):
     strength: float
     shape: float
     rate: float
+    highest: float = math.inf  # at which draws are capped
 
     def draw_means(self, pairs: np.ndarray, model: Tabular, rng: np.random.Generator) -> None:
         _draw_normal_gamma(self, pairs, model.rewards, rng)
@@ -241,4 +250,5 @@ def _draw_normal_gamma(
             rate = prior.rate + (pairs[pair, SQUARES] + prior.strength * surprise * shift) / 2
             precision = max(gamma(prior.shape + visits / 2, rng), _LEAST_PRECISION)
             spread = math.sqrt(rate / (strength * precision))
-            rewards[state, action] = prior.mean + shift + spread * rng.standard_normal()
+            mean = prior.mean + shift + spread * rng.standard_normal()
+            rewards[state, action] = min(mean, prior.highest)

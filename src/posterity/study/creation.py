@@ -1,30 +1,31 @@
 """Checking a new study's settings, and fixing each of them for good."""
 
 import dataclasses
-import inspect
 import secrets
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from posterity._core.errors import InputError, probability, whole_number
+from posterity._core.options import call_with_options
 from posterity.agents.exploration import Exploration
-from posterity.agents.recipes import AGENTS, SAMPLING_DEFAULT, Recipe, recipe
-from posterity.agents.specification import CODE, encode_options
-from posterity.errors import InputError, probability, whole_number
-from posterity.models.continuous.space import Space, is_continuous
-from posterity.models.labels import Labels, as_list
-from posterity.models.layout import Layout
-from posterity.models.objectives import checked_objective, horizon_of
-from posterity.models.options import call_with_options
-from posterity.models.task import Task, checked_range
-from posterity.posteriors.experience import Experience, experience_arrays
+from posterity.agents.registry import SAMPLING_DEFAULT, recipe
+from posterity.agents.spec import AgentSpec
+from posterity.io.logs.naming import key_of, text_of
+from posterity.io.specification import CODE, encode_options
+from posterity.mdp.columns import ColumnSpace, is_continuous
+from posterity.mdp.labels import Labels, as_list
+from posterity.mdp.objectives import checked_objective, horizon_of
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.task import Task, checked_range
+from posterity.posteriors.counts import Counts, counts_to_arrays, no_counts
 from posterity.posteriors.rewards import ANY_REWARD
+from posterity.posteriors.tabular import TabularPosterior
 from posterity.study.continuous import linear
 from posterity.study.design import Design
 from posterity.study.states import find_label
 from posterity.study.store import Arrays
-from posterity.tables.logs.naming import key_of, text_of
 
 MIN_DRAWS, MAX_DRAWS = 500, 100_000
 MAX_CELLS = 2_000_000  # of the table of probabilities
@@ -61,8 +62,8 @@ def _update_rule(rule: Any) -> str | int:
     return rule if isinstance(rule, str) else whole_number("update_every", rule)
 
 
-def _recipe(agent: str | Recipe, options: dict[str, Any]) -> Recipe:
-    if isinstance(agent, Recipe):
+def _recipe(agent: str | AgentSpec, options: dict[str, Any]) -> AgentSpec:
+    if isinstance(agent, AgentSpec):
         return _recipe(agent.name, agent.options | options)
     chosen = recipe(agent, **options)
     if own := {"schedule", "exploration"} & set(chosen.options):
@@ -72,15 +73,13 @@ def _recipe(agent: str | Recipe, options: dict[str, Any]) -> Recipe:
     return chosen
 
 
-def _specification(chosen: Recipe, arrays: Arrays) -> dict[str, Any]:
+def _specification(chosen: AgentSpec, arrays: Arrays, **resolved: Any) -> dict[str, Any]:
     """Defaults are written out, so that a release with other defaults changes no study."""
-    parameters = inspect.signature(AGENTS[chosen.name].method).parameters
-    encoded = encode_options({n: p.default for n, p in parameters.items()} | chosen.options, arrays)
+    encoded = encode_options(chosen.options, arrays)
     if code := [name for name, value in encoded.items() if value == CODE]:
         raise InputError(f"A study stores no code, but the agent's {code[0]} holds some.")
-    made = {name: getattr(chosen.method, name) for name in encoded if hasattr(chosen.method, name)}
     encoded |= {
-        name: value for name, value in encode_options(made, arrays).items() if value != CODE
+        name: value for name, value in encode_options(resolved, arrays).items() if value != CODE
     }
     encoded.pop("concentration", None)  # it is in the prior
     return {"name": chosen.name, "options": encoded}
@@ -100,7 +99,7 @@ def _exportable(labels: Labels) -> Labels:
     return labels
 
 
-def _layout(settings: dict[str, Any], actions: Labels) -> Layout:
+def _space(settings: dict[str, Any], actions: Labels) -> FiniteSpace:
     states, allowed = Labels("state", settings["states"]), settings["allowed"]
     cells = max(horizon_of(settings["objective"]), 1) * len(states) * len(actions)
     whole_number("The study's steps × states × actions", cells, most=MAX_CELLS)
@@ -114,7 +113,7 @@ def _layout(settings: dict[str, Any], actions: Labels) -> Layout:
         states[find_label(states, state)] if isinstance(state, str) else state
         for state in as_list(settings["terminal"])
     ]
-    return Layout.of(states, actions, terminal, allowed)
+    return FiniteSpace.of(states, actions, terminal, allowed)
 
 
 def _by_action(name: str, given: Any, actions: Labels, otherwise: float) -> list[float]:
@@ -139,47 +138,49 @@ def _check_limits(document: dict[str, Any], allowed: np.ndarray, states: Any) ->
 
 
 def _add_finite_model(design: Design, settings: dict[str, Any], actions: Labels) -> None:
-    document, layout = design.document, _layout(settings, actions)
-    _check_limits(document, layout.allowed, layout.states)
+    document, space = design.document, _space(settings, actions)
+    _check_limits(document, space.allowed, space.states)
     chosen = _recipe(settings["agent"] or SAMPLING_DEFAULT, settings["options"])
-    task = Task(layout, design.objective, document["reward_range"])
-    if (beliefs := chosen.method.beliefs(task)) is None:
+    task = Task(space, design.objective, document["reward_range"])
+    if not isinstance(beliefs := chosen.posterior(task), TabularPosterior):
         raise InputError(
             f"{chosen.name} keeps no posterior to draw from. Leave the agent out, or use psrl."
         )
     document |= {
-        "agent": _specification(chosen, design.arrays),
-        "states": list(layout.states),
-        "terminal": layout.terminal.tolist(),
-        "allowed": layout.allowed.tolist(),
+        "agent": _specification(
+            chosen, design.arrays, prior=beliefs.prior, rewards=beliefs.rewards
+        ),
+        "states": list(space.states),
+        "terminal": space.terminal.tolist(),
+        "allowed": space.allowed.tolist(),
         "reward_bounds": beliefs.reward_bounds,
     }
     if beliefs.support is not None:
         design.arrays["possible"] = np.column_stack(beliefs.support.nonzero())
     if settings["pilot"] is not None:
         options = dict(settings["pilot_columns"] or {}) | design.states.reading()
-        experience, document["pilot"] = _pilot(settings["pilot"], options, task)
-        beliefs.check_experience(experience)
-        design.arrays.update(experience_arrays(experience, "pilot."))
+        counts, document["pilot"] = _pilot(settings["pilot"], options, task)
+        beliefs.check_counts(counts)
+        design.arrays.update(counts_to_arrays(counts, prefix="pilot."))
 
 
-def _pilot(source: Any, options: dict[str, Any], task: Task) -> tuple[Experience, dict[str, Any]]:
+def _pilot(source: Any, options: dict[str, Any], task: Task) -> tuple[Counts, dict[str, Any]]:
     """Its experience, and the account of its rows."""
-    from posterity.fitting.beliefs import log_experience
-    from posterity.tables.logs.finite import read_log
-    from posterity.tables.logs.reading import Reading
+    from posterity.io.logs.finite import read_log
+    from posterity.io.logs.reading import Reading
+    from posterity.offline.beliefs import allowed_steps
 
     reading = call_with_options("The pilot", Reading, options)
     log = read_log(source, reading, horizon_of(checked_objective(task.objective)))
-    is_barred = ~task.layout.allowed.ravel()[log.pair]
+    is_barred = ~task.space.allowed.ravel()[log.pair]
     log.account.set_aside(np.ones(len(log), bool), is_barred, "an action that is not allowed")
-    return log_experience(log, task), log.account.to_dict()
+    return no_counts(task).with_steps(allowed_steps(log)), log.account.to_dict()
 
 
 def _add_linear_model(design: Design, settings: dict[str, Any], actions: Labels) -> None:
     if settings["allowed"] is not None or as_list(settings["terminal"]):
         raise InputError("allowed and terminal are for finite states. Leave them out.")
-    document, space = design.document, Space.of(settings["states"], actions)
+    document, space = design.document, ColumnSpace.of(settings["states"], actions)
     _check_limits(document, np.ones((1, len(actions)), bool), None)
     chosen = _recipe(settings["agent"] or "psrl", settings["options"])
     chosen = recipe(chosen.name, **linear.linear_options(space, chosen.options))

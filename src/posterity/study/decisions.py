@@ -7,8 +7,8 @@ import uuid
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from posterity.errors import InputError, whole_number
-from posterity.models.labels import folded, folded_forms
+from posterity._core.errors import InputError, whole_number
+from posterity.mdp.labels import folded, folded_forms
 from posterity.study.assignment import drawn_action, uniform_draw
 from posterity.study.design import Design
 from posterity.study.store import Arrays, insert, now, single

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from posterity.errors import StorageError
-from posterity.models import objectives
+from posterity._core.errors import StorageError
+from posterity.mdp import objectives
 from posterity.study.assignment import assignment_probabilities
 from posterity.study.states import FiniteStates, States
 from posterity.study.store import Arrays, insert, packed, unpacked

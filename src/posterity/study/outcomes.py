@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from posterity.errors import InputError, finite_number
+from posterity._core.errors import InputError, finite_number
 from posterity.study.design import Design
 from posterity.study.store import Arrays, Store, insert, now
 

@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from posterity.errors import InputError
-from posterity.models.labels import Labels
-from posterity.models.layout import Layout
+from posterity._core.errors import InputError
+from posterity.mdp.labels import Labels
+from posterity.mdp.spaces import FiniteSpace
 from posterity.study.store import Arrays
 
 
@@ -42,50 +42,50 @@ class FiniteStates:
     keeps_plans = True
 
     def __init__(self, document: dict[str, Any], arrays: Arrays) -> None:
-        self.layout = Layout.of(
+        self.space = FiniteSpace.of(
             *(document[name] for name in ("states", "actions", "terminal", "allowed"))
         )
-        self.actions = self.layout.actions
+        self.actions = self.space.actions
         self._possible = arrays.get("possible")
 
     def stored(self, given: Any) -> int:
-        return find_label(self.layout.states, given)
+        return find_label(self.space.states, given)
 
     stored_next = stored
 
     def shown(self, state: int) -> Any:
-        return self.layout.states[state]
+        return self.space.states[state]
 
     def allowed(self, state: int) -> np.ndarray:
-        return self.layout.allowed[state]
+        return self.space.allowed[state]
 
     def outcome(self, next_state: int | None, terminated: bool) -> int:
         """As `Experience` counts it."""
-        if next_state is None or (terminated and not self.layout.terminal[next_state]):
-            return len(self.layout.states)
+        if next_state is None or (terminated and not self.space.terminal[next_state]):
+            return len(self.space.states)
         return next_state
 
     def check_outcome(self, state: int, action: int, next_state: Any, terminated: bool) -> None:
         pair, outcome = state * len(self.actions) + action, self.outcome(next_state, terminated)
         if self._possible is not None and not (self._possible == (pair, outcome)).all(1).any():
             raise InputError(
-                f"The study's prior rules out going from {self.layout.name_pair(pair)} to "
-                f"{self.layout.with_end.states[outcome]!r}. Check the outcome."
+                f"The study's prior rules out going from {self.space.name_pair(pair)} to "
+                f"{self.space.with_end.states[outcome]!r}. Check the outcome."
             )
 
     def chance_best(self, plans: Arrays, step: int, state: int) -> list[float]:
         return list(plans["chance_best"][step, state].tolist())
 
     def columns(self, states: Sequence[int | None], prefix: str) -> dict[str, Any]:
-        return {f"{prefix}state": label_column(self.layout.states, states)}
+        return {f"{prefix}state": label_column(self.space.states, states)}
 
     def reading(self) -> dict[str, Any]:
-        layout = self.layout
+        space = self.space
         return {
-            "states": layout.states,
-            "actions": layout.actions,
-            "allowed": layout.allowed,
-            "terminal_states": [layout.states[at] for at in np.flatnonzero(layout.terminal)],
+            "states": space.states,
+            "actions": space.actions,
+            "allowed": space.allowed,
+            "terminal_states": [space.states[at] for at in np.flatnonzero(space.terminal)],
         }
 
 
@@ -97,7 +97,7 @@ def find_label(labels: Labels, given: Any) -> int:
         return texts.index(given)
     if given is None:  # it is missing, not the label "None"
         return labels.find(given)
-    from posterity.tables.logs.naming import Finder
+    from posterity.io.logs.naming import Finder
 
     return Finder(labels).find(given)
 
@@ -105,7 +105,7 @@ def find_label(labels: Labels, given: Any) -> int:
 def label_column(labels: Labels, indices: Sequence[int | None]) -> Any:
     import pandas as pd
 
-    from posterity.tables.logs.naming import text_of
+    from posterity.io.logs.naming import text_of
 
     places = np.nan_to_num(np.array(indices, float), nan=-1).astype(int)
     if all(type(label) is int for label in labels):

@@ -38,7 +38,7 @@ def tallies(database: sqlite3.Connection) -> dict[str, int]:
 def states_to_show(database: sqlite3.Connection, design: Design) -> Sequence[Any]:
     """All finite states, or those of the latest decisions."""
     if isinstance(design.states, FiniteStates):
-        return range(len(design.states.layout.states))
+        return range(len(design.states.space.states))
     latest = database.execute("SELECT state FROM decisions ORDER BY id DESC LIMIT ?", [_LATEST])
     return list(dict.fromkeys(state for (state,) in latest))
 

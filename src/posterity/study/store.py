@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from posterity.errors import InputError, StorageError
-from posterity.tables.files import PathLike, create_file, user_path
+from posterity._core.errors import InputError, StorageError
+from posterity.io.files import PathLike, create_file, user_path
 
 FORMAT = 1
 APPLICATION = int.from_bytes(b"PSTY")

@@ -3,19 +3,19 @@
 import copy
 from typing import TYPE_CHECKING, Any
 
-from posterity.models.objectives import Objective
+from posterity.io.files import PathLike
+from posterity.mdp.objectives import Objective
 from posterity.study import decisions, outcomes, status, versions
 from posterity.study.audit import Audit, audit
 from posterity.study.decisions import Decision
 from posterity.study.design import Design
 from posterity.study.outcomes import Outcome
 from posterity.study.store import Store, new_study, packed, require_vacant, save_as
-from posterity.tables.files import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from posterity.fitting.result import Fit
+    from posterity.offline.result import Fit
 
 
 class Study:
@@ -174,7 +174,7 @@ class Study:
 
     def fit(self, **options: Any) -> "Fit":
         """`fit` on the export, with the study's objective, allowed actions and any linear model."""
-        from posterity.fitting.fit import fit
+        from posterity.offline.fit import fit
         from posterity.study.learning import stored_recipe
 
         design = self._design

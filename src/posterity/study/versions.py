@@ -57,8 +57,8 @@ def draft_version(design: Design, number: int, news: News) -> Draft:
     """This is the slow part, and the only one that needs compiled code."""
     from importlib.metadata import version
 
+    from posterity._core.randomness import stream
     from posterity.agents.exploration import Exploration
-    from posterity.models.randomness import stream
     from posterity.study.continuous.linear import learn_linear
     from posterity.study.learning import learn_finite
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from posterity.errors import one_of
+from posterity._core.errors import one_of
 from posterity.experiments.papers.reproduction import Reproduction, Settings
 
 _MODULES = {

@@ -5,18 +5,20 @@ from typing import Any
 import joblib
 import numpy as np
 
-from posterity._work import job_count, tracked_job
-from posterity.analysis.distance import hellinger
-from posterity.analysis.estimates import fitted_rate, mean_over_runs
-from posterity.analysis.games import regrets
-from posterity.environments.games.builtins import coordination, random_game
-from posterity.errors import whole_number
+from posterity._core.errors import whole_number
+from posterity._core.randomness import stream
+from posterity._core.work import job_count, tracked_job
+from posterity.environments.games import coordination, random_game
 from posterity.experiments.papers.reproduction import Reproduction, Row, Settings
-from posterity.models.games.game import KINDS, Game
-from posterity.models.randomness import stream
-from posterity.planners.games.equilibria import solve_game
-from posterity.planners.games.profile import Profile
-from posterity.posteriors.games import GamePosterior, GameSampler
+from posterity.inference.distance import hellinger
+from posterity.inference.estimates import fitted_rate, mean_over_runs
+from posterity.inference.games import regrets
+from posterity.mdp.game import KINDS, Game
+from posterity.mdp.task import Task
+from posterity.posteriors.dirichlet import Dirichlet
+from posterity.posteriors.games import MultiplayerPosterior, RunningGamePosterior
+from posterity.solvers.games.equilibria import solve_game
+from posterity.solvers.games.profile import Profile
 
 RUNS = 100
 
@@ -83,15 +85,15 @@ def _run(seed: int, run: int) -> dict[str, np.ndarray]:
     return curves | {"tied": np.mean([_tie(rng) for _ in range(_TIED_TRIALS)], axis=0)}
 
 
-def _sampler(game: Game, size: int, rng: np.random.Generator) -> GameSampler:
+def _sampler(game: Game, size: int, rng: np.random.Generator) -> RunningGamePosterior:
     """After `size` observations of each state and joint action."""
-    posterior = GamePosterior(game.states, game.actions, rewards=game.rewards)
+    posterior = MultiplayerPosterior.of(Task(game.space), Dirichlet(), game.rewards)
     counts = rng.multinomial(size, game.matrix)
     seen, unused = np.argwhere(counts), np.zeros(len(counts))
     [part] = posterior.parts
     batch = np.column_stack([seen, counts[counts > 0]])
-    part.experience = part.experience.with_batch(batch, unused, unused)
-    return GameSampler(posterior, _ROUNDING)
+    part.counts = part.counts.with_batch(batch, unused, unused)
+    return posterior.running(_ROUNDING)
 
 
 def _contraction(game: Game, rng: np.random.Generator) -> np.ndarray:
@@ -99,8 +101,8 @@ def _contraction(game: Game, rng: np.random.Generator) -> np.ndarray:
     truth, model = solve_game(game), game.mdp()
     uniform, found = model.allowed / model.allowed.sum(), []
     for size in _SIZES:
-        sampler = _sampler(game, size, rng)
-        drawn = [solve_game(sampler.sample(rng), truth.objective) for _ in game.players]
+        running = _sampler(game, size, rng)
+        drawn = [solve_game(running.sample(rng), truth.objective) for _ in game.players]
         unilateral, joint, _ = regrets(truth, drawn)
         played = Profile(game, truth.objective, [own.staged[k] for k, own in enumerate(drawn)])
         distance = hellinger(drawn[0].game.mdp(), model, uniform)
@@ -112,8 +114,8 @@ def _tie(rng: np.random.Generator) -> np.ndarray:
     """`[size, measure]`: whether the hunters part, and regret (21), under each way to draw."""
     truth, found = solve_game(coordination()), []
     for size in _SIZES:
-        sampler = _sampler(truth.game, size, rng)
-        drawn = [solve_game(sampler.sample(rng), truth.objective) for _ in range(2)]
+        running = _sampler(truth.game, size, rng)
+        drawn = [solve_game(running.sample(rng), truth.objective) for _ in range(2)]
         first = drawn[0].policies[0][0]
         apart = [1 - first @ profile.policies[1][0] for profile in drawn[::-1]]
         _, joint, shared = regrets(truth, drawn)
@@ -122,7 +124,7 @@ def _tie(rng: np.random.Generator) -> np.ndarray:
 
 
 def _figure(results: dict[str, np.ndarray]) -> Any:
-    from posterity.figures import curves, style
+    from posterity.report import curves, style
 
     def band(values: np.ndarray) -> curves.Band:
         """Formed on the log scale, since rare large values would take a plain one below 0."""

@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from posterity._work import job_count, tracked_job
-from posterity.agents.recipes import recipe
-from posterity.analysis.estimates import mean_band
-from posterity.environments.continuous.glucose import NOISE_SD, glucose
-from posterity.errors import whole_number
+from posterity._core.errors import whole_number
+from posterity._core.work import job_count, tracked_job
+from posterity.agents.loop import REWARD, Pace, new_metrics
+from posterity.agents.plain import PlainAgent
+from posterity.agents.problem import cohort_problem
+from posterity.agents.registry import recipe
+from posterity.agents.spec import AgentSpec
+from posterity.environments.families import NOISE_SD, glucose
 from posterity.experiments.compare import run_count
-from posterity.experiments.entrants import Entrant, start_run
 from posterity.experiments.papers.reproduction import Reproduction, Row, Settings
-from posterity.models.continuous.policy import Policy
-from posterity.models.continuous.transitions import History, Transitions
-from posterity.models.objectives import Discounted, Horizon, Objective
-from posterity.planners.continuous.fitted_q import FittedQ
-from posterity.posteriors.continuous.linear import Linear
-from posterity.simulation.arena import cohort_arena
-from posterity.simulation.ledger import REWARD, new_ledger
-from posterity.simulation.loop import Pace
+from posterity.inference.estimates import mean_band
+from posterity.mdp.continuous import Policy
+from posterity.mdp.objectives import Discounted, Horizon, Objective
+from posterity.mdp.trajectories import History, Trajectories
+from posterity.posteriors.linear import Linear
+from posterity.solvers.continuous.fitted_q import FittedQ
 
 RUNS = 50
 
@@ -63,7 +63,7 @@ class _NaiveFittedQ:
     """With no model, it fits Q to the history at every step."""
 
     def __init__(self, rng: np.random.Generator) -> None:
-        self._rng, self._history = rng, History(_COHORT.space)
+        self._rng, self._history = rng, History(_COHORT.space.no_steps())
 
     def act(self, states: np.ndarray) -> np.ndarray:
         if not (seen := self._history.seen).size:
@@ -71,16 +71,16 @@ class _NaiveFittedQ:
         return _FQI.from_transitions(_COHORT.space, seen, _FQI_OBJECTIVE, self._rng)(states)
 
     def observe(self, *columns: np.ndarray, terminated: np.ndarray, truncated: bool) -> None:
-        self._history.add(Transitions(*(*columns, terminated)))
+        self._history.add(Trajectories(_COHORT.space, *(*columns, terminated)))
 
 
-THEIRS: dict[str, Entrant] = {
+THEIRS: dict[str, AgentSpec] = {
     "epsilon-ts": recipe("epsilon-ts", **_THEIR_OPTIONS),
     "ds-psrl": recipe("ds-psrl", **_THEIR_OPTIONS),
-    "gold": _Gold,
-    "naive-fqi": _NaiveFittedQ,
+    "gold": PlainAgent(make=_Gold),
+    "naive-fqi": PlainAgent(make=_NaiveFittedQ),
 }
-OURS: dict[str, Entrant] = {
+OURS: dict[str, AgentSpec] = {
     "default": recipe("epsilon-ts"),
     "default-greedy": recipe("epsilon-ts", exploration=0),
 }
@@ -97,11 +97,11 @@ def reproduce(settings: Settings) -> Reproduction:
 
         def run(index: int) -> None:
             number, (method, objective, steps) = index // len(cells), cells[index % len(cells)]
-            arena = cohort_arena(_COHORT, objective, None)
-            ledger = new_ledger(arena.gaps, np.arange(1, steps + 1))
-            running = start_run((THEIRS | OURS)[method], arena, ledger, seed, number)
+            problem = cohort_problem(_COHORT, objective, None)
+            metrics = new_metrics(problem.gaps, np.arange(1, steps + 1))
+            running = problem.start_run((THEIRS | OURS)[method], metrics, seed, number)
             running.advance_to(steps, job, Pace())
-            curves[method, steps][number] = ledger.curves[REWARD]
+            curves[method, steps][number] = metrics.curves[REWARD]
 
         # Threads pay here, since trees are grown and matrices multiplied without the GIL.
         job.run(run, runs * len(cells), job_count(settings.jobs))
@@ -124,7 +124,7 @@ def reproduce(settings: Settings) -> Reproduction:
 
 
 def _figure(totals: Callable[[str, int], np.ndarray]) -> Any:
-    from posterity.figures import curves, style
+    from posterity.report import curves, style
 
     figure, (axes,) = style.panels(width=6.5, height=4.2)
     steps = max(_HORIZONS)

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from posterity.agents.recipes import recipe
-from posterity.analysis.estimates import fitted_rate
+from posterity.agents.registry import recipe
 from posterity.environments.builtins import random_mdp, riverswim
 from posterity.experiments.compare import compare
 from posterity.experiments.comparison import Comparison
 from posterity.experiments.papers.reproduction import Reproduction, Row, Settings
-from posterity.models.mdp import MDP
-from posterity.models.objectives import AverageReward, Horizon
+from posterity.inference.estimates import fitted_rate
+from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import AverageReward, Horizon
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.posterior import Posterior
 
@@ -90,7 +90,7 @@ def _regret_curves(comparison: Comparison) -> dict[str, np.ndarray]:
 
 
 def _regret_figure(cases: dict[str, Comparison]) -> Any:
-    from posterity.figures import curves, style
+    from posterity.report import curves, style
 
     figure, panels = style.panels(2, 2)
     for axes, (case, comparison) in zip(panels, cases.items(), strict=True):
@@ -112,7 +112,7 @@ def _regret_figure(cases: dict[str, Comparison]) -> Any:
 
 
 def _claims_figure(growth: Comparison, slope: float, misled: Comparison) -> Any:
-    from posterity.figures import curves, style
+    from posterity.report import curves, style
 
     figure, (left, right) = style.panels(1, 2)
     band, times = growth.bands()["psrl"], growth.checkpoints

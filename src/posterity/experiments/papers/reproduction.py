@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from posterity.analysis.estimates import mean_over_runs
-from posterity.tables.files import PathLike
+from posterity.inference.estimates import mean_over_runs
+from posterity.io.files import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,6 +58,6 @@ class Reproduction:
 
     def save(self, folder: PathLike, settings: dict[str, Any] | None = None) -> None:
         """Write the table as CSV, the figures as PNG and PDF, and `result.json`."""
-        from posterity.tables.results import write_results
+        from posterity.io.results import write_results
 
         write_results(folder, settings, self.to_dict(), {"table": self.to_frame()}, self.plot())

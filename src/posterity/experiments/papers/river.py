@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from posterity._work import job_count, tracked_job
-from posterity.agents.recipes import recipe
-from posterity.analysis.errors_of_draws import parameter_error
-from posterity.analysis.estimates import mean_band
+from posterity._core.errors import whole_number
+from posterity._core.work import job_count, tracked_job
+from posterity.agents.loop import MISTAKES
+from posterity.agents.problem import model_problem
+from posterity.agents.registry import recipe
 from posterity.environments.families import river
-from posterity.errors import whole_number
 from posterity.experiments.compare import run_count
 from posterity.experiments.papers.reproduction import Reproduction, Row, Settings
 from posterity.experiments.watching import watch_runs
-from posterity.simulation.arena import model_arena
-from posterity.simulation.ledger import MISTAKES
+from posterity.inference.estimates import mean_band
+from posterity.inference.reference import parameter_error
 
 RUNS = 100
 
@@ -45,24 +45,24 @@ def reproduce(settings: Settings) -> Reproduction:
     rows, errors = [], {}
     with tracked_job("Running", len(_CASES) * len(agents) * runs * steps, settings.progress) as job:
         for column, (case, (start, theta)) in enumerate(_CASES.items()):
-            arena, measure = model_arena(river(theta, start), None), partial(_measure, theta)
+            problem, measure = model_problem(river(theta, start), None), partial(_measure, theta)
             for method, agent in agents.items():
-                measured, ledgers = watch_runs(
-                    agent, arena, _CHECKPOINTS, measure, runs=runs, seed=seed, jobs=jobs, job=job
+                measured, metrics_by_run = watch_runs(
+                    agent, problem, _CHECKPOINTS, measure, runs=runs, seed=seed, jobs=jobs, job=job
                 )
-                optimal = 1 - ledgers[MISTAKES, :, -1] / steps
+                optimal = 1 - metrics_by_run[MISTAKES, :, -1] / steps
                 rows.append(Row.of_runs(case, method, _METHODS[method][1][column], optimal))
                 errors[case, method] = measured["error"]
     figures = {"figure2": lambda: _figure(errors)}
     return Reproduction("RiverSwim (Li and Laber 2019)", runs, rows, _NOTES, figures)
 
 
-def _measure(theta: float, sampler: Any, rng: np.random.Generator) -> dict[str, float]:
-    return {"error": parameter_error(sampler, np.array([theta]))}
+def _measure(theta: float, running: Any, rng: np.random.Generator) -> dict[str, float]:
+    return {"error": parameter_error(running, np.array([theta]))}
 
 
 def _figure(errors: dict[tuple[str, str], np.ndarray]) -> Any:
-    from posterity.figures import curves, style
+    from posterity.report import curves, style
 
     figure, panels = style.panels(2, 2)
     for axes, (case, (start, theta)) in zip(panels, _CASES.items(), strict=True):

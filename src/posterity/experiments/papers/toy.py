@@ -40,7 +40,7 @@ def reproduce(settings: Settings) -> Reproduction:
 
 
 def _figure(studies: dict[str, Contraction]) -> Any:
-    from posterity.figures import style
+    from posterity.report import style
 
     figure, panels = style.panels(3, 2, height=2.6)
     for row, error in enumerate([*_SLOPES.values(), "regret"]):

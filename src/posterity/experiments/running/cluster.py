@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import cloudpickle
 from distributed import Client, Future, KilledWorker, get_worker
 
-from posterity._memory import require_memory
-from posterity._work import Job
-from posterity.errors import InputError, PosterityError
+from posterity._core.errors import InputError, PosterityError
+from posterity._core.memory import require_memory
+from posterity._core.work import Job
+from posterity.agents.loop import Pace
 from posterity.experiments.running.design import Design, Finished, Tally, curves_size
 from posterity.experiments.running.provenance import changed_versions, is_users_module, versions
-from posterity.simulation.loop import Pace
 
 _BATCH_SECONDS = 1.0  # long beside Dask's cost for a task, and little to lose with a worker
 _LOOK_SECONDS = 0.5  # between counts of the workers
@@ -127,7 +127,7 @@ class _Dispatch:
             if tally.done.all():
                 continue
             shipped = self._shipped(design)
-            for agent in range(len(design.entrants)):
+            for agent in range(len(design.specs)):
                 pending = tally.pending(agent)
                 while pending:
                     fitting = _BATCH_SECONDS / self._seconds.get((tally, agent), _BATCH_SECONDS)
@@ -197,5 +197,5 @@ def _unpacked(packed: bytes) -> Design:
         "Give each worker more memory or fewer threads.",
         worker.memory_manager.memory_limit or 0,
     )
-    design.setting.arena(0)
+    design.setting.problem(0)
     return design

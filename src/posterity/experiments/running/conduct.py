@@ -3,15 +3,15 @@
 import contextlib
 from typing import Any
 
-from posterity._work import tracked_job
-from posterity.errors import InputError
+from posterity._core.errors import InputError
+from posterity._core.work import tracked_job
 from posterity.experiments.comparison import MEASURES, TABLES, Comparison
 from posterity.experiments.comparisons import Comparisons, figure_names
 from posterity.experiments.running import store
 from posterity.experiments.running.design import Design, Tally
 from posterity.experiments.running.executors import chosen_executor
-from posterity.tables.files import PathLike
-from posterity.tables.results import claim_folder
+from posterity.io.files import PathLike
+from posterity.io.results import claim_folder
 
 ONE, GRID = "comparison", "experiment"
 

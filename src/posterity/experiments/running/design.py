@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from posterity._work import Job
+from posterity._core.work import Job
+from posterity.agents.loop import MISTAKES, QUANTITIES, REGRET, REWARD, Pace, new_metrics
+from posterity.agents.problem import Problem, is_per_run, problems
+from posterity.agents.spec import AgentSpec
 from posterity.experiments.comparison import Comparison
-from posterity.experiments.entrants import Entrant, arenas, start_run
-from posterity.models.objectives import Objective
-from posterity.simulation.arena import Arena
-from posterity.simulation.ledger import MISTAKES, QUANTITIES, REGRET, REWARD, new_ledger
-from posterity.simulation.loop import Pace
+from posterity.mdp.objectives import Objective
 
 
 class Heading(NamedTuple):
@@ -59,19 +58,19 @@ class Setting:
     seed: int
     runs: int
 
-    def arena(self, run: int) -> Arena:
-        first, arena_of = self._arenas
-        return arena_of(run) if run else first
+    def problem(self, run: int) -> Problem:
+        first, problem_of = self._problems
+        return problem_of(run) if run else first
 
     def release(self) -> None:
-        vars(self).pop("_arenas", None)
+        vars(self).pop("_problems", None)
 
     @cached_property
-    def _arenas(self) -> tuple[Arena, Callable[[int], Arena]]:
-        arena_of = arenas(
+    def _problems(self) -> tuple[Problem, Callable[[int], Problem]]:
+        problem_of = problems(
             self.env, self.objective, self.reward_range, self.seed, self.runs, self.actions
         )
-        return arena_of(0), arena_of
+        return problem_of(0), problem_of
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -83,17 +82,19 @@ class Design:
 
     heading: Heading
     setting: Setting
-    entrants: list[Entrant]
+    specs: list[AgentSpec]
     in_threads: list[bool]  # whether each agent may run on several at once
     footprint: Footprint
 
     def run(self, agent: int, run: int, job: Job, pace: Pace) -> Finished | None:
         """None if the job was stopped part of the way."""
-        heading, arena = self.heading, self.setting.arena(run)
-        ledger = new_ledger(arena.gaps, heading.checkpoints)
-        running = start_run(self.entrants[agent], arena, ledger, heading.seed, run)
+        heading, problem = self.heading, self.setting.problem(run)
+        metrics = new_metrics(problem.gaps, heading.checkpoints)
+        if run and is_per_run(self.setting.env):
+            problem.check_prior(self.specs[agent])
+        running = problem.start_run(self.specs[agent], metrics, heading.seed, run)
         running.advance_to(heading.steps, job, pace)
-        return None if job.stopped else Finished(ledger.curves, arena.regret_withheld)
+        return None if job.stopped else Finished(metrics.curves, problem.regret_withheld)
 
 
 def curves_size(designs: list[Design]) -> int:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from posterity._memory import require_memory, room_for
-from posterity._work import Job, job_count
-from posterity.errors import InputError
+from posterity._core.errors import InputError
+from posterity._core.memory import require_memory, room_for
+from posterity._core.work import Job, job_count
+from posterity.agents.loop import Pace
 from posterity.experiments.running.design import Design, Tally, curves_size
-from posterity.simulation.loop import Pace
 
 _REMEDY = "Use fewer runs or checkpoints, a shorter horizon, or a machine with more memory."
 
@@ -60,7 +60,7 @@ class Threads:
             room = room_for(curves + shared + self.jobs * max(threads)) - curves - shared
             for agent, size in enumerate(threads):
                 if runs := tally.pending(agent):
-                    design.setting.arena(0)  # before the threads, which would each work it out
+                    design.setting.problem(0)  # before the threads, which would each work it out
                     jobs = self.jobs if design.in_threads[agent] else 1
                     task = partial(_run, design, tally, agent, runs, job, Pace())
                     job.run(task, len(runs), int(max(1, min(jobs, room / max(size, 1)))))

@@ -15,8 +15,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from posterity._jit.cache import source_digest
-from posterity.agents.recipes import Recipe
+from posterity._core.cache import source_digest
+from posterity.agents.plain import PlainAgent
+from posterity.agents.registry import AGENTS
+from posterity.agents.spec import AgentSpec
 
 _LIBRARIES = ("posterity", "numpy", "scipy", "numba", "gymnasium")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
@@ -87,7 +89,9 @@ def _contents(value: Any) -> Iterator[Any]:
         yield from sorted(map(fingerprint, value))
     elif type(value) is dict:
         yield from value.items()
-    elif isinstance(value, Recipe):
+    elif (
+        isinstance(value, AgentSpec) and value.name in AGENTS and not isinstance(value, PlainAgent)
+    ):
         yield from (value.name, sorted(value.options.items()))
     elif sparse.issparse(value):
         matrix = value.tocsr()

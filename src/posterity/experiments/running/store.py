@@ -5,7 +5,6 @@ versions made it. So nothing is mixed up even on a file system that ignores lock
 """
 
 import contextlib
-import dataclasses
 import json
 import logging
 import secrets
@@ -18,15 +17,15 @@ from typing import Any
 import filelock
 import numpy as np
 
-from posterity._work import Job
-from posterity.errors import InputError
+from posterity._core.errors import InputError
+from posterity._core.work import Job
 from posterity.experiments.running.design import Design, Heading, Tally
 from posterity.experiments.running.provenance import changed_versions, fingerprint, versions
-from posterity.models.objectives import OBJECTIVES
-from posterity.tables.archive import read_archive, write_archive
-from posterity.tables.files import PathLike, atomic_file, user_path
-from posterity.tables.results import SPECIFICATION
-from posterity.tables.writing import to_json
+from posterity.io.archive import read_archive, write_archive
+from posterity.io.files import PathLike, atomic_file, user_path
+from posterity.io.results import SPECIFICATION
+from posterity.io.writing import to_json
+from posterity.mdp.objectives import objective_from_json, objective_to_json
 
 VERSION = 1
 _CHUNKS, _LOCK, _KIND = "finished-runs", ".posterity.lock", "chunk of runs"
@@ -43,11 +42,11 @@ def _described(design: Design) -> dict[str, Any]:
     own_range = getattr(setting.env, "reward_range", None)  # one of a batch keeps the batch's
     made = None
     if callable(setting.env):  # it may read a file, so its code does not tell all
-        made = setting.arena(0).mdp
+        made = setting.problem(0).mdp
         setting.release()
     return {
         "environment": heading.environment,
-        "objective": [type(heading.objective).__name__, *dataclasses.astuple(heading.objective)],
+        "objective": objective_to_json(heading.objective),
         "agents": heading.agents,
         "steps": heading.steps,
         "runs": heading.runs,
@@ -56,15 +55,14 @@ def _described(design: Design) -> dict[str, Any]:
         "actions": setting.actions,
         "checkpoints": " ".join(map(str, heading.checkpoints)),
         "model": fingerprint((setting.env, own_range, made)),
-        "agents' code or options": list(map(fingerprint, design.entrants)),
+        "agents' code or options": list(map(fingerprint, design.specs)),
     }
 
 
 def _heading(described: dict[str, Any]) -> Heading:
-    objective, *arguments = described["objective"]
     return Heading(
         described["environment"],
-        OBJECTIVES[objective](*arguments),
+        objective_from_json(described["objective"]),
         described["agents"],
         described["seed"],
         described["runs"],

@@ -1,17 +1,115 @@
-"""A user's function from θ to a model, evaluated at many θ, checked, and remembered."""
+"""A user's function from θ to a model: its parameters, and its models at many θ.
 
+The posterior is worked out on the parameters' standard normal scores. Every prior is then N(0, I)
+with no edges, and a posterior far out in a tail keeps its digits.
+"""
+
+import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse, special
 
-from posterity.errors import InputError, whole_number
-from posterity.models.layout import Layout, numeric
-from posterity.models.mdp import MDP, layout_model
-from posterity.posteriors.experience import MEAN, VISITS, Experience
-from posterity.posteriors.parametric.parameters import MAX_SCORE, Parameters
+from posterity._core.arrays import numeric
+from posterity._core.errors import InputError, whole_number
+from posterity.mdp.finite import MDP, model_over
+from posterity.mdp.spaces import FiniteSpace
+from posterity.posteriors.counts import MEAN, VISITS, Counts
+
+MAX_PARAMETERS = 50
+MAX_SCORE = 37.0  # the normal tail beyond it underflows
+
+
+class Parameters:
+    """Independent SciPy distributions: one, a list, or a dict by name."""
+
+    def __init__(self, prior: Any) -> None:
+        self._form = dict if isinstance(prior, Mapping) else list if np.iterable(prior) else float
+        if self._form is dict:
+            named = {str(name): distribution for name, distribution in prior.items()}
+        elif self._form is list:
+            named = {f"theta[{index}]": distribution for index, distribution in enumerate(prior)}
+        else:
+            named = {"theta": prior}
+        whole_number("The number of parameters", len(named), most=MAX_PARAMETERS)
+        self.names = list(named)
+        self._quantiles = [_quantile_functions(*item) for item in named.items()]
+        self.discrete = [
+            hasattr(distribution, "pmf") and distribution.pmf(quantile(0.5)) > 0
+            for distribution, (quantile, _) in zip(named.values(), self._quantiles, strict=True)
+        ]
+
+    def values(self, scores: np.ndarray) -> np.ndarray:
+        """θ from scores, both `[atom, parameter]`."""
+        tails, values = special.ndtr(-np.abs(scores)), np.empty(scores.shape)
+        for axis, (from_below, from_above) in enumerate(self._quantiles):
+            for side, quantile in (
+                (scores[:, axis] <= 0, from_below),
+                (scores[:, axis] > 0, from_above),
+            ):
+                if side.any():
+                    values[side, axis] = quantile(tails[side, axis])
+        return values
+
+    def vector(self, theta: Any) -> np.ndarray:
+        """θ from the form in which the prior was given."""
+        try:
+            listed = [theta[name] for name in self.names] if isinstance(theta, Mapping) else theta
+            return np.array(listed, float).reshape(len(self.names))
+        except (KeyError, TypeError, ValueError):
+            raise InputError(f"Give a number for each of {', '.join(self.names)}.") from None
+
+    def check_function(self, function: Any) -> None:
+        try:
+            self._apply(inspect.signature(function).bind, np.zeros(len(self.names)))
+        except TypeError as error:
+            takes = {dict: "its parameters by name", list: "one vector", float: "one number"}
+            raise InputError(
+                f"With this prior, the function takes {takes[self._form]}: {error}."
+            ) from None
+
+    def call(self, function: Callable[..., Any], theta: np.ndarray) -> Any:
+        try:
+            return self._apply(function, theta)
+        except Exception as error:
+            raise InputError(
+                f"At {self.describe(theta)}, the function raised {error!r}."
+            ) from error
+
+    def _apply(self, function: Callable[..., Any], theta: np.ndarray) -> Any:
+        if self._form is list:
+            return function(theta.copy())
+        values = theta.tolist()
+        if any(self.discrete):  # so that the function can count and index with them
+            pairs = zip(values, self.discrete, strict=True)
+            values = [int(x) if discrete and x.is_integer() else x for x, discrete in pairs]
+        if self._form is dict:
+            return function(**dict(zip(self.names, values, strict=True)))
+        return function(values[0])
+
+    def describe(self, theta: np.ndarray) -> str:
+        return ", ".join(
+            f"{name} = {value:.6g}" for name, value in zip(self.names, theta, strict=True)
+        )
+
+
+def _quantile_functions(name: str, distribution: Any) -> tuple[Any, Any]:
+    for below, above in (("ppf", "isf"), ("icdf", "iccdf")):  # SciPy's two generations
+        try:
+            if (
+                np.isfinite(median := getattr(distribution, below)(0.5)).all()
+                and np.ndim(median) == 0
+            ):
+                return getattr(distribution, below), getattr(distribution, above)
+        except (AttributeError, TypeError):
+            continue
+    raise InputError(
+        f"The prior of {name} must be one valid SciPy distribution of one variable, such as "
+        "scipy.stats.beta(2, 5)."
+    )
+
 
 NO_NOISE, BERNOULLI = np.inf, -1.0  # otherwise the noise is a Gaussian's standard deviation
 MAX_MODEL_CELLS = 10_000_000
@@ -48,7 +146,7 @@ class Models(NamedTuple):
 
 
 class Data(NamedTuple):
-    """Experience, as the likelihood reads it."""
+    """Counts, as the likelihood reads it."""
 
     cells: np.ndarray
     counts: np.ndarray
@@ -57,12 +155,12 @@ class Data(NamedTuple):
     noise: float
 
     @classmethod
-    def of(cls, experience: Experience, noise: float) -> "Data":
-        pairs, outcomes, counts = experience.counts().T
-        cells = pairs * (len(experience.terminal) + 1) + outcomes
+    def of(cls, counts: Counts, noise: float) -> "Data":
+        pairs, outcomes, tallies = counts.listed().T
+        cells = pairs * (len(counts.terminal) + 1) + outcomes
         order = cells.argsort()  # so that not even rounding depends on the order of the data
-        visits, means = experience.pairs[:, VISITS], experience.pairs[:, MEAN]
-        return cls(cells[order], counts[order].astype(float), visits, means, noise)
+        visits, means = counts.pairs[:, VISITS], counts.pairs[:, MEAN]
+        return cls(cells[order], tallies[order].astype(float), visits, means, noise)
 
 
 def as_arrays(returned: Any) -> tuple[np.ndarray, np.ndarray | None]:
@@ -76,7 +174,7 @@ def as_arrays(returned: Any) -> tuple[np.ndarray, np.ndarray | None]:
     return _dense("transitions", returned), None
 
 
-def check_same_layout(returned: Layout, given: Layout) -> None:
+def check_same_space(returned: FiniteSpace, given: FiniteSpace) -> None:
     """A returned model is read by position, so its labels must not say otherwise."""
     if returned.shape != given.shape:
         return  # `Family` names the shapes
@@ -108,16 +206,16 @@ class Family:
     """Runs share it, and their grids share points, so most models are worked out only once."""
 
     def __init__(
-        self, function: Callable[..., Any], parameters: Parameters, layout: Layout
+        self, function: Callable[..., Any], parameters: Parameters, space: FiniteSpace
     ) -> None:
-        self._function, self.parameters, self.layout = function, parameters, layout
-        states, actions = layout.shape
+        self._function, self.parameters, self.space = function, parameters, space
+        states, actions = space.shape
         self._shape = states, actions, states
         cells = whole_number(
             "A parametric model's states² × actions", states**2 * actions, most=MAX_MODEL_CELLS
         )
         self._chunk = max(1, _CHUNK_CELLS // cells)
-        self._lead = len(parameters.names) + layout.allowed.size
+        self._lead = len(parameters.names) + space.allowed.size
         self._forget()
         self._first_rewards: np.ndarray | None = None
         self.rewards_vary = False
@@ -208,14 +306,14 @@ class Family:
         return used + used // self._shape[0], np.hstack([thetas, means, flat[:, used]])
 
     def _checked(self, returned: list[tuple[np.ndarray, np.ndarray | None]]) -> MDP:
-        layout = self.layout
+        space = self.space
         if (shape := returned[0][0].shape) != self._shape:
             raise InputError(
                 f"The function returned transitions of shape {shape}, not {self._shape}."
             )
-        nothing = np.zeros(layout.shape)
-        return layout_model(
-            layout,
+        nothing = np.zeros(space.shape)
+        return model_over(
+            space,
             np.stack([transitions for transitions, _ in returned]),
             np.stack([nothing if rewards is None else rewards for _, rewards in returned]),
         )

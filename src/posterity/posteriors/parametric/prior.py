@@ -1,41 +1,56 @@
-"""A prior on the dynamics through a user's own parameters."""
+"""A prior on the dynamics through a user's own parameters.
 
+The posterior is held on weighted atoms, each a θ whose model has been worked out. Compiled code
+reweights them at each step and draws one. When too few carry the weight, Python renews them.
+"""
+
+import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from posterity.errors import InputError, one_of, positive_number
-from posterity.models.mdp import MDP
-from posterity.models.randomness import stream
-from posterity.models.tabular import SparseRows, Tabular
-from posterity.models.task import Task
-from posterity.posteriors.experience import Experience
-from posterity.posteriors.parametric import grid, particles
-from posterity.posteriors.parametric.atoms import Atoms, follow, weights_of
+from posterity._core.errors import InputError, one_of, positive_number
+from posterity._core.jit import kernel
+from posterity._core.randomness import stream
+from posterity.mdp.finite import MDP
+from posterity.mdp.tabular import SparseRows, Tabular
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import Transition
+from posterity.posteriors.counts import Arrays, Counts, outcome_of
+from posterity.posteriors.parametric.atoms import (
+    MAX_GRID_DIMENSIONS,
+    Atoms,
+    GridTooLargeError,
+    follow,
+    prior_grid,
+    prior_particles,
+    renew_grid,
+    renew_particles,
+    weights_of,
+)
 from posterity.posteriors.parametric.family import (
     BERNOULLI,
     NO_NOISE,
     Data,
     Family,
     Models,
+    Parameters,
     as_arrays,
-    check_same_layout,
+    check_same_space,
 )
-from posterity.posteriors.parametric.parameters import Parameters
-from posterity.posteriors.parametric.sampler import AtomSampler, AtomTable
-from posterity.posteriors.protocols import ACTING_TOLERANCE, Stored
-from posterity.posteriors.rewards import Unchanged
+from posterity.posteriors.rewards import RewardPosterior, Unchanged
+from posterity.posteriors.tabular import ACTING_TOLERANCE, TabularPrior
 
-_METHODS = {"auto": grid.MAX_DIMENSIONS, "particles": 0}  # the most parameters for a grid
+_METHODS = {"auto": MAX_GRID_DIMENSIONS, "particles": 0}  # the most parameters for a grid
 
 
 @dataclass(frozen=True, eq=False)
-class Parametric:
+class Parametric(TabularPrior):
     """Dynamics, and perhaps rewards, that are a function of a few unknown parameters.
 
     Args:
@@ -92,17 +107,12 @@ class Parametric:
     def has_bernoulli_rewards(self) -> bool:
         return _noise(self.reward_noise) == BERNOULLI
 
-    def sampler(
-        self,
-        task: Task,
-        rewards: Any,
-        experience: Experience,
-        tolerance: float,
-        stored: Stored = None,
-    ) -> AtomSampler:
+    def running(
+        self, task: Task, rewards: RewardPosterior, counts: Counts, tolerance: float, stored: Arrays
+    ) -> "AtomPosterior":
         family = self.family(task)
         data = Data.of(
-            experience, self._reward_noise(task) if isinstance(rewards, Unchanged) else NO_NOISE
+            counts, self._reward_noise(task) if isinstance(rewards, Unchanged) else NO_NOISE
         )
         atoms = self._follow(
             family, data, _stored_atoms(stored, self), tolerance < ACTING_TOLERANCE
@@ -116,39 +126,39 @@ class Parametric:
             float(atoms.least_size),
         )
         model = _empty_model(models, task)
-        return AtomSampler(
-            experience.with_room(), table, rewards, model, atoms, models.parameters.copy()
+        return AtomPosterior(
+            counts.with_room(), table, rewards, model, atoms, models.parameters.copy()
         )
 
-    def service(self, sampler: AtomSampler, task: Task) -> AtomSampler:
+    def service(self, running: "AtomPosterior", task: Task) -> "AtomPosterior":
         """Renew the atoms if they have become too few."""
-        stored = self.stored(sampler)
-        return self.sampler(task, sampler.rewards, sampler.experience, ACTING_TOLERANCE, stored)
+        stored = self.stored(running)
+        return self.running(task, running.rewards, running.counts, ACTING_TOLERANCE, stored)
 
-    def stored(self, sampler: AtomSampler) -> dict[str, np.ndarray]:
-        return sampler.atoms._asdict()
+    def stored(self, running: "AtomPosterior") -> Arrays:
+        return running.atoms._asdict()
 
     def support(self, task: Task) -> Any:
-        rows, columns = np.divmod(self.prior_models(task).cells, len(task.layout.states) + 1)
-        shape = task.layout.allowed.size, len(task.layout.states) + 1
+        rows, columns = np.divmod(self.prior_models(task).cells, len(task.space.states) + 1)
+        shape = task.space.allowed.size, len(task.space.states) + 1
         return sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape)
 
-    def mean_model(self, sampler: AtomSampler, task: Task) -> tuple[Any, np.ndarray]:
-        table, rows = sampler.table, sampler.model.rows
-        offsets = rows.offsets[: task.layout.allowed.size + 1]
-        shape = len(offsets) - 1, len(task.layout.states) + 1
+    def mean_model(self, running: "AtomPosterior", task: Task) -> tuple[Any, np.ndarray]:
+        table, rows = running.table, running.model.rows
+        offsets = rows.offsets[: task.space.allowed.size + 1]
+        shape = len(offsets) - 1, len(task.space.states) + 1
         matrix = sparse.csr_array(
             (table.probabilities @ table.weights, rows.successors, offsets), shape
         )
-        return matrix, (table.means @ table.weights).reshape(task.layout.shape)
+        return matrix, (table.means @ table.weights).reshape(task.space.shape)
 
     def family(self, task: Task) -> Family:
-        layout = task.layout
+        space = task.space
         if isinstance(self.at_median, MDP):
-            check_same_layout(self.at_median.layout, layout)
-        key = layout.shape, layout.terminal.tobytes(), layout.allowed.tobytes()
+            check_same_space(self.at_median.space, space)
+        key = space.shape, space.terminal.tobytes(), space.allowed.tobytes()
         if key not in self._families:
-            self._families.setdefault(key, Family(self.function, self.parameters, layout))
+            self._families.setdefault(key, Family(self.function, self.parameters, space))
         return self._families[key]
 
     def prior_models(self, task: Task) -> Models:
@@ -176,23 +186,23 @@ class Parametric:
         uses_grid = dimensions <= one_of("method", self.method, _METHODS)
         # A discrete parameter makes steps in the posterior, which no spacing would resolve.
         if uses_grid and not any(self.parameters.discrete):
-            return grid.prior_grid(dimensions)
+            return prior_grid(dimensions)
         return self._first_particles
 
     @cached_property
     def _first_particles(self) -> Atoms:
-        return particles.prior_particles(len(self.parameters.names), stream(0))
+        return prior_particles(len(self.parameters.names), stream(0))
 
     def _follow(self, family: Family, data: Data, atoms: Atoms | None, fine: bool) -> Atoms:
         log_likelihood = partial(family.log_likelihood, data=data)
         if len((atoms or self.first_atoms).levels):
             try:
-                return follow(atoms, self.first_atoms, grid.renew_grid, log_likelihood, fine)
-            except grid.GridTooLargeError:
+                return follow(atoms, self.first_atoms, renew_grid, log_likelihood, fine)
+            except GridTooLargeError:
                 atoms = None
         # Seeded by the data, so that a posterior is the same wherever it is worked out.
         rng = stream(zlib.crc32(data.cells.tobytes() + data.counts.tobytes()))
-        renew = partial(particles.renew_particles, rng=rng)
+        renew = partial(renew_particles, rng=rng)
         return follow(atoms, self._first_particles, renew, log_likelihood, fine)
 
     def _reward_noise(self, task: Task) -> float:
@@ -222,7 +232,7 @@ def _noise(reward_noise: Any) -> float:
     return NO_NOISE if reward_noise is None else positive_number("reward_noise", reward_noise)
 
 
-def _stored_atoms(stored: Stored, prior: Parametric) -> Atoms | None:
+def _stored_atoms(stored: Arrays, prior: Parametric) -> Atoms | None:
     if not stored:
         return None
     atoms, dimensions = Atoms(**stored), len(prior.parameters.names)
@@ -232,8 +242,121 @@ def _stored_atoms(stored: Stored, prior: Parametric) -> Atoms | None:
 
 
 def _empty_model(models: Models, task: Task) -> Tabular:
-    allowed = task.layout.with_end.allowed.copy()
+    allowed = task.space.with_end.allowed.copy()
     pairs, successors = np.divmod(models.cells, len(allowed))
     offsets = pairs.searchsorted(np.arange(allowed.size + 1))
     rows = SparseRows(offsets, successors.astype(np.uint32), np.zeros(len(pairs)))
     return Tabular(rows, np.zeros(allowed.shape), allowed)
+
+
+_BLOCK = 16
+
+
+class AtomTable(NamedTuple):
+    """Atoms run along the last axis, so that reweighting reads memory in order."""
+
+    probabilities: np.ndarray  # [entry of the model's rows, atom]
+    means: np.ndarray  # [pair, atom]
+    noise: float
+    weights: np.ndarray  # they sum to 1
+    least_size: float
+
+
+class AtomPosterior(NamedTuple):
+    counts: Counts
+    table: AtomTable
+    rewards: RewardPosterior
+    model: Tabular
+    atoms: Atoms
+    parameters: np.ndarray  # [atom, parameter]
+
+    def update(self, transition: Transition) -> bool:
+        state, action, reward, next_state, terminated, _ = transition
+        pair = state * self.counts.actions + action
+        outcome = outcome_of(self.counts.terminal, next_state, terminated)
+        is_full = self.counts.update(transition)
+        return _reweight(self.table, self.model.rows, pair, outcome, reward) or is_full
+
+    def sample(self, rng: np.random.Generator) -> Tabular:
+        load_atom(self.table, draw_atom(self.table, rng.random()), self.model)
+        self.rewards.draw_means(self.counts.pairs, self.model, rng)
+        return self.model
+
+
+@kernel(vectorise=True)
+def _reweight(table: AtomTable, rows: SparseRows, pair: int, outcome: int, reward: float) -> bool:
+    """Return whether the atoms need renewing, as they do if none explains the step."""
+    start, stop = rows.extent(pair)
+    while start < stop and rows.successors[start] != outcome:
+        start += 1
+    if start == stop:
+        return True
+    weights, chances = table.weights, table.probabilities[start]
+    if table.noise != NO_NOISE:
+        _weigh_reward(weights, table.means[pair], table.noise, reward)
+    total = 0.0
+    for atom in range(len(weights)):
+        total += weights[atom] * chances[atom]
+    if total < 1e-200:
+        return True
+    squares, scale = 0.0, 1 / total
+    for atom in range(len(weights)):
+        weight = weights[atom] * chances[atom] * scale
+        weights[atom] = weight = weight if weight > 1e-100 else 0.0  # tiny floats are slow
+        squares += weight * weight
+    return squares * table.least_size > 1
+
+
+@kernel
+def _weigh_reward(weights: np.ndarray, means: np.ndarray, noise: float, reward: float) -> None:
+    for atom in range(len(weights)):
+        mean = means[atom]
+        if noise != BERNOULLI:
+            weights[atom] *= math.exp(-(((reward - mean) / noise) ** 2) / 2)
+        elif reward == 0 or reward == 1:
+            weights[atom] *= mean if reward else 1 - mean
+        else:
+            weights[atom] *= mean**reward * (1 - mean) ** (1 - reward)
+
+
+@kernel(inline=True, vectorise=True)
+def draw_atom(table: AtomTable, uniform: float) -> int:
+    """Whole blocks are skipped by their sums, which is several times quicker than one by one."""
+    weights, first = table.weights, 0
+    while first + _BLOCK < len(weights):
+        block = 0.0
+        for offset in range(_BLOCK):
+            block += weights[np.uint64(first + offset)]
+        if uniform < block:
+            break
+        uniform, first = uniform - block, first + _BLOCK
+    for atom in range(first, len(weights)):
+        uniform -= weights[atom]
+        if uniform < 0:
+            return atom
+    last = len(weights) - 1  # reached only through rounding
+    while last > 0 and weights[last] == 0:
+        last -= 1
+    return last
+
+
+@kernel
+def load_atom(table: AtomTable, atom: int, model: Tabular) -> None:
+    for entry in range(len(table.probabilities)):
+        model.rows.probabilities[entry] = table.probabilities[entry, atom]
+    actions = model.rewards.shape[1]
+    for state in range(len(table.means) // actions):
+        for action in range(actions):
+            model.rewards[state, action] = table.means[state * actions + action, atom]
+
+
+@kernel
+def draw_parameters(
+    running: "AtomPosterior", rng: np.random.Generator, parameters: np.ndarray
+) -> None:
+    """Those behind the models that `sample` would draw from the same stream."""
+    for draw in range(len(parameters)):
+        atom = draw_atom(running.table, rng.random())
+        running.rewards.draw_means(running.counts.pairs, running.model, rng)
+        for axis in range(parameters.shape[1]):
+            parameters[draw, axis] = running.parameters[atom, axis]

@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from posterity.agents.continuous.sampling import planned_draws
-from posterity.errors import InputError, whole_number
-from posterity.models.continuous.features import NamedFeatures
-from posterity.models.continuous.space import Space
-from posterity.models.continuous.task import ContinuousTask
-from posterity.models.continuous.transitions import Transitions
-from posterity.models.options import call_with_options
-from posterity.models.task import checked_range
-from posterity.planners.continuous.protocols import plan_index
-from posterity.posteriors.continuous.linear import Linear
+from posterity._core.errors import InputError, whole_number
+from posterity._core.options import call_with_options
+from posterity.agents.cohort import planned_draws
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.task import Task, checked_range
+from posterity.mdp.trajectories import Trajectories
+from posterity.posteriors.linear import Linear, NamedFeatures
+from posterity.solvers.continuous.protocols import plan_index
 from posterity.study.continuous.states import ContinuousStates, state_rows
 from posterity.study.design import Design
 from posterity.study.learning import Learned, stored_recipe
@@ -27,7 +25,7 @@ _OWN_COLUMNS = {"key", "subject", "time", "probability", "reward", "terminated",
 _OWN_COLUMNS |= {"action", "step", "version", "decided_at", "recorded_at", "replaced"}
 
 
-def linear_options(space: Space, options: dict[str, Any]) -> dict[str, Any]:
+def linear_options(space: ColumnSpace, options: dict[str, Any]) -> dict[str, Any]:
     """The agent's, with the features listed in full."""
     prior = options.get("prior", "linear")
     prior = Linear() if isinstance(prior, str) and prior.lower() == "linear" else prior
@@ -50,8 +48,8 @@ def check_size_and_names(design: Design) -> None:
 
 def linear_pilot(design: Design, source: Any, columns: Any) -> tuple[Arrays, dict[str, Any]]:
     """Its transitions, and the account of its rows."""
-    from posterity.tables.logs.continuous import read_continuous_log
-    from posterity.tables.logs.reading import Reading
+    from posterity.io.logs.continuous import read_continuous_log
+    from posterity.io.logs.reading import Reading
 
     states = _states(design)
     options = {"state": states.variables.names, **(columns or {}), "actions": states.actions}
@@ -59,7 +57,7 @@ def linear_pilot(design: Design, source: Any, columns: Any) -> tuple[Arrays, dic
     if len(reading.state) != len(states.variables.names):
         raise InputError(f"Name a column of the pilot for each of {states.variables.names}.")
     log = read_continuous_log(source, reading, states.variables)
-    arrays = {f"pilot.{name}": column for name, column in log.transitions._asdict().items()}
+    arrays = log.transitions.to_arrays("pilot.")
     return arrays, log.account.to_dict()
 
 
@@ -67,11 +65,11 @@ def learn_linear(design: Design, news: News, rng: np.random.Generator) -> Learne
     """The agent plans where subjects have been, so it is given every transition each time."""
     states = _states(design)
     bounds = checked_range(design.document["reward_range"])
-    task = ContinuousTask(states.space, design.objective, bounds)
-    learner = stored_recipe(design).cohort_learner(task)
+    task = Task(states.space, design.objective, bounds)
+    learner = stored_recipe(design).learned_from(task, None)
     posterior, rule = learner.posterior, learner.rule
     if "pilot" in design.document:
-        posterior.add(Transitions(*(design.arrays[f"pilot.{n}"] for n in Transitions._fields)))
+        posterior.add(Trajectories.from_arrays(states.space, design.arrays, "pilot."))
     rows = dataclasses.replace(news, since=0).transitions()
     if not endings_are_real(rows, design.horizon):
         rows = list(without_time_limit(rows, design, recurs=lambda _: True))
@@ -90,7 +88,7 @@ def learn_linear(design: Design, news: News, rng: np.random.Generator) -> Learne
     return Learned(plans, {}, posterior.transitions)
 
 
-def _transitions(states: ContinuousStates, rows: list[Any]) -> Transitions:
+def _transitions(states: ContinuousStates, rows: list[Any]) -> Trajectories:
     stored, actions, rewards, after, terminated, _ = zip(*rows, strict=True)
     now, chosen = state_rows(stored, -1), np.array(actions)
     values = states.columns(after, "next_").values()
@@ -98,7 +96,9 @@ def _transitions(states: ContinuousStates, rows: list[Any]) -> Transitions:
     # As in a log, an ending that names no state leaves the variables as they were.
     following = np.where(np.isnan(following), now[:, : len(values)], following)
     next_states = states.space.advance(now, chosen, following)
-    return Transitions(now, chosen, np.array(rewards), next_states, np.array(terminated, bool))
+    return Trajectories(
+        states.space, now, chosen, np.array(rewards), next_states, np.array(terminated, bool)
+    )
 
 
 def _states(design: Design) -> ContinuousStates:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from posterity.errors import InputError
-from posterity.models.continuous.space import Space, Variables
-from posterity.planners.continuous.basis import Basis
+from posterity._core.errors import InputError
+from posterity.mdp.columns import ColumnSpace, Variables
+from posterity.solvers.continuous.basis import Basis
 from posterity.study.store import Arrays
 
 _DOUBLES = "<f8"
@@ -20,9 +20,9 @@ class ContinuousStates:
 
     def __init__(self, document: dict[str, Any]) -> None:
         self.variables = Variables(**document["variables"])
-        self.space = Space.of(self.variables, document["actions"])
+        self.space = ColumnSpace.of(self.variables, document["actions"])
         self.actions = self.space.actions
-        self._unlagged = Space.of(Variables(self.variables.names), self.actions)
+        self._unlagged = ColumnSpace.of(Variables(self.variables.names), self.actions)
 
     def stored(self, given: Any) -> bytes:
         return _one_state(self.space, "The state", given)
@@ -65,7 +65,7 @@ def state_rows(states: Sequence[bytes], width: int) -> np.ndarray:
     return np.frombuffer(b"".join(states), _DOUBLES).reshape(len(states), width)
 
 
-def _one_state(space: Space, name: str, given: Any) -> bytes:
+def _one_state(space: ColumnSpace, name: str, given: Any) -> bytes:
     state = space.checked_states(name, [given] if np.isscalar(given) else given)
     if state.ndim > 1:
         raise InputError(f"{name} is that of one subject. Make a call for each.")

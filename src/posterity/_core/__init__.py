@@ -1,0 +1,1 @@
+"""What every layer needs: errors, compiling, threads, memory and random streams."""

@@ -1,0 +1,57 @@
+"""The `name:key=value,key=value` form in which agents and environments are named."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
+
+from posterity._core.errors import InputError
+
+Built = TypeVar("Built")
+
+
+def parse_options(text: str) -> tuple[str, dict[str, Any]]:
+    """Split into the name and its options, with numbers and true or false converted."""
+    name, _, listed = text.partition(":")
+    options: dict[str, Any] = {}
+    for option in filter(str.strip, listed.split(",")):
+        key, equals, value = (part.strip() for part in option.partition("="))
+        key = key.lower().replace("-", "_")
+        if not (key and equals and value) or key in options:
+            raise InputError(
+                f"Cannot read {text!r}. Write name:key=value,key=value, each key once."
+            )
+        options[key] = converted(value)
+    return name.strip(), options
+
+
+def converted(value: str) -> Any:
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
+
+
+def split_names(text: str) -> list[str]:
+    """Split a list at its commas, except those between one name's options."""
+    names: list[str] = []
+    for part in filter(None, map(str.strip, text.split(","))):
+        if names and ":" in names[-1] and "=" in part.partition(":")[0]:
+            names[-1] += f",{part}"
+        else:
+            names.append(part)
+    return names
+
+
+def fixed_arguments(function: Callable[..., Any]) -> Iterable[str]:
+    """The names that a user bound with `functools.partial`, which a caller must leave alone."""
+    return function.keywords if isinstance(function, partial) else ()
+
+
+def call_with_options(name: str, function: Callable[..., Built], options: dict[str, Any]) -> Built:
+    known = list(inspect.signature(function).parameters)
+    for key in options:
+        if key not in known:
+            raise InputError(f"{name} has no option {key!r}. It has: {', '.join(known) or 'none'}.")
+    return function(**options)

@@ -1,0 +1,207 @@
+"""A problem made ready for runs: what agents are told, what they step, and their regret."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from posterity._core.errors import InputError
+from posterity._core.memory import require_memory
+from posterity._core.options import fixed_arguments
+from posterity._core.randomness import stream
+from posterity.agents.footprint import problem_size
+from posterity.agents.loop import Checked, Recorder, Run
+from posterity.agents.registry import spec_for
+from posterity.agents.spec import AgentSpec
+from posterity.environments.adapters import BoxEnvironment, GymEnvironment, check_grid
+from posterity.environments.stepping import CohortEnvironment, model_environment
+from posterity.mdp.columns import ColumnSpace, is_continuous
+from posterity.mdp.continuous import ContinuousMDP
+from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import AverageReward, Objective, checked_objective, horizon_of
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.tabular import reachable
+from posterity.mdp.task import Task, checked_range
+from posterity.posteriors.tabular import TabularPosterior
+from posterity.solvers.exact import solve
+
+# A run has one stream for each, and they are the same for every agent, so that runs pair up.
+_AGENT, _ENVIRONMENT, _MODEL, MEASURING = range(4)
+_TIE = 1e-10  # a gap this small beside the values is rounding
+_NO_GAPS = np.zeros((0, 1, 1))
+_UNKNOWN = "The environment's model is unknown, so there is no optimum to measure from."
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    task: Task[Any]
+    new_environment: Callable[[], Any]
+    gaps: np.ndarray  # empty where regret is withheld
+    regret_withheld: str | None
+    mdp: MDP | None
+    description: str
+
+    def check_prior(self, spec: AgentSpec) -> None:
+        """Refuse an agent whose prior rules out something that the model can do."""
+        if self.mdp is not None and isinstance(
+            prior := spec.posterior(self.task), TabularPosterior
+        ):
+            prior.check_model(self.mdp)
+
+    def start_run(self, spec: AgentSpec, recorder: Recorder, seed: int, run: int) -> Run:
+        """Call `check_prior` first, once for all the runs."""
+        task, spec, rng = self.task, spec_for(spec, self.task.space), stream(seed, run, _AGENT)
+        prior = None if self.mdp is not None else spec.posterior(task)
+        if prior is not None and not prior.explains_anything:
+            recorder = Checked(recorder, prior.check_step)
+        learner, service = spec.learner(task, rng), partial(spec.service, task=task)
+        return Run(
+            learner, service, self.new_environment(), recorder, rng, stream(seed, run, _ENVIRONMENT)
+        )
+
+
+def problems(
+    env: Any, objective: Any, reward_range: Any, seed: int, runs: int, grid: Any = None
+) -> Callable[[int], Problem]:
+    """The problem of each run, from any of the ways of giving an environment."""
+
+    def problem_of(made: Any, remake: Callable[[], Any]) -> Problem:
+        if is_continuous(getattr(made, "observation_space", None)):
+            return box_problem(made, remake, objective, reward_range, grid)
+        if grid is not None:
+            raise InputError("actions is a grid for a Gymnasium environment with Box observations.")
+        if isinstance(made, ContinuousMDP):
+            return cohort_problem(made, objective, reward_range)
+        if isinstance(made, MDP):
+            return model_problem(made, objective, reward_range)
+        from posterity.environments.gym import checked_env, from_gymnasium, has_model
+
+        if has_model(checked_env(made)):
+            return model_problem(from_gymnasium(made), objective, reward_range)
+        return gym_problem(made, remake, objective, reward_range)
+
+    if isinstance(env, MDP) and env.batch_size is not None:
+        if runs > env.batch_size:
+            raise InputError(
+                f"Each run takes one of {env.batch_size} models, so {runs} are too many."
+            )
+        return lambda run: model_problem(env[run], objective, reward_range)
+    if callable(env) and (keyword := _seed_keyword(env)):
+
+        def make(run: int) -> Any:
+            return env(**{keyword: stream(seed, run, _MODEL)})
+
+        return lambda run: problem_of(make(run), partial(make, run))
+    shared = (
+        problem_of(env(), env) if callable(env) else problem_of(env, lambda: copy.deepcopy(env))
+    )
+    return lambda _: shared
+
+
+def is_per_run(env: Any) -> bool:
+    """Whether each run has a model of its own."""
+    if isinstance(env, MDP):
+        return env.batch_size is not None
+    return callable(env) and _seed_keyword(env) is not None
+
+
+def _seed_keyword(make: Callable[..., Any]) -> str | None:
+    """The argument through which `make` takes a run's Generator, if it takes one."""
+    for name, parameter in inspect.signature(make).parameters.items():
+        if name in fixed_arguments(make):
+            continue
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if name in ("rng", "seed") or (is_named and parameter.default is parameter.empty):
+            return name
+    return None
+
+
+def model_problem(mdp: MDP, objective: Objective | None, reward_range: Any = None) -> Problem:
+    objective = mdp.objective_or_own(objective)
+    require_memory(
+        f"Simulating {mdp}",
+        {"its outcomes and action gaps": problem_size(mdp, objective).peak},
+        "Use a smaller model, a shorter horizon, or a machine with more memory.",
+    )
+    environment = model_environment(mdp, objective)
+    gaps, withheld = _gaps(mdp, objective)
+    task = mdp.task(objective, reward_range)
+    return Problem(task, environment.restarted, gaps, withheld, mdp, repr(mdp))
+
+
+def gym_problem(
+    env: Any, make_env: Callable[[], Any], objective: Any, reward_range: Any
+) -> Problem:
+    space = FiniteSpace.of(env.observation_space, env.action_space)
+    objective = checked_objective(objective)
+    return Problem(
+        Task(space, objective, checked_range(reward_range)),
+        lambda: GymEnvironment(make_env(), space, horizon_of(objective)),
+        _NO_GAPS,
+        _UNKNOWN,
+        None,
+        _gym_name(env),
+    )
+
+
+def cohort_problem(mdp: ContinuousMDP, objective: Objective | None, reward_range: Any) -> Problem:
+    objective = mdp.objective_or_own(objective)
+    return Problem(
+        mdp.task(objective, reward_range),
+        lambda: CohortEnvironment(mdp, horizon_of(objective)),
+        _NO_GAPS,
+        "The states are continuous, so there is no exact optimum to measure from.",
+        None,
+        repr(mdp),
+    )
+
+
+def box_problem(
+    env: Any, make_env: Callable[[], Any], objective: Any, reward_range: Any, grid: Any
+) -> Problem:
+    space = ColumnSpace.of(env.observation_space, env.action_space if grid is None else grid)
+    objective = checked_objective(objective)
+    check_grid(space.actions, env.action_space)
+    return Problem(
+        Task(space, objective, checked_range(reward_range)),
+        lambda: BoxEnvironment(make_env(), space, horizon_of(objective)),
+        _NO_GAPS,
+        _UNKNOWN,
+        None,
+        _gym_name(env),
+    )
+
+
+def _gym_name(env: Any) -> str:
+    return env.spec.id if env.spec else type(env.unwrapped).__name__
+
+
+def _gaps(mdp: MDP, objective: Objective) -> tuple[np.ndarray, str | None]:
+    """V*(s) − Q*(s, a) as `[stage, s, a]`. Summed along a path, it has the mean of the regret."""
+    if isinstance(objective, AverageReward) and mdp.terminal.any():
+        raise InputError(
+            "Average reward is for tasks that never end, and this one has terminal states. Use the "
+            "until-terminal objective, a horizon or a discount."
+        )
+    solution = solve(mdp, objective)
+    q = solution.q.reshape(-1, *mdp.space.shape)
+    doomed = np.isinf(q[0]) & mdp.allowed
+    if (
+        doomed.any()
+        and (doomed := doomed & reachable(mdp.matrix, mdp.start, mdp.allowed)[:, None]).any()
+    ):
+        pair = mdp.space.name_pair(int(doomed.argmax()))
+        return _NO_GAPS, f"Regret is infinite after {pair}, which may lose reward for ever."
+    usable = np.isfinite(q)
+    q = np.where(usable, q, 0)
+    values = q.max(axis=2, keepdims=True, where=usable, initial=q.min())
+    if solution.gains is not None:
+        # A step in a class of lower gain loses the difference, whatever the action.
+        values = (solution.values + solution.gain - solution.gains)[:, None]
+    gaps = np.where(usable, values - q, 0)
+    gaps[np.abs(gaps) <= _TIE * np.abs(values).max()] = 0
+    return gaps, None

@@ -1,0 +1,112 @@
+"""Agents by name."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from posterity._core.errors import InputError, one_of
+from posterity._core.options import call_with_options, parse_options, split_names
+from posterity.agents.plain import PlainAgent
+from posterity.agents.pooled_ucb import PooledUCB
+from posterity.agents.sampling import PosteriorSampling, WeakPriorSampling
+from posterity.agents.spec import AgentSpec
+from posterity.agents.ucrl2 import UCRL2
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.spaces import StateSpace
+
+AGENTS: dict[str, Callable[..., AgentSpec]] = {
+    "psrl": PosteriorSampling,
+    "pooled-ucb": PooledUCB,
+    "weak-prior-psrl": WeakPriorSampling,
+    "ucrl2": UCRL2,
+    "epsilon-ts": partial(PosteriorSampling, schedule="step", exploration=0.05),
+    "tsmdp": partial(PosteriorSampling, schedule="return"),
+    "tsde": partial(PosteriorSampling, schedule="dynamic"),
+    "ds-psrl": partial(PosteriorSampling, schedule="powers-of-two"),
+}
+DEFAULT = "pooled-ucb"
+SAMPLING_DEFAULT = "weak-prior-psrl"
+_CONTINUOUS_DEFAULT = "psrl"  # continuous states have no visits to count
+_SAMPLING_OPTIONS = ("prior", "rewards", "terminal", "planner")
+
+
+def recipe(name: str = "default", **options: Any) -> AgentSpec:
+    """Describe an agent by its name and options, for `compare`, `play` or `agent`.
+
+    Args:
+        name: an agent's name, perhaps with options as `name:key=value`.
+        options: the named agent's options.
+
+    Returns:
+        A frozen, checked specification that fits any task.
+
+    Example:
+        >>> import posterity as po
+        >>> po.recipe("psrl:rewards=beta", exploration=0.1).options
+        {'rewards': 'beta', 'exploration': 0.1}
+    """
+    if not isinstance(name, str):
+        raise InputError(f"An agent's name is text, not {name!r}.")
+    name, written = parse_options(name)
+    is_default, options = name.lower() == "default", written | options
+    name = one_of("agent", name, {known: known for known in AGENTS} | {"default": DEFAULT})
+    if is_default and (given := [key for key in _SAMPLING_OPTIONS if key in options]):
+        if not PosteriorSampling(**{key: options[key] for key in given}).is_for_continuous_states:
+            raise InputError(
+                f"With finite states the default agent is {DEFAULT}, which takes no {given[0]}. "
+                f"Name one that does, such as {SAMPLING_DEFAULT} or psrl."
+            )
+        name = _CONTINUOUS_DEFAULT
+    spec = call_with_options(name, AGENTS[name], options)
+    for field, value in {"name": name, "options": options, "is_default": is_default}.items():
+        object.__setattr__(spec, field, value)
+    return spec
+
+
+def spec_for(agent: str | AgentSpec, space: StateSpace, **options: Any) -> AgentSpec:
+    """From a name or a specification, and more options. The default depends on the `space`."""
+    if isinstance(agent, AgentSpec):
+        if not (options or (agent.is_default and isinstance(space, ColumnSpace))):
+            return agent
+        options, agent = agent.options | options, "default" if agent.is_default else agent.name
+    if isinstance(agent, str) and isinstance(space, ColumnSpace):
+        name, written = parse_options(agent)
+        if name.lower() == "default":
+            return recipe(_CONTINUOUS_DEFAULT, **written | options)
+    return recipe(agent, **options)
+
+
+def agent_specs(agents: Any) -> dict[str, AgentSpec]:
+    """From one agent, a list, or a dict by name."""
+    if isinstance(agents, str):
+        agents = split_names(agents)
+    elif not isinstance(agents, Iterable):
+        agents = [agents]
+    listed = agents.items() if isinstance(agents, Mapping) else [(_label(a), a) for a in agents]
+    specs: dict[str, AgentSpec] = {}
+    for name, agent in listed:
+        if str(name) in specs:
+            raise InputError(f"Two agents are named {name!r}. Drop one, or name them in a dict.")
+        specs[str(name)] = as_spec(agent)
+    if not specs:
+        raise InputError("Name at least one agent.")
+    return specs
+
+
+def as_spec(agent: Any) -> AgentSpec:
+    """From a name, a specification, or the maker of a user's own agent."""
+    if isinstance(agent, str):
+        return recipe(agent)
+    if isinstance(agent, AgentSpec):
+        return agent
+    if callable(agent):
+        return PlainAgent(make=agent)
+    remedy = "its name or recipe" if hasattr(agent, "spec") else "its class, or a function"
+    raise InputError(f"Each run needs a new agent, so in place of {agent!r} give {remedy}.")
+
+
+def _label(agent: Any) -> str:
+    if isinstance(agent, str):
+        return agent.strip()
+    spec = as_spec(agent)
+    return "default" if spec.is_default else spec.name

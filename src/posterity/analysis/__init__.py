@@ -1,1 +1,0 @@
-"""What a posterior or a run says about values, regret and rates."""

@@ -1,1 +1,0 @@
-"""Inference with continuous states, by rollouts."""

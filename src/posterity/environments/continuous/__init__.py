@@ -1,1 +1,0 @@
-"""Worlds whose states are real numbers."""

@@ -1,0 +1,227 @@
+"""A posterior's draws in blocks, each with its own stream.
+
+Every pass over the blocks meets the same models, on any number of threads. So a policy's value and
+the optimum pair up draw by draw, though no model is kept.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from posterity._core.jit import kernel
+from posterity._core.loops import copy_into, fill, largest_size
+from posterity._core.randomness import stream
+from posterity._core.work import tracked_job
+from posterity.inference.draws import Draws
+from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective, discount_of
+from posterity.mdp.tabular import Tabular
+from posterity.posteriors.parametric.prior import Parametric, draw_parameters
+from posterity.posteriors.tabular import (
+    RunningPosterior,
+    TabularPosterior,
+    draw_models,
+    empty_draws,
+)
+from posterity.solvers.objectives import evaluator_for, planner_for
+from posterity.solvers.planner import Planner
+
+_PAIRS_IN_A_BLOCK = 25_000  # over its draws: a few milliseconds
+_LARGEST_BLOCK = 250
+_VALUE_ERROR = 1e-7  # relative, from the part of each row that a draw may misplace
+_QUICK = 2_000_000  # pairs over all draws, below which there is no progress to show
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    posterior: TabularPosterior
+    objective: Objective
+    start: np.ndarray
+    draws: int
+    seed: int
+    jobs: int
+    progress: bool | None
+
+    def optimum(self, by_state: bool, by_pair: bool) -> "SolvedDraws":
+        return self._solve(None, by_state, by_pair, wins=True)
+
+    def following(self, policy: np.ndarray, by_state: bool, by_pair: bool = False) -> "SolvedDraws":
+        """`policy` holds probabilities `[stage, s, a]`."""
+        return self._solve(
+            np.pad(policy, ((0, 0), (0, 1), (0, 0))), by_state, by_pair, wins=by_pair
+        )
+
+    def parameters(self) -> dict[str, Draws]:
+        """The user's parameters or, with no parametric prior, the models' own arrays."""
+        prior = self.posterior.prior
+        if isinstance(prior, Parametric):
+            thetas = np.empty((self.draws, len(prior.parameters.names)))
+            self._each(lambda running, rng, block: draw_parameters(running, rng, thetas[block]))
+            return dict(zip(prior.parameters.names, map(Draws, thetas.T), strict=True))
+        transitions, rewards = empty_draws(self.posterior.space, self.draws)
+        self._each(
+            lambda running, rng, block: draw_models(
+                running, rng, transitions[block], rewards[block]
+            )
+        )
+        return {"transitions": Draws(transitions), "rewards": Draws(rewards)}
+
+    def _solve(
+        self, policy: np.ndarray | None, by_state: bool, by_pair: bool, wins: bool
+    ) -> "SolvedDraws":
+        states, actions = self.posterior.task.space.shape
+        value = np.empty(self.draws)
+        values = np.empty((self.draws * by_state, states))
+        q = np.full((self.draws * by_pair, states, actions), np.nan)
+        is_average = isinstance(self.objective, AverageReward)
+        later = int(isinstance(self.objective, Horizon))
+        where = ValueRows(
+            self.start.copy(), discount_of(self.objective), int(is_average), later, is_average
+        )
+        # Whole numbers, since a sum of floats would depend on the order in which blocks finish.
+        tally, lock = np.zeros((states * wins, actions), np.int64), threading.Lock()
+
+        def solve_block(running: RunningPosterior, rng: np.random.Generator, block: slice) -> None:
+            if policy is None:
+                planner = planner_for(self.objective, states + 1, actions)
+            else:
+                planner = evaluator_for(self.objective, running.model, policy)
+            found = SolvedDraws(value[block], values[block], q[block], np.zeros(tally.shape))
+            solve_draws(running, planner, where, rng, found, np.empty(actions))
+            with lock:
+                tally[:] += np.rint(np.ldexp(found.wins, 32)).astype(np.int64)
+
+        self._each(solve_block)
+        return SolvedDraws(value, values, q, np.ldexp(tally, -32))
+
+    def _each(self, work: Callable[[Any, np.random.Generator, slice], None]) -> None:
+        pairs = self.posterior.task.space.allowed.size
+        size = min(max(_PAIRS_IN_A_BLOCK // pairs, 4), _LARGEST_BLOCK)
+        # The first is made here, so that any refining of the posterior happens once.
+        idle = [self.posterior.running(self._tolerance)]
+        progress = False if self.progress is None and pairs * self.draws < _QUICK else self.progress
+
+        with tracked_job("Drawing", self.draws, progress) as job:
+
+            def run(index: int) -> None:
+                try:
+                    running = idle.pop()
+                except IndexError:
+                    running = self.posterior.running(self._tolerance)
+                block = slice(index * size, min((index + 1) * size, self.draws))
+                work(running, stream(self.seed, index), block)
+                idle.append(running)
+                job.report(block.stop - block.start)
+
+            job.run(run, -(-self.draws // size), self.jobs)
+
+    @property
+    def _tolerance(self) -> float:
+        """A misplaced share of each row moves a value by that share of the steps that count."""
+        match self.objective:
+            case Horizon(steps):
+                return _VALUE_ERROR / steps
+            case Discounted(discount):
+                return _VALUE_ERROR * (1 - discount)
+        return 1e-14
+
+
+_TIE = 1e-10  # relative to the values
+
+
+class ValueRows(NamedTuple):
+    """Where an objective's numbers are in its planner's `values`."""
+
+    start: np.ndarray
+    discount: float
+    scored: int  # the row that a policy is scored by: values, or gains
+    later: int  # the row of values one step on
+    is_average: bool
+
+
+class SolvedDraws(NamedTuple):
+    """A block of draws. NaN marks a draw that could not be certified."""
+
+    value: np.ndarray  # [draw], from the start
+    values: np.ndarray  # [draw, s]; like q, it has no draws if it is not wanted
+    q: np.ndarray  # [draw, s, a]
+    wins: np.ndarray  # [s, a]: the draws in which each action was best, ties shared
+
+
+@kernel(open_to_users=True)
+def solve_draws(
+    running: RunningPosterior,
+    planner: Planner,
+    where: ValueRows,
+    rng: np.random.Generator,
+    found: SolvedDraws,
+    q: np.ndarray,
+) -> None:
+    """Draw a model, solve it, keep a few numbers, and draw the next into the same memory.
+
+    `planner` may be one that follows a fixed policy. `q` is room for one state's Q-values.
+    """
+    fill(planner.policy[0], -1)  # within a block, each solve starts from the last policy
+    for draw in range(len(found.value)):
+        model = running.sample(rng)
+        solved = planner.solve(model)
+        scored, total = planner.values[where.scored], 0.0
+        for state in range(len(where.start)):
+            if where.start[state] > 0:
+                total += where.start[state] * scored[state]
+        found.value[draw] = total if solved else np.nan
+        if len(found.values):
+            copy_into(found.values[draw], scored[: found.values.shape[1]])
+        if solved and len(found.wins):
+            _compare_actions(model, planner.values, where, found, draw, q)
+
+
+@kernel
+def _compare_actions(
+    model: Tabular,
+    values: np.ndarray,
+    where: ValueRows,
+    found: SolvedDraws,
+    draw: int,
+    q: np.ndarray,
+) -> None:
+    states, actions = found.wins.shape
+    later = values[where.later]
+    size = largest_size(later)
+    for state in range(states):
+        best = -np.inf
+        for action in range(actions):
+            q[action] = -np.inf
+            if model.allowed[state, action]:
+                row = state * actions + action
+                expected = (
+                    model.rows.expect(row, later) if size < np.inf else _expect(model, row, later)
+                )
+                q[action] = model.rewards[state, action] + where.discount * expected
+                if where.is_average:
+                    gain = values[1, state]
+                    keeps_gain = model.rows.expect(row, values[1]) >= gain - _TIE * abs(gain)
+                    q[action] = q[action] - gain if keeps_gain else -np.inf
+                best = max(best, q[action])
+        least, ties = best - _TIE * (size if size < np.inf else 0.0), 0
+        for action in range(actions):
+            ties += model.allowed[state, action] and q[action] >= least
+        for action in range(actions):
+            if model.allowed[state, action] and q[action] >= least:
+                found.wins[state, action] += 1 / ties
+            if len(found.q):
+                found.q[draw, state, action] = q[action] if ties else 0.0
+
+
+@kernel
+def _expect(model: Tabular, row: int, values: np.ndarray) -> float:
+    """For values that may be infinite, where 0 × ∞ is 0."""
+    total = 0.0
+    start, stop = model.rows.extent(row)
+    for position in range(start, stop):
+        successor, probability = model.rows.entry(row, position)
+        if probability > 0:
+            total += probability * values[successor]
+    return total

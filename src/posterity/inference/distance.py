@@ -1,0 +1,169 @@
+"""Li and Laber's Hellinger semi-distance between models (equation 1), and its weights μ."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from posterity._core.arrays import numeric
+from posterity._core.errors import InputError, finite_number, probability, whole_number
+from posterity.mdp.continuous import Chooser, ContinuousMDP, Normal, Simulator, chooser, rollout
+from posterity.mdp.finite import MDP, checked_model
+from posterity.mdp.objectives import Objective, horizon_of
+from posterity.mdp.policies import policy_probabilities
+from posterity.posteriors.posterior import Posterior
+from posterity.posteriors.regression import DrawnModel
+
+MAX_RECURRENCE_CELLS = 25_000_000  # pairs²
+_NEGLIGIBLE = 1e-12
+
+
+def hellinger(first: Any, second: Any, weights: Any) -> Any:
+    """d_μ = √(Σ μ(s, a) Σ (√p − √p′)²), with no factor ½: one number for each model of a batch."""
+    if isinstance(first, Simulator) or isinstance(second, Simulator):
+        return normal_hellinger(first, second, weights)
+    shape, weights = checked_model(first).space.shape, numeric("weights", weights)
+    if checked_model(second).space.shape != shape or weights.shape != shape:
+        raise InputError(f"Both models and the weights need the same {shape} states and actions.")
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise InputError("The weights must be finite and at least 0.")
+    if first.batch_size and second.batch_size and first.batch_size != second.batch_size:
+        raise InputError("Two batches must hold the same number of models.")
+    if first.is_sparse and second.is_sparse:
+        squares = (first.matrix.sqrt() - second.matrix.sqrt()).power(2).sum(axis=1)
+    else:
+        squares = ((np.sqrt(dense_matrix(first)) - np.sqrt(dense_matrix(second))) ** 2).sum(axis=-1)
+    return np.sqrt(squares @ weights.ravel())
+
+
+def dense_matrix(mdp: MDP) -> np.ndarray:
+    return mdp.matrix.toarray() if mdp.is_sparse else mdp.matrix
+
+
+def distance_weights(
+    model: Any,
+    objective: Objective | None = None,
+    *,
+    policy: Any = None,
+    exploration: float = 1.0,
+    decay: float | None = None,
+) -> Any:
+    """The paper's μ as `[s, a]`, scaled to sum to 1. A posterior's mean stands in for the truth.
+
+    With episodes (Lemma 2.2), it is Σ `decay`^t P(S_t = s, A_t = a) under `policy`. By default the
+    policy is uniform, and the decay is 1 − 1/H, or .99 with no horizon. Without episodes
+    (Assumption 2.1), it is what any policy that explores at the rate `exploration` is sure of.
+
+    With continuous states it is always the first of these, as simulated pairs and their weights.
+    """
+    if isinstance(model, Posterior):
+        objective, model = objective or model.task.objective, model.mean()
+    objective = objective or getattr(model, "objective", None)
+    horizon = horizon_of(objective) if objective else 0
+    if decay is None:
+        decay = 1 - 1 / max(horizon, 2) if horizon else 0.99
+    if not 0 < finite_number("decay", decay) < 1:
+        raise InputError(f"decay must be between 0 and 1, not {decay}.")
+    if isinstance(model, Simulator):
+        return simulated_occupancy(model, policy, decay, horizon)
+    if checked_model(model).batch_size is not None:
+        raise InputError("The weights belong to one model, not a batch.")
+    if horizon or model.terminal.any():
+        uniform = model.space.uniform_policy()
+        shares = policy_probabilities(uniform if policy is None else policy, model.space, horizon)
+        weights = _occupancy(model, shares, decay, horizon)
+    else:
+        weights = guaranteed_visits(model, exploration)[0]
+    if not weights.any():
+        raise InputError(
+            "No pair is sure to be visited again, so the distance has no weights. The model needs "
+            "exploration, and states that every state leads to; or give it episodes."
+        )
+    return weights / weights.sum()
+
+
+def _occupancy(mdp: MDP, policy: np.ndarray, decay: float, horizon: int) -> np.ndarray:
+    total, alive, step = np.zeros(mdp.space.shape), mdp.start, 0
+    while alive.sum() > _NEGLIGIBLE and (step < horizon or not horizon):
+        pairs = alive[:, None] * policy[min(step, len(policy) - 1)]
+        total, alive, step = total + pairs, decay * (pairs.ravel() @ mdp.matrix), step + 1
+    return total
+
+
+def guaranteed_visits(mdp: MDP, exploration: float) -> tuple[np.ndarray, int]:
+    """Assumption 2.1's αμ(s, a), and its k: the fewest steps that make all it can positive.
+
+    That is the least share of the next k steps that a pair can expect, from any pair before and
+    under any policy that acts uniformly with probability δ. An adversary who minimises the visits
+    chooses the rest of the time, so it is k steps of dynamic programming for each pair.
+    """
+    probability("exploration", exploration)
+    (states, actions), allowed = mdp.space.shape, mdp.allowed
+    pairs = whole_number("The number of pairs", allowed.size, most=MAX_RECURRENCE_CELLS**0.5)
+    matrix = sparse.csr_array(mdp.matrix)
+    uniform = mdp.space.uniform_policy()
+    ahead = np.zeros((pairs, pairs))  # [pair before, pair counted]
+    sure, steps, positives = np.zeros(pairs), 0, -1
+    for step in range(1, states + 2):
+        q = (ahead + np.eye(pairs)).reshape(states, actions, pairs)
+        least = q.min(axis=1, where=allowed[..., None], initial=step)
+        visits = (1 - exploration) * least + exploration * np.einsum("sa,sap->sp", uniform, q)
+        ahead = matrix @ np.where(mdp.terminal[:, None], 0, visits)
+        if np.count_nonzero(ahead) == positives:
+            break
+        positives = int(np.count_nonzero(ahead))
+        latest = ahead[allowed.ravel()].min(axis=0) / step
+        if np.count_nonzero(latest) > np.count_nonzero(sure):
+            sure, steps = latest, step
+    return sure.reshape(states, actions), steps
+
+
+POINTS = 4000
+_LONGEST = 500  # steps of an occupancy
+
+
+class Occupancy(NamedTuple):
+    """μ, as simulated pairs whose weights sum to 1."""
+
+    states: np.ndarray
+    actions: np.ndarray  # indices
+    weights: np.ndarray
+
+
+def simulated_occupancy(model: Any, policy: Any, decay: float, horizon: int) -> Occupancy:
+    """Σ `decay`^t P(S_t, A_t), under `policy` or else uniformly random actions."""
+    rng, steps = np.random.default_rng(0), min(horizon or _LONGEST, _LONGEST)
+    paths = max(POINTS // steps, 50)
+    choose = at_random(model, rng) if policy is None else chooser(model.space, policy)
+    parts = [
+        (step.states, step.actions, decay**stage * is_live)
+        for stage, (step, is_live) in enumerate(rollout(model, choose, paths, steps, rng))
+    ]
+    states, actions, weights = map(np.concatenate, zip(*parts, strict=True))
+    return Occupancy(states, actions, weights / weights.sum())
+
+
+def at_random(model: Any, rng: np.random.Generator) -> Chooser:
+    return lambda states, _: rng.integers(len(model.space.actions), size=len(states))
+
+
+def normal_hellinger(first: Any, second: Any, where: Any) -> float:
+    """Of the variables that follow the dynamics. Inputs are left out."""
+    if not all(isinstance(model, ContinuousMDP | DrawnModel) for model in (first, second)):
+        raise InputError("Both models must be continuous, or both finite.")
+    if not isinstance(where, Occupancy):
+        raise InputError("For continuous models, the weights come from distance_weights.")
+    if first.space.variables.columns != second.space.variables.columns:
+        raise InputError("Both models need the same variables.")
+    laws = (model.normal(where.states, where.actions) for model in (first, second))
+    return float(np.sqrt(where.weights @ _squared_distances(*laws)))
+
+
+def _squared_distances(first: Normal, second: Normal) -> np.ndarray:
+    """∫ (√p − √q)², which is 2 − 2 × Bhattacharyya's coefficient."""
+    pooled, apart = (first.covariance + second.covariance) / 2, first.means - second.means
+    one, other, both = np.linalg.slogdet([first.covariance, second.covariance, pooled])[1]
+    if np.isinf(both):
+        raise InputError("d_μ compares densities, and a variable with no noise has none.")
+    lengths = (apart * np.linalg.solve(pooled, apart.T).T).sum(axis=1)
+    return np.maximum(-2 * np.expm1((one + other) / 4 - both / 2 - lengths / 8), 0)

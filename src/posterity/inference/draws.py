@@ -1,0 +1,64 @@
+"""Posterior draws of a quantity, and their summaries."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from posterity._core.errors import credible_level
+from posterity._core.formatting import digits_for, interval_text
+
+if TYPE_CHECKING:
+    pass
+
+
+MAX_DRAWS = 10_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """`draws` has one entry for each draw along its first axis. Summaries have its other axes."""
+
+    draws: np.ndarray
+
+    @property
+    def mean(self) -> Any:
+        return self.draws.mean(axis=0)
+
+    @property
+    def median(self) -> Any:
+        return self.quantile(0.5)
+
+    @property
+    def sd(self) -> Any:
+        with np.errstate(invalid="ignore"):  # of infinite values, it is NaN
+            return self.draws.std(axis=0)
+
+    def quantile(self, share: float) -> Any:
+        # Interpolating would turn infinite values into NaN.
+        return np.quantile(self.draws, share, axis=0, method="inverted_cdf")
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The central credible interval."""
+        level = credible_level(level)
+        tail = round((1 - level) / 2, 12)  # or 0.95 gives a hair over 0.025, and one draw too many
+        low, high = self.quantile(tail), self.quantile(1 - tail)
+        return (float(low), float(high)) if self.draws.ndim == 1 else (low, high)
+
+    def to_dict(self, level: float = 0.95) -> dict[str, Any]:
+        """The median as `estimate`, with the interval."""
+        numbers = (self.median, *self.interval(level))
+        return dict(zip(("estimate", "low", "high"), np.array(numbers).tolist(), strict=True))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.draws, dtype=dtype, copy=copy)
+
+    def __len__(self) -> int:
+        return len(self.draws)
+
+    def __repr__(self) -> str:
+        if self.draws.ndim > 1:
+            return f"Draws({len(self):,} of shape {self.draws.shape[1:]})"
+        low, high = self.interval()
+        median = f"{self.median:.{digits_for(low, high)}g}"
+        return f"{median} (95% credible interval {interval_text(low, high)})"

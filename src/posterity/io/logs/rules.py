@@ -1,0 +1,179 @@
+"""What a user states apart from the log: rewards, allowed actions, a policy."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from posterity._core.errors import InputError, finite_number
+from posterity.io.columns import numbers
+from posterity.io.loading import open_table
+from posterity.io.logs.naming import Finder, key_of, sorted_labels
+from posterity.io.logs.reading import Reading
+from posterity.io.table import Table
+from posterity.mdp.labels import Labels
+from posterity.mdp.log import Account, RewardRule
+from posterity.mdp.spaces import FiniteSpace
+
+
+def reward_rule(reading: Reading, space: FiniteSpace) -> RewardRule:
+    """Where an episode ends in no state, the user's rule is given None for the next state."""
+    if callable(reading.reward):
+        rule, takes = reading.reward, _arguments_taken(reading.reward)
+    else:
+        rule, takes = _tabled_rewards(reading)
+    states = [*space.states, None]
+
+    def reward_of(state: int, action: int, outcome: int) -> float:
+        given = (states[state], space.actions[action], states[outcome])[:takes]
+        reward = rule(*given)
+        is_truth = isinstance(reward, bool | np.bool_)
+        return finite_number(f"The reward of {given}", float(reward) if is_truth else reward)
+
+    return RewardRule(reward_of, takes == 3)
+
+
+def _arguments_taken(rule: Callable[..., Any]) -> int:
+    parameters = inspect.signature(rule).parameters.values()
+    takes = sum(p.default is p.empty and p.kind != p.VAR_KEYWORD for p in parameters)
+    if takes not in (2, 3):
+        raise InputError("A reward function takes (state, action) or (state, action, next_state).")
+    return takes
+
+
+def _tabled_rewards(reading: Reading) -> tuple[Callable[..., float], int]:
+    roles = _roles(reading)
+    with open_table(reading.reward_table, ["reward"], _names(roles)) as table:
+        columns = [_labels_in(table, choices) for choices in roles]
+        given = [at for at, column in enumerate(columns) if column]
+        if not given:
+            raise InputError(f"{table.name} needs a column for the state, action or next_state.")
+        table.require("reward")
+        keys = list(zip(*(map(key_of, columns[at]) for at in given), strict=True))
+        [rewards] = numbers(table, "reward")
+        listed = dict(zip(keys, rewards.tolist(), strict=True))
+        clashes = {key for key, reward in zip(keys, rewards, strict=True) if listed[key] != reward}
+        table.refuse_rows(
+            np.flatnonzero([key in clashes for key in keys]),
+            "different rewards for the same case",
+            "Keep one of them.",
+            show="reward",
+        )
+
+    def look_up(state: Any, action: Any, next_state: Any = None) -> float:
+        case = {"state": state, "action": action, "next state": next_state}
+        named = [list(case.items())[at] for at in given]
+        if (key := tuple(key_of(label) for _, label in named)) not in listed:
+            described = ", ".join(f"{role} {label!r}" for role, label in named)
+            raise InputError(f"{table.name} has no reward for {described}. Add a row for it.")
+        return listed[key]
+
+    return look_up, 3 if columns[2] else 2
+
+
+def allowed_mask(
+    reading: Reading, states: Labels, actions: Labels, terminal: Any, account: Account
+) -> Any:
+    """`[s, a]`, or None if any action is allowed anywhere."""
+    rule = reading.allowed
+    if callable(rule):
+        return [
+            [not ends and bool(rule(state, action)) for action in actions]
+            for state, ends in zip(states, terminal, strict=True)
+        ]
+    if not (isinstance(rule, Mapping) or is_table(rule)):
+        return rule
+    if is_table(rule):
+        pairs = [(state, action) for state, action, _ in _tabled_pairs(rule, reading)]
+    else:
+        pairs = [(state, action) for state in rule for action in _one_or_more(rule[state])]
+    find_state, find_action = Finder(states), Finder(actions)
+    places = [(find_state.get(state), find_action.get(action)) for state, action in pairs]
+    if pairs and all(state is None for state, _ in places):
+        find_state.find(pairs[0][0])
+    for side, finder in enumerate((find_state, find_action)):
+        absent = {pair[side]: None for pair in pairs if finder.get(pair[side]) is None}
+        if absent:
+            more = f" and {len(absent) - 1:,} more" if len(absent) > 1 else ""
+            account.notes.append(
+                f"The allowed pairs name the {finder.known.kind} {next(iter(absent))!r}{more}, "
+                "which the log lacks. Check the spelling."
+            )
+    mask = np.ones((len(states), len(actions)), bool)
+    mask[[state for state, _ in places if state is not None]] = False
+    for place in places:
+        if None not in place:
+            mask[place] = True
+    return mask
+
+
+def stated_policy(policy: Any, reading: Reading, space: FiniteSpace) -> dict[Any, dict[Any, float]]:
+    """In the layout's labels, from a dict, a function of the state, or a table."""
+    if callable(policy):
+        live = (state for state, ends in zip(space.states, space.terminal, strict=True) if not ends)
+        policy = {state: policy(state) for state in live}
+    if is_table(policy):
+        entries = list(_tabled_pairs(policy, reading))
+    else:
+        entries = [
+            (state, action, share)
+            for state, choice in policy.items()
+            for action, share in (choice if isinstance(choice, Mapping) else {choice: 1}).items()
+        ]
+    states, actions = Finder(space.states), Finder(space.actions)
+    stated: dict[Any, dict[Any, float]] = {}
+    for state, action, share in entries:
+        shares = stated.setdefault(space.states[states.find(state)], {})
+        label = space.actions[actions.find(action)]
+        shares[label] = shares.get(label, 0) + finite_number("A policy's probability", share)
+    return stated
+
+
+def is_table(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) or hasattr(source, "columns")
+
+
+def _one_or_more(actions: Any) -> Sequence[Any]:
+    return list(actions) if np.iterable(actions) and not isinstance(actions, str) else [actions]
+
+
+def _tabled_pairs(source: Any, reading: Reading) -> Iterator[tuple[Any, Any, float]]:
+    """Each row's state, action and probability, which is 1 if there is no such column."""
+    roles = _roles(reading)[:2]
+    with open_table(source, [], [*_names(roles), "probability", "step"]) as table:
+        if "step" in table and len(sorted_labels(table, "step")[0]) > 1:
+            raise InputError(
+                f"{table.name} has several steps, but a table applies to every step alike. Keep "
+                "the rows of one step."
+            )
+        states, actions = (_labels_in(table, choices) for choices in roles)
+        if not (states and actions):
+            raise InputError(f"{table.name} needs the columns state and action.")
+        shares = numbers(table, "probability")[0] if "probability" in table else np.ones(len(table))
+    return zip(states, actions, shares.tolist(), strict=True)
+
+
+def _roles(reading: Reading) -> list[list[tuple[str, ...]]]:
+    """The columns that may hold the state, action and next state: the log's, or the plain one."""
+    return [
+        [reading.state, ("state",)],
+        [(reading.action,), ("action",)],
+        [reading.next_state or ("next_state",), ("next_state",)],
+    ]
+
+
+def _names(roles: list[list[tuple[str, ...]]]) -> list[str]:
+    return list(dict.fromkeys(name for choices in roles for names in choices for name in names))
+
+
+def _labels_in(table: Table, choices: list[tuple[str, ...]]) -> list[Any]:
+    """Each row's label, from the first choice of columns that the table has."""
+    for names in choices:
+        if all(name in table for name in names):
+            table.require(*names)
+            parts = [sorted_labels(table, name) for name in names]
+            columns = [[found[code] for code in codes] for found, (codes,) in parts]
+            return columns[0] if len(names) == 1 else list(zip(*columns, strict=True))
+    return []

@@ -1,0 +1,146 @@
+"""Finite states from a log's columns: labels or bins, alone or combined."""
+
+import itertools
+import numbers as abstract
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from posterity._core.arrays import numeric
+from posterity._core.errors import InputError, whole_number
+from posterity.io.columns import numbers
+from posterity.io.logs.naming import Finder, as_declared, key_of, recoded, sorted_labels
+from posterity.io.logs.reading import Reading
+from posterity.io.table import Table
+from posterity.mdp.labels import Labels, folded
+
+MAX_BINS = 10_000
+
+
+class States(NamedTuple):
+    labels: Labels
+    terminal: list[bool]
+    columns: list[np.ndarray]  # the state and, if the log has it, the next; −1 where missing
+    unseen_terminal: list[Any]
+
+
+class _Part(NamedTuple):
+    labels: list[Any]
+    columns: list[np.ndarray]
+
+
+def read_states(table: Table, reading: Reading) -> States:
+    bins = _bins_by_column(reading)
+    parts = []
+    for at, name in enumerate(reading.state):
+        names = (name, *reading.next_state[at : at + 1])
+        if name in bins:
+            parts.append(binned(name, numbers(table, *names), bins[name]))
+        else:
+            remedy = (
+                f"Cut it into bins, with --bins {name}=5 or cut points as --bins {name}=1,2.5 (in "
+                f"Python, bins={{{name!r}: 5}}). Or state a model: --model linear or --model gp"
+            )
+            refuse_continuous(table, name, remedy)
+            parts.append(_Part(*sorted_labels(table, *names)))
+    whole = parts[0] if len(parts) == 1 else _combined(parts, reading)
+    labels, columns = as_declared("state", reading.states, *whole)
+
+    finder = Finder(labels)
+    places = [finder.get(name) for name in reading.terminal_states]
+    if places and all(place is None for place in places):
+        raise InputError(
+            f"The terminal state {reading.terminal_states[0]!r} is not in the log, whose states "
+            f"are {labels}."
+        )
+    terminal = np.isin(np.arange(len(labels)), [at for at in places if at is not None])
+    unseen = [name for name, at in zip(reading.terminal_states, places, strict=True) if at is None]
+    return States(labels, terminal.tolist(), columns, unseen)
+
+
+def _bins_by_column(reading: Reading) -> dict[str, Any]:
+    bins = {} if reading.bins is None else reading.bins
+    if not isinstance(bins, Mapping):
+        raise InputError("Give bins by column, as {column: cut points} or {column: number}.")
+    columns = {folded(name): name for name in reading.state}
+    if strays := [name for name in bins if folded(name) not in columns]:
+        raise InputError(f"There are bins for {strays[0]!r}, which is not a column of the state.")
+    return {columns[folded(name)]: rule for name, rule in bins.items()}
+
+
+def binned(name: str, columns: list[np.ndarray], rule: Any) -> _Part:
+    """A bin holds its lower end."""
+    if isinstance(rule, abstract.Number):
+        count = whole_number(f"The number of bins of {name}", rule, least=2, most=MAX_BINS)
+        values = columns[0][~np.isnan(columns[0])]
+        if not len(values):
+            raise InputError(f"The log's column {name!r} is empty.")
+        cuts = np.unique(np.quantile(values, np.arange(1, count) / count, method="higher"))
+    else:
+        cuts = numeric(f"The cut points of {name}", rule)
+        if cuts.ndim != 1 or not (len(cuts) and np.isfinite(cuts).all()) or any(np.diff(cuts) <= 0):
+            raise InputError(f"The cut points of {name} must be finite numbers that increase.")
+    for digits in range(6, 18):
+        if len(set(ends := [f"{cut:.{digits}g}" for cut in cuts])) == len(cuts):
+            break
+    between = (f"{low} to <{high}" for low, high in itertools.pairwise(ends))
+    codes = [np.where(np.isnan(x), -1, cuts.searchsorted(x, "right")) for x in columns]
+    return _Part([f"<{ends[0]}", *between, f">={ends[-1]}"], [c.astype(np.int32) for c in codes])
+
+
+def refuse_continuous(table: Table, name: str, remedy: str) -> None:
+    """Measurements seldom repeat, so each would be a label with nothing to learn from."""
+    column = table.column(name)
+    value = f"try_cast(replace({column}::VARCHAR, ',', '.') AS DOUBLE)"
+    [(rows, distinct)] = table.database.execute(
+        f"SELECT count({column}), count(DISTINCT {column}) FROM cells"
+    ).fetchall()
+    if distinct <= max(20, rows / 30) or table.count(f"{value} IS NOT NULL") < rows / 2:
+        return
+    if distinct > max(500, rows / 2) or table.any(f"{value} != round({value})"):
+        raise InputError(
+            f"{name} looks continuous: it has {distinct:,} values in {rows:,} rows, too many to "
+            f"learn from. {remedy}."
+        )
+
+
+def _combined(parts: list[_Part], reading: Reading) -> _Part:
+    """The combinations that occur, as tuples. A terminal value in one column is a state itself."""
+    codes = np.array([np.concatenate(part.columns) for part in parts])
+    ending = np.full(codes.shape[1], -1)
+    endings: list[Any] = []
+    for name in reading.terminal_states:
+        if (place := _terminal_value(name, parts, reading)) is not None:
+            ending[(codes[place[0]] == place[1]) & (ending < 0)] = len(endings)
+            endings.append(name)
+    complete = (codes >= 0).all(axis=0) & (ending < 0)
+    codes = codes[:, complete]
+    combination = np.zeros(codes.shape[1], np.int64)
+    for part, column in zip(parts, codes, strict=True):
+        _, first, combination = np.unique(
+            combination * len(part.labels) + column, return_index=True, return_inverse=True
+        )
+    found = [
+        tuple(part.labels[code] for part, code in zip(parts, example, strict=True))
+        for example in codes[:, first].T
+    ]
+    [whole] = recoded([ending], len(found) + np.arange(len(endings)))
+    whole[complete] = combination
+    return _Part(found + endings, np.split(whole, len(parts[0].columns)))
+
+
+def _terminal_value(name: Any, parts: list[_Part], reading: Reading) -> tuple[int, int] | None:
+    """The column and the code that `value` or `column=value` names."""
+    places = [
+        (at, code)
+        for at, (column, part) in enumerate(zip(reading.state, parts, strict=True))
+        for code, label in enumerate(part.labels)
+        if key_of(name) in (key_of(label), key_of(f"{column}={label}"))
+    ]
+    if len(places) > 1:
+        raise InputError(
+            f"The terminal state {name!r} is in more than one column. Write it as "
+            f"'{reading.state[places[0][0]]}={name}'."
+        )
+    return places[0] if places else None

@@ -1,0 +1,92 @@
+"""What the text that names an environment stands for: a built-in, a file or a Gymnasium id."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from posterity._core.errors import InputError
+from posterity._core.options import parse_options
+from posterity.environments.builtins import BUILT_IN, environment, environment_per_run, is_built_in
+from posterity.environments.games import built_in_game
+from posterity.io.games import holds_game, read_game
+from posterity.io.model_files import read_model
+from posterity.mdp.continuous import ContinuousMDP
+from posterity.mdp.finite import MDP
+from posterity.mdp.game import Game
+
+if TYPE_CHECKING:
+    import gymnasium
+
+# An ending such as .csv before any options, or a start that only a path has.
+_FILE_NAME = re.compile(r"[^=]*\.[A-Za-z]\w*|([./~\\]|[A-Za-z]:[/\\]).*")
+
+
+def resolve_environment(
+    text: str,
+) -> "MDP | Callable[[np.random.Generator], MDP] | gymnasium.Env[Any, Any]":
+    """A model, a maker of one model for each run, or an environment whose model is unknown."""
+    if is_built_in(text):
+        return environment_per_run(text)
+    if not built_in_game(text):
+        if not _names_file(text):
+            return _from_gymnasium_id(text)
+        try:
+            return read_model(text)
+        except InputError:
+            if not holds_game(text):
+                raise
+    raise InputError(f"{text} is a game. Solve it, or let agents learn it with po.play.")
+
+
+def resolve_game(text: str) -> Game | None:
+    """The built-in game or the game in a file that the text names, if it names one."""
+    if is_built_in(text):
+        return None
+    if game := built_in_game(text):
+        return game
+    return read_game(text) if _names_file(text) and holds_game(text) else None
+
+
+def _names_file(text: str) -> bool:
+    return os.path.isfile(text) or bool(_FILE_NAME.fullmatch(text))  # noqa: PTH113 (never raises)
+
+
+def resolve_model(text: str) -> MDP:
+    """One known model with finite states."""
+    if isinstance(model := resolve_any_model(text), ContinuousMDP):
+        raise InputError(
+            f"{text} has continuous states, and this needs finite ones. Compare agents on it, or "
+            "use po.plan in Python."
+        )
+    return model
+
+
+def resolve_any_model(text: str) -> MDP | ContinuousMDP:
+    """One known model. A random built-in takes its default seed."""
+    model = environment(text) if is_built_in(text) else resolve_environment(text)
+    if not isinstance(model, MDP | ContinuousMDP):
+        raise InputError(
+            f"{text} has no table of transitions, so its model is unknown. Agents can still be "
+            "compared on it, by reward."
+        )
+    return model
+
+
+def _from_gymnasium_id(text: str) -> "MDP | gymnasium.Env[Any, Any]":
+    from posterity.environments.gym import from_gymnasium, has_model, make_env
+
+    # Gymnasium's own `module:id` has a colon too.
+    parts = re.fullmatch(r"([^=]*):([^:=]*=.*)", text)
+    name, options = (parts[1], parse_options(f":{parts[2]}")[1]) if parts else (text, {})
+    try:
+        env = make_env(name.strip(), **options)
+    except InputError as error:
+        if options:
+            raise
+        raise InputError(
+            f"{text!r} is not a file, nor a built-in ({', '.join(BUILT_IN)}). {error}"
+        ) from None
+    return from_gymnasium(env) if has_model(env) else env

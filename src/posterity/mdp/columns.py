@@ -1,0 +1,242 @@
+"""States that are rows of named columns, each a number or a category."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from posterity._core.arrays import mask, numeric
+from posterity._core.errors import InputError, whole_number
+from posterity.mdp.labels import Labels
+from posterity.mdp.spaces import StateSpace
+from posterity.mdp.trajectories import CohortStep, Trajectories
+
+ACTION = "action"
+LARGEST = 1e15  # of a state's entries, whose squares must fit in single precision
+MAX_COLUMNS = 200
+MAX_ACTIONS = 200
+
+
+@dataclass(frozen=True)
+class Variables:
+    """The real numbers that make up a state.
+
+    A state is a vector with the entries that `columns` names: the variables now, then as they were
+    1 to `lags` steps ago, then the last `lags` actions. A past action is entered as its label
+    where the labels are numbers, and otherwise as its index.
+
+    Args:
+        names: a list of names, or a count.
+        low, high: bounds, one for all variables or one for each. None stands for no bound.
+        inputs: the variables that come from outside, afresh at each step, whatever is done.
+    """
+
+    names: Any
+    low: Any = None
+    high: Any = None
+    lags: int = 0
+    inputs: Any = ()
+
+    def __post_init__(self) -> None:
+        names = [self.names] if isinstance(self.names, str) else self.names
+        if not isinstance(names, Iterable):
+            count = whole_number("The number of variables", names, most=MAX_COLUMNS)
+            names = [f"x{index}" for index in range(count)]
+        names = tuple(Labels("variable", names))
+        if ACTION in names or not all(isinstance(name, str) for name in names):
+            raise InputError(f"Name each variable by text other than {ACTION!r}, not {names}.")
+        lags = whole_number("lags", self.lags, least=0)
+        whole_number("The length of a state", len(names) * (lags + 1) + lags, most=MAX_COLUMNS)
+        low, high = _bound("low", self.low, names, -1), _bound("high", self.high, names, 1)
+        if not (np.array(low) <= high).all():
+            raise InputError("Each variable's low must be a number no greater than its high.")
+        given = [self.inputs] if isinstance(self.inputs, str) else self.inputs
+        inputs = tuple(names[at] for at in sorted(set(map(Labels("variable", names).find, given))))
+        if inputs == names:
+            raise InputError("Every variable is an input, so there are no dynamics. Leave one out.")
+        checked = {"names": names, "low": low, "high": high, "lags": lags, "inputs": inputs}
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """Such as glucose, diet, glucose[-1], diet[-1], action[-1]."""
+        lags = range(1, self.lags + 1)
+        earlier = [f"{name}[-{lag}]" for lag in lags for name in self.names]
+        return (*self.names, *earlier, *(f"{ACTION}[-{lag}]" for lag in lags))
+
+
+def _bound(name: str, given: Any, names: tuple[str, ...], side: int) -> tuple[float, ...]:
+    listed = list(given) if np.ndim(given) else [given] * len(names)
+    bounds = numeric(name, [side * LARGEST if bound is None else bound for bound in listed])
+    if bounds.shape != (len(names),):
+        raise InputError(f"{name} must be one number, or one for each of {', '.join(names)}.")
+    return tuple(bounds.clip(-LARGEST, LARGEST).tolist())
+
+
+def is_continuous(states: Any) -> bool:
+    """Whether `states` is `Variables` or a Gymnasium Box."""
+    return isinstance(states, Variables) or (hasattr(states, "low") and hasattr(states, "sample"))
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnSpace(StateSpace):
+    """Encoded states are `[subject, column]` floats, and actions are indices.
+
+    A column that has `categories` holds the index of its label. Where the space `allows_missing`,
+    a missing value is NaN.
+    """
+
+    variables: Variables
+    actions: Labels
+    categories: Mapping[str, Labels] = field(default_factory=dict)
+    allows_missing: bool = False
+
+    @staticmethod
+    def of(
+        states: Any,
+        actions: Any,
+        categories: Mapping[str, Any] | None = None,
+        allows_missing: bool = False,
+    ) -> "ColumnSpace":
+        if not is_continuous(states):
+            raise InputError(f"Continuous states are Variables(...) or a Box, not {states!r}.")
+        if is_continuous(actions):
+            raise InputError(
+                "Give a continuous action as a grid: actions=[-2, 0, 2], or --actions -2,0,2."
+            )
+        if not isinstance(states, Variables):
+            states = Variables(states.low.size, states.low.ravel(), states.high.ravel())
+        actions = Labels("action", actions)
+        whole_number("The number of actions", len(actions), most=MAX_ACTIONS)
+        levels = {name: Labels(name, labels) for name, labels in (categories or {}).items()}
+        return ColumnSpace(states, actions, levels, allows_missing)
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The actions, as users' functions receive them."""
+        if len({(isinstance(label, str), np.shape(label)) for label in self.actions}) > 1:
+            return np.fromiter(self.actions, object)
+        return np.array(list(self.actions))
+
+    @cached_property
+    def has_doses(self) -> bool:
+        """Whether the actions' labels are numbers."""
+        return all(isinstance(label, numbers.Real) for label in self.actions)
+
+    @cached_property
+    def codes(self) -> np.ndarray:
+        """The number that stands for each action in a state or a feature."""
+        return (self.labels if self.has_doses else np.arange(len(self.actions))).astype(float)
+
+    @cached_property
+    def regressors(self) -> np.ndarray:
+        """A row for each action to regress on: its numbers, or else an indicator of it."""
+        if self.labels.dtype.kind in "iuf":
+            return self.labels.reshape(len(self.actions), -1).astype(float)
+        return np.eye(len(self.actions))
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        return np.array([self.variables.low, self.variables.high])
+
+    @cached_property
+    def is_input(self) -> np.ndarray:
+        return np.isin(self.variables.names, self.variables.inputs)
+
+    @cached_property
+    def outputs(self) -> np.ndarray:
+        """The columns of the variables that follow the dynamics."""
+        return np.flatnonzero(~self.is_input)
+
+    @cached_property
+    def inputs(self) -> np.ndarray:
+        return np.flatnonzero(self.is_input)
+
+    def merge(self, outputs: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        """The values of all the variables, in their order."""
+        values = np.empty((len(outputs), len(self.is_input)))
+        values[:, self.outputs], values[:, self.inputs] = outputs, inputs
+        return values
+
+    def advance(self, states: np.ndarray, actions: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The next states, given the variables' next `values`."""
+        if not self.variables.lags:
+            return values
+        kept = len(self.variables.names) * self.variables.lags
+        past_actions = states[:, -self.variables.lags : -1]
+        return np.hstack([values, states[:, :kept], self.codes[actions, None], past_actions])
+
+    def checked_states(self, name: str, given: Any) -> np.ndarray:
+        """From one state, a row for each subject, or a mapping or data frame by column."""
+        columns = self.variables.columns
+        if hasattr(given, "keys"):
+            if missing := [column for column in columns if column not in given]:
+                raise InputError(f"{name} lacks {missing[0]!r}. It needs {', '.join(columns)}.")
+            states = numeric(name, [self._numbers(column, given[column]) for column in columns]).T
+        else:
+            states = numeric(name, given)
+        if states.ndim not in (1, 2) or states.shape[-1] != len(columns) or not states.size:
+            raise InputError(
+                f"{name} must hold {len(columns)} numbers ({', '.join(columns)}), or a row of them "
+                f"for each subject. Its shape is {states.shape}."
+            )
+        if not ((np.abs(states) <= LARGEST) | (self.allows_missing and np.isnan(states))).all():
+            raise InputError(f"{name} must hold finite numbers, of size at most {LARGEST:g}.")
+        return states
+
+    def arguments(self) -> dict[str, Any]:
+        plain = {"states": self.variables, "actions": self.actions}
+        if not (self.categories or self.allows_missing):
+            return plain
+        return plain | {"categories": dict(self.categories), "allows_missing": self.allows_missing}
+
+    def encode(self, name: str, states: Any) -> np.ndarray:
+        return np.atleast_2d(self.checked_states(name, states))
+
+    def encode_choice(self, state: Any) -> np.ndarray:
+        return self.encode("state", state)
+
+    def decode_action(self, action: np.ndarray, state: Any) -> Any:
+        return self.actions[action[0]] if self.is_one_state(state) else self.labels[action]
+
+    def encode_step(
+        self, state: Any, action: Any, reward: Any, next_state: Any, terminated: Any, truncated: Any
+    ) -> CohortStep:
+        rows = self.trajectories(state, action, reward, next_state, terminated)
+        is_cut = mask("truncated", truncated, (rows.size,) if np.ndim(truncated) else ())
+        ends, is_over = bool(rows.terminated.all()), bool((rows.terminated | is_cut).all())
+        return CohortStep(rows, rows.rewards.mean(), ends, is_over)
+
+    def allowed_in(self, states: Any) -> np.ndarray:
+        return np.ones((*np.shape(states)[:-1], len(self.actions)), bool)
+
+    def no_steps(self) -> Trajectories:
+        states = np.empty((0, len(self.variables.columns)))
+        actions, ends = np.empty(0, np.int64), np.empty(0, bool)
+        return Trajectories(self, states, actions, np.empty(0), states, ends)
+
+    def is_one_state(self, given: Any) -> bool:
+        """Whether a user gave one state, rather than a row for each subject."""
+        if hasattr(given, "keys"):
+            return np.ndim(given[self.variables.columns[0]]) == 0
+        return np.ndim(given) == 1
+
+    def _one_row(self, entry: Any) -> Any:
+        return entry if hasattr(entry, "keys") else [entry]
+
+    def _numbers(self, column: str, values: Any) -> Any:
+        """Categories as their indices. None and NaN stay missing."""
+        if column not in self.categories:
+            return values
+        if np.ndim(values):
+            return [self._numbers(column, value) for value in values]
+        return (
+            np.nan if values is None or values != values else self.categories[column].find(values)
+        )
+
+    def __str__(self) -> str:
+        return f"{', '.join(self.variables.names)}; {len(self.actions)} actions"

@@ -1,0 +1,283 @@
+"""A finite Markov decision process, or a batch of them."""
+
+import copy
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from posterity._core.arrays import frozen, numeric, thawed
+from posterity._core.errors import InputError, whole_number
+from posterity.mdp import validation
+from posterity.mdp.labels import Labels
+from posterity.mdp.objectives import Objective, checked_objective
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.tabular import Tabular, as_rows
+from posterity.mdp.task import Task, checked_range
+from posterity.mdp.trajectories import MAX_REWARD
+from posterity.mdp.validation import start_distribution
+
+
+class MDP:
+    """A finite MDP. Its arrays are checked, copied and read-only.
+
+    Args:
+        transitions: probabilities `[s, a, s']`, with a leading axis for a batch of models, or a
+            SciPy sparse matrix whose row `s * A + a` is that of state s and action a.
+        rewards: mean rewards `[s, a]`, or by outcome and laid out like the transitions.
+        start: a state, or a distribution as a vector or a dict. By default, the first state that
+            is not terminal.
+        terminal: the states in which an episode ends. They are worth 0, and their rows are ignored.
+        allowed: a mask `[s, a]`. The rows of other actions are ignored.
+        states, actions: labels. By default, 0, 1, 2, …
+        reward_noise: None for constant rewards, "bernoulli", or the standard deviation of Gaussian
+            noise, as a number or `[s, a]`.
+        objective: the objective to use where none is given.
+        time_limit: the step at which a simulated episode is cut short, unless a horizon says.
+    """
+
+    def __init__(
+        self,
+        transitions: Any,
+        rewards: Any,
+        start: Any = None,
+        *,
+        terminal: Any = (),
+        allowed: Any = None,
+        states: Any = None,
+        actions: Any = None,
+        reward_noise: Any = None,
+        objective: Objective | None = None,
+        time_limit: int | None = None,
+    ) -> None:
+        self.transitions = validation.transition_array(transitions)
+        size = self.transitions.shape[-1]
+        choices = self.transitions.shape[-2] // (size if self.is_sparse else 1)
+        self.space = FiniteSpace.of(
+            _labels("state", states, size), _labels("action", actions, choices), terminal, allowed
+        )
+        self.transitions = validation.normalised(self.transitions, self.space)
+        self.rewards = validation.reward_array(rewards, self.transitions, self.space)
+        self.mean_rewards = frozen(self._mean_rewards())
+        self._check_rewards(
+            -MAX_REWARD,
+            MAX_REWARD,
+            f"The reward of {{}} must be a finite number, within ±{MAX_REWARD:g}.",
+        )
+        self.reward_noise = self._checked_noise(reward_noise)
+        self.start = validation.start_distribution(start, self.space)
+        self.objective = None if objective is None else checked_objective(objective)
+        self.time_limit = None if time_limit is None else whole_number("time_limit", time_limit)
+
+    @property
+    def states(self) -> Labels:
+        return self.space.states
+
+    @property
+    def actions(self) -> Labels:
+        return self.space.actions
+
+    @property
+    def terminal(self) -> np.ndarray:
+        """A mask `[s]`."""
+        return self.space.terminal
+
+    @property
+    def allowed(self) -> np.ndarray:
+        """A mask `[s, a]`, False throughout a terminal state."""
+        return self.space.allowed
+
+    @property
+    def is_sparse(self) -> bool:
+        return sparse.issparse(self.transitions)
+
+    @property
+    def is_bernoulli(self) -> bool:
+        return isinstance(self.reward_noise, str)
+
+    @property
+    def batch_size(self) -> int | None:
+        """The number of models, or None for a single one."""
+        return len(self.transitions) if self.transitions.ndim == 4 else None
+
+    @property
+    def matrix(self) -> Any:
+        """The transitions with a row for each pair: (S·A, S), after any batch axis."""
+        if self.is_sparse:
+            return self.transitions
+        return self.transitions.reshape(*self.transitions.shape[:-3], -1, len(self.states))
+
+    @cached_property
+    def reward_range(self) -> tuple[float, float]:
+        """Bounds on a step's mean reward, never of zero width."""
+        if self.is_bernoulli:
+            return 0.0, 1.0
+        if self._rewards_by_outcome:
+            possible = self.rewards.data if self.is_sparse else self.rewards[self.transitions > 0]
+        else:
+            possible = self.rewards[..., self.allowed]
+        low, high = float(possible.min()), float(possible.max())
+        if low == high:
+            return (min(low, 0.0), max(high, 0.0)) if low else (0.0, 1.0)
+        return low, high
+
+    def objective_or_own(self, objective: Any) -> Objective:
+        return checked_objective(self.objective if objective is None else objective)
+
+    def task(self, objective: Objective, reward_range: Any = None) -> Task:
+        """What an agent is told. It reads the rewards only if it is said to know them."""
+        bounds = checked_range(reward_range) or self.reward_range
+        return Task(self.space, objective, bounds, self.mean_rewards)
+
+    def tabular(self) -> Tabular:
+        """A single model, for kernels."""
+        return Tabular(as_rows(self.matrix), thawed(self.mean_rewards), self.allowed)
+
+    def outcomes(self) -> tuple[Any, np.ndarray]:
+        """A single model's transitions as a CSR matrix, and the mean reward of each entry."""
+        matrix = sparse.csr_array(self.matrix)
+        if self.is_sparse and self._rewards_by_outcome:
+            return matrix, self.rewards.data
+        rows = validation.entry_rows(matrix)
+        if self._rewards_by_outcome:
+            return matrix, self.rewards.reshape(matrix.shape)[rows, matrix.indices]
+        return matrix, self.rewards.ravel()[rows]
+
+    def __getitem__(self, index: int) -> "MDP":
+        """One model of a batch."""
+        if self.batch_size is None:
+            raise TypeError("This MDP is a single model, not a batch.")
+        model = copy.copy(self)
+        model.reward_range = self.reward_range
+        for name in ("transitions", "rewards", "mean_rewards"):
+            setattr(model, name, getattr(self, name)[int(index)])
+        return model
+
+    def __repr__(self) -> str:
+        batch = "" if self.batch_size is None else f"{self.batch_size} models, "
+        return f"MDP({batch}{len(self.states)} states, {len(self.actions)} actions)"
+
+    @property
+    def _rewards_by_outcome(self) -> bool:
+        if self.is_sparse:
+            return sparse.issparse(self.rewards)
+        return self.rewards.ndim == self.transitions.ndim
+
+    def _mean_rewards(self) -> np.ndarray:
+        if not self._rewards_by_outcome:
+            return self.rewards
+        with np.errstate(invalid="ignore", over="ignore"):
+            means = (self.transitions * self.rewards).sum(axis=-1)
+        return means.reshape(*self.transitions.shape[:-3], *self.space.shape)
+
+    def _check_rewards(self, low: float, high: float, message: str) -> None:
+        values = self.rewards.data if sparse.issparse(self.rewards) else self.rewards
+        fine = (values >= low) & (values <= high)
+        if sparse.issparse(self.rewards):
+            faulty = validation.entry_rows(self.rewards)[~fine]
+            fine = np.bincount(faulty, minlength=self.allowed.size) == 0
+        elif self._rewards_by_outcome:
+            fine = fine.all(axis=-1)
+        validation.check_pairs(fine, self.space, message)
+
+    def _checked_noise(self, noise: Any) -> Any:
+        if noise is None:
+            return None
+        if isinstance(noise, str) and noise.lower() == "bernoulli":
+            self._check_rewards(0, 1, "The Bernoulli reward of {} must be from 0 to 1.")
+            return "bernoulli"
+        if isinstance(noise, str) or np.shape(noise) not in ((), self.space.shape):
+            raise InputError(
+                'reward_noise must be None, "bernoulli", or the standard deviation of Gaussian '
+                f"noise: a number or an array of shape {self.space.shape}."
+            )
+        spread = np.where(self.allowed, numeric("reward_noise", noise), 0.0)
+        validation.check_pairs(
+            (spread >= 0) & (spread <= MAX_REWARD),
+            self.space,
+            "The reward noise of {} must be a finite standard deviation of at least 0.",
+        )
+        return frozen(spread)
+
+
+def checked_model(mdp: Any) -> MDP:
+    if not isinstance(mdp, MDP):
+        raise InputError(
+            f"Expected an MDP, not a {type(mdp).__name__}. Make one with MDP, read_model, "
+            "from_gymnasium or environment. For continuous states, use plan."
+        )
+    return mdp
+
+
+def model_over(space: FiniteSpace, transitions: Any, rewards: Any, **options: Any) -> MDP:
+    """A model with the labels, terminal states and allowed actions of `layout`."""
+    known: dict[str, Any] = {"terminal": space.terminal, "allowed": space.allowed}
+    return MDP(transitions, rewards, states=space.states, actions=space.actions, **known, **options)
+
+
+def _labels(kind: str, given: Any, count: int) -> Labels:
+    labels = Labels(kind, count if given is None else given)
+    if len(labels) != count:
+        raise InputError(f"The transitions have {count} {kind}s, but {len(labels)} are labelled.")
+    return labels
+
+
+class Outcomes(NamedTuple):
+    """Columns of equal length. States and actions are indices."""
+
+    state: np.ndarray
+    action: np.ndarray
+    next_state: np.ndarray
+    probability: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+
+
+def mdp_from_outcomes(
+    outcomes: Outcomes, states: Any, actions: Any, start: Any = None, **options: Any
+) -> MDP:
+    """Build a sparse model. An action is allowed where it has outcomes; repeated ones add up.
+
+    A state is terminal if every way into it terminates and nothing can be earned from it. Any
+    other outcome that terminates goes to one added state, since its next state keeps a value.
+    """
+    space = FiniteSpace.of(states, actions)
+    size, choices = space.shape
+    pairs = outcomes.state * choices + outcomes.action
+    if (negative := outcomes.probability < 0).any():
+        raise InputError(f"A probability of {space.name_pair(pairs[negative][0])} is negative.")
+    allowed = np.bincount(pairs, minlength=size * choices).reshape(size, choices) > 0
+
+    possible = outcomes.probability != 0
+    pairs = pairs[possible]
+    origins, _, successors, probabilities, rewards, ends = (part[possible] for part in outcomes)
+    if start is None:
+        start = np.arange(size) == allowed.any(axis=1).argmax()
+    start = start_distribution(start, space)
+    terminal = np.bincount(outcomes.state, minlength=size) == 0
+    terminal[successors[ends]] = True
+    terminal[successors[~ends]] = terminal[origins[~ends | (rewards != 0)]] = False
+    terminal[start > 0] = False
+    if (dead_ends := ~terminal & ~allowed.any(axis=1)).any():
+        raise InputError(
+            f"State {space.states[dead_ends.argmax()]!r} is reached, but has no outcomes of its "
+            "own. Check its spelling, list them, or mark every way into it as terminated."
+        )
+    space = FiniteSpace.of(space.states, space.actions, terminal, allowed)
+    if (diverted := ends & ~terminal[successors]).any():
+        space, start = space.with_end, np.append(start, 0.0)
+        successors = np.where(diverted, size, successors)
+
+    shape = (space.allowed.size, len(space.states))
+    cells, first, cell = np.unique(
+        pairs * shape[1] + successors, return_index=True, return_inverse=True
+    )
+    totals = np.bincount(cell, probabilities, len(cells))
+    with np.errstate(invalid="ignore"):  # MDP names the pair of a reward that is not finite
+        # Averaged as departures from the first, so that a lone reward is kept to the last digit.
+        departures = np.bincount(cell, probabilities * (rewards - rewards[first][cell]), len(cells))
+        means = rewards[first] + departures / totals
+    at = np.divmod(cells, shape[1])
+    transitions, by_outcome = (sparse.csr_array((data, at), shape) for data in (totals, means))
+    return model_over(space, transitions, by_outcome, start=start, **options)

@@ -1,0 +1,177 @@
+"""A finite Markov game: an MDP over joint actions, with a reward for each player."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from posterity._core.arrays import frozen, numeric
+from posterity._core.errors import InputError
+from posterity.mdp import validation
+from posterity.mdp.finite import MDP, model_over
+from posterity.mdp.labels import Labels
+from posterity.mdp.objectives import Discounted, Horizon, Objective
+from posterity.mdp.spaces import GameSpace
+from posterity.mdp.task import Task, checked_ranges
+from posterity.mdp.trajectories import MAX_REWARD
+
+COOPERATIVE, ZERO_SUM, GENERAL_SUM = "cooperative", "zero-sum", "general-sum"
+KINDS = {kind: kind for kind in (COOPERATIVE, ZERO_SUM, GENERAL_SUM)}
+_ROUNDING = 1e-14
+
+GameObjective = Discounted | Horizon
+
+
+class Game:
+    """A finite game, in which all players see the state, act at once, and maximise.
+
+    Args:
+        transitions: probabilities `[s, a1, …, aK, s']`, or a SciPy sparse matrix with a row for
+            each state and joint action, in that order.
+        rewards: mean rewards `[k, s, a1, …, aK]`.
+        start, terminal, states, objective: as for `MDP`.
+        players: labels. By default, 0, 1, 2, …
+        actions: for each player, a list of labels.
+        allowed: for each player, a mask `[s, a]`.
+    """
+
+    def __init__(
+        self,
+        transitions: Any,
+        rewards: Any,
+        start: Any = None,
+        *,
+        terminal: Any = (),
+        allowed: Any = None,
+        states: Any = None,
+        players: Any = None,
+        actions: Any = None,
+        objective: Objective | None = None,
+    ) -> None:
+        rewards = numeric("rewards", rewards)
+        if rewards.ndim < 3 or len(rewards) != rewards.ndim - 2 or not rewards.size:
+            raise InputError(
+                "A game's rewards are indexed [player, state, action of the first player, …, "
+                f"action of the last]; their shape is {rewards.shape}."
+            )
+        _, size, *counts = rewards.shape
+        self.space = GameSpace.of(
+            size if states is None else states,
+            counts if actions is None else actions,
+            terminal,
+            allowed,
+            players,
+        )
+        self.payoffs = checked_payoffs(rewards, self.space)
+        self.matrix = _checked_matrix(transitions, self.space)
+        self.start = validation.start_distribution(start, self.space)
+        self.objective = None if objective is None else game_objective(objective)
+
+    @classmethod
+    def of(cls, space: GameSpace, matrix: Any, payoffs: np.ndarray, start: np.ndarray) -> "Game":
+        """From parts that need no checks: a matrix (S·J, S), and payoffs `[k, s, j]`."""
+        game = cls.__new__(cls)
+        game.space, game.matrix, game.payoffs, game.start = space, matrix, payoffs, start
+        game.objective = None
+        return game
+
+    @property
+    def players(self) -> Labels:
+        return self.space.players
+
+    @property
+    def states(self) -> Labels:
+        return self.space.states
+
+    @property
+    def actions(self) -> tuple[Labels, ...]:
+        return tuple(own.actions for own in self.space.own)
+
+    @property
+    def transitions(self) -> Any:
+        if sparse.issparse(self.matrix):
+            return self.matrix
+        return self.matrix.reshape(len(self.states), *self.space.action_counts, -1)
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return self.payoffs.reshape(len(self.players), -1, *self.space.action_counts)
+
+    @cached_property
+    def kind(self) -> str:
+        """One of cooperative, zero-sum and general-sum."""
+        return kind_of(self.payoffs[:, self.space.allowed], any(self.space.terminal))
+
+    def mdp(self, player: Any = 0) -> MDP:
+        """The MDP over joint actions, with one player's rewards."""
+        joint, is_sparse = self.space, sparse.issparse(self.matrix)
+        transitions = self.matrix if is_sparse else self.matrix.reshape(*joint.shape, -1)
+        rewards = self.payoffs[self.players.locate(player)]
+        return model_over(joint, transitions, rewards, start=self.start, objective=self.objective)
+
+    def objective_or_own(self, objective: Any) -> GameObjective:
+        return game_objective(self.objective if objective is None else objective)
+
+    def task(
+        self, objective: GameObjective, reward_range: Any = None, kind: str | None = None
+    ) -> Task[GameSpace]:
+        """What the players are told. They read the rewards only if they are said to know them."""
+        if reward_range is None:
+            reward_range = [self.mdp(player).reward_range for player in self.players]
+        kind = kind or kind_of(self.payoffs[:, self.space.allowed], can_end=True)
+        ranges = checked_ranges(reward_range, self.space)
+        return Task(self.space, objective, ranges, self.rewards, self.start, kind)
+
+    def __repr__(self) -> str:
+        return f"Game({self.kind}, {self.space})"
+
+
+def game_objective(objective: Any) -> GameObjective:
+    if not isinstance(objective, GameObjective):
+        given = "and has none" if objective is None else f"not {objective}"
+        raise InputError(f"A game needs a discount or a horizon as its objective, {given}.")
+    return objective
+
+
+def kind_of(rewards: np.ndarray, can_end: bool) -> str:
+    """From rewards `[k, n]`. A constant sum is as good as 0, unless play can end."""
+    rounding = _ROUNDING * np.abs(rewards).max()
+    if np.ptp(rewards, axis=0).max() <= rounding:
+        return COOPERATIVE
+    sums = rewards.sum(axis=0)
+    if len(rewards) == 2 and np.abs(sums - (0 if can_end else sums[0])).max() <= rounding:
+        return ZERO_SUM
+    return GENERAL_SUM
+
+
+def checked_payoffs(rewards: Any, space: GameSpace) -> np.ndarray:
+    """From rewards `[k, s, a1, …, aK]`, a copy as `[k, s, j]` that is 0 where not allowed."""
+    rewards, shape = numeric("rewards", rewards), (len(space.players), len(space.states))
+    if rewards.shape != shape + space.action_counts:
+        raise InputError(
+            "For these players, states and actions, rewards needs shape "
+            f"{shape + space.action_counts}, not {rewards.shape}."
+        )
+    payoffs = np.where(space.allowed, rewards.reshape(*shape, -1), 0.0)
+    validation.check_pairs(
+        np.abs(payoffs).max(axis=0) <= MAX_REWARD,
+        space,
+        f"The rewards of {{}} must be finite numbers, within ±{MAX_REWARD:g}.",
+    )
+    return frozen(payoffs)
+
+
+def _checked_matrix(transitions: Any, space: GameSpace) -> Any:
+    size, choices = len(space.states), math.prod(space.action_counts)
+    shape: tuple[int, ...]
+    if sparse.issparse(transitions):
+        array, shape = validation.sparse_copy("transitions", transitions), (size * choices, size)
+    else:
+        array = numeric("transitions", transitions, copy=None)
+        shape = (size, *space.action_counts, size)
+    if array.shape != shape:
+        raise InputError(f"For these rewards, transitions needs shape {shape}, not {array.shape}.")
+    matrix = array if sparse.issparse(array) else array.reshape(-1, size)
+    return validation.normalised(matrix, space)

@@ -1,1 +1,0 @@
-"""Models whose states are vectors of real numbers, and whose actions are a finite set."""

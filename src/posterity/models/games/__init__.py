@@ -1,1 +1,0 @@
-"""Markov games: several players, who act at once."""

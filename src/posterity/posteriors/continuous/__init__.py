@@ -1,1 +1,0 @@
-"""Posteriors over continuous dynamics."""

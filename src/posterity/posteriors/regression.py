@@ -1,0 +1,333 @@
+"""The posterior of a continuous MDP, by Bayesian regression on features of the state and action.
+
+The dynamics, the rewards and the probability of ending are each an unknown function with a
+`FunctionPosterior`. A `FunctionPrior`, such as `Linear` or `GaussianProcess`, chooses the features.
+"""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from posterity._core.blas import one_blas_thread
+from posterity._core.errors import InputError, credible_level
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.continuous import Normal, check_functions, known_endings, known_rewards, pick
+from posterity.mdp.objectives import horizon_of
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import History, Trajectories
+from posterity.posteriors.conjugate import Fitted, Moments, Regression
+from posterity.posteriors.counts import Arrays
+from posterity.posteriors.posterior import Posterior, Prior
+
+CHUNK = 10_000  # rows whose features are held at a time
+_MARGIN = 10  # ranges of the data, beyond which a drawn model may not go
+_FEWEST_INPUTS = 1024  # equally likely rows, that stand for a bootstrap's weights
+_MOST_INPUTS = 20_000
+
+
+class Basis(Protocol):
+    @property
+    def features(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]: ...
+
+    def regression(self, moments: Moments) -> Regression | None:
+        """None while the data are too few to give it a scale."""
+
+
+class FunctionPrior(Prior):
+    """A prior on functions of a continuous state and an action."""
+
+    on_increments: ClassVar[bool] = False  # whether it is the variables' changes that are regressed
+
+    def posterior(self, task: Task[ColumnSpace], rewards: Any = None) -> "RegressionPosterior":
+        return RegressionPosterior.of(task, self, rewards)
+
+    @abstractmethod
+    def choose(self, space: ColumnSpace, first: Trajectories, targets: np.ndarray) -> Basis:
+        """The features, which may be tuned to the `first` steps."""
+
+    def rows_to_choose_by(self, seen: int) -> int:
+        """How many of the first steps the features depend on."""
+        return 0
+
+    def for_other_targets(self) -> "FunctionPrior":
+        """The prior for rewards and endings, where this is the one for the dynamics."""
+        return self
+
+
+class Function(NamedTuple):
+    basis: Basis
+    fitted: Fitted
+
+    def __call__(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return self.fitted(self.basis.features(states, actions))
+
+
+class FunctionPosterior:
+    """It catches up with the transitions only when asked, and reads each once for each basis."""
+
+    _moments: Moments
+    _read: int
+
+    def __init__(
+        self,
+        space: ColumnSpace,
+        prior: FunctionPrior,
+        targets: Callable[[Trajectories], np.ndarray],
+    ) -> None:
+        """`targets` is NaN for a transition that has nothing to say."""
+        self._space, self.prior, self.targets = space, prior, targets
+        self._choose_basis(space.no_steps())
+
+    def regression(self, seen: Trajectories) -> Regression | None:
+        if (rows := self.prior.rows_to_choose_by(seen.size)) != self._chosen_by:
+            self._choose_basis(seen.rows(slice(rows)))
+        if seen.size > self._read:
+            for start in range(self._read, seen.size, CHUNK):
+                added = self._moments_of(seen.rows(slice(start, start + CHUNK)))
+                self._moments = self._moments.merged(added)
+            self._read, self._regression = seen.size, self.basis.regression(self._moments)
+        return self._regression
+
+    def _choose_basis(self, first: Trajectories) -> None:
+        self.basis = self.prior.choose(self._space, *self._usable(first))
+        self._chosen_by, self._read = first.size, 0
+        self._moments = self._moments_of(first.rows(slice(0)))
+        self._regression = self.basis.regression(self._moments)
+
+    def _moments_of(self, rows: Trajectories) -> Moments:
+        rows, targets = self._usable(rows)
+        return Moments.of(np.hstack([self.basis.features(rows.states, rows.actions), targets]))
+
+    def _usable(self, rows: Trajectories) -> tuple[Trajectories, np.ndarray]:
+        targets = self.targets(rows).astype(float)
+        usable = ~np.isnan(targets[:, 0])
+        return rows.rows(usable), targets[usable]
+
+
+class RegressionPosterior(Posterior):
+    """It keeps every step that it has `seen`, since features may be chosen again."""
+
+    task: Task[ColumnSpace]
+    prior: FunctionPrior
+
+    def _begin(self, rewards: Any) -> None:
+        """Given rewards, a function or a prior, take the place of those that the task tells."""
+        is_prior = isinstance(rewards, FunctionPrior)
+        if rewards is not None:
+            self.task = replace(self.task, rewards=None if is_prior else rewards)
+        if self.task.terminal is not None:
+            check_functions(terminal=self.task.terminal)
+        space, on_increments = self.task.space, self.prior.on_increments
+
+        def moves(seen: Trajectories) -> np.ndarray:
+            before, after = seen.states[:, space.outputs], seen.next_states[:, space.outputs]
+            is_unseen = seen.terminated & (before == after).all(axis=1)
+            return np.where(is_unseen[:, None], np.nan, after - on_increments * before)
+
+        self._history = History(space.no_steps())
+        self._extremes = np.empty((0, len(space.variables.names)))
+        self._unknowns = {"dynamics": FunctionPosterior(space, self.prior, moves)}
+        self.rewards: Any = self.task.rewards  # a function, or else a prior
+        if self.rewards is None:
+            self.rewards = rewards or self.prior.for_other_targets()
+            self._unknowns["rewards"] = FunctionPosterior(
+                space, self.rewards, lambda seen: seen.rewards[:, None]
+            )
+
+    @property
+    def seen(self) -> Trajectories:
+        """Every step so far."""
+        return self._history.seen
+
+    @property
+    def transitions(self) -> int:
+        return self.seen.size
+
+    @property
+    def visits(self) -> np.ndarray:
+        return np.bincount(self.seen.actions, minlength=len(self.space.actions))
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it can be drawn from. A prior that scales with the data needs a few rows."""
+        return all(unknown.regression(self.seen) is not None for unknown in self._unknowns.values())
+
+    @one_blas_thread
+    def add(self, steps: Trajectories) -> None:
+        if not steps.size:
+            return
+        objective = self.task.objective
+        if objective and horizon_of(objective) == 1:  # nothing follows, so wait for no dynamics
+            steps = replace(steps, terminated=np.zeros(steps.size, bool))
+        self._history.add(steps)
+        count = len(self.space.variables.names)
+        values = np.vstack([self._extremes, steps.states[:, :count], steps.next_states[:, :count]])
+        self._extremes = np.array([values.min(axis=0), values.max(axis=0)])
+        is_unexplained = self.task.terminal is None and steps.terminated.any()
+        if is_unexplained and "endings" not in self._unknowns:
+            self._unknowns["endings"] = FunctionPosterior(
+                self.space, self.prior.for_other_targets(), lambda seen: seen.terminated[:, None]
+            )
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._history = History(self.seen)
+        twin._unknowns = {name: copy.copy(unknown) for name, unknown in self._unknowns.items()}
+        return twin
+
+    def _sample(self, count: int, rng: np.random.Generator, start: Any, alone: bool) -> Any:
+        starts = self.starts(start)
+        return [self.model(starts, rng) for _ in range(count)]
+
+    def mean(self, start: Any = None) -> "DrawnModel":
+        return self.model(self.starts(start), None)
+
+    def to_arrays(self) -> Arrays:
+        return self.seen.to_arrays()
+
+    def restore(self, arrays: Arrays) -> None:
+        states, actions, *others = Trajectories.from_arrays(self.space, arrays)
+        if len(actions):
+            self.update(states, self.space.labels[actions], *others)
+
+    def starts(self, given: Any = None) -> np.ndarray:
+        """Those given, or else the states seen that no transition led to."""
+        if given is not None:
+            return np.atleast_2d(self.space.checked_states("start", given))
+        states = self.seen.states
+        if not len(states):
+            raise InputError("No state has been seen yet. Give some transitions, or start=.")
+        whole_row = np.dtype((np.void, states[0].nbytes))
+        is_new = ~np.isin(states.view(whole_row), self.seen.next_states.view(whole_row)).ravel()
+        return states[is_new] if is_new.any() else states[:1]
+
+    @one_blas_thread
+    def model(self, starts: np.ndarray, rng: np.random.Generator | None) -> "DrawnModel":
+        """A draw, or with no `rng` the mean."""
+        functions = {}
+        for name, unknown in self._unknowns.items():
+            regression = self._regression(name)
+            fitted = regression.centre() if rng is None else regression.sample(rng)
+            functions[name] = Function(unknown.basis, fitted)
+        return DrawnModel(
+            self.task,
+            functions["dynamics"],
+            self.prior.on_increments,
+            functions.get("rewards"),
+            functions.get("endings"),
+            self._inputs(starts, rng),
+            starts,
+            self._limits(starts),
+        )
+
+    def parameter_rows(self, level: float = 0.95) -> list[dict[str, Any]]:
+        rows, tail = [], (1 - credible_level(level)) / 2
+        outputs = [self.space.variables.names[column] for column in self.space.outputs]
+        for name, unknown in self._unknowns.items():
+            if (names := getattr(unknown.basis.features, "names", None)) is None:
+                continue
+            regression, terms = self._regression(name), ["intercept", *names, "noise sd"]
+            numbers = np.array([np.vstack(regression.quantiles(p)) for p in (0.5, tail, 1 - tail)])
+            identified = [*regression.identified().tolist(), True]
+            rows += [
+                {"target": target, "term": term}
+                | dict(zip(("estimate", "low", "high"), numbers[:, at, of].tolist(), strict=True))
+                | {"identified": identified[at]}
+                for of, target in enumerate(outputs if name == "dynamics" else [name])
+                for at, term in enumerate(terms)
+            ]
+        return rows
+
+    def residuals(self, name: str) -> np.ndarray:
+        """Of the "dynamics" or the "rewards", as `[transition, target]`; NaN where unseen."""
+        fitted, unknown, seen = self._regression(name).centre(), self._unknowns[name], self.seen
+        parts = (seen.rows(slice(at, at + CHUNK)) for at in range(0, seen.size, CHUNK))
+        predict = Function(unknown.basis, fitted)
+        return np.vstack([unknown.targets(p) - predict(p.states, p.actions) for p in parts])
+
+    def _regression(self, name: str) -> Regression:
+        regression = self._unknowns[name].regression(self.seen)
+        if regression is None:
+            raise InputError(
+                f"{self.transitions} transitions are too few to learn the {name} and their noise. "
+                "Give more, or use fewer features."
+            )
+        return regression
+
+    def _inputs(self, starts: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        """A Bayesian bootstrap of those seen."""
+        rows = sorted_inputs(self.space, self.seen.next_states if self.transitions else starts)
+        if rng is None or not rows.size:
+            return rows
+        totals, count = rng.exponential(size=len(rows)).cumsum(), max(len(rows), _FEWEST_INPUTS)
+        return rows[totals.searchsorted((np.arange(count) + 0.5) * (totals[-1] / count))]
+
+    def _limits(self, starts: np.ndarray) -> np.ndarray:
+        values = np.vstack([self._extremes, starts[:, : self._extremes.shape[1]]])
+        low, high = values.min(axis=0), values.max(axis=0)
+        room = _MARGIN * np.where(high > low, high - low, np.abs(high) + 1)
+        return np.clip([low - room, high + room], *self.space.bounds)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DrawnModel:
+    """A simulator. What it does not hold as a function, it takes from the task as known."""
+
+    task: Task[ColumnSpace]
+    dynamics: Function
+    on_increments: bool
+    rewards: Function | None
+    endings: Function | None  # the probability that a step ends the episode
+    inputs: np.ndarray  # equally likely rows
+    starts: np.ndarray
+    limits: np.ndarray  # [low or high, variable]: what stops an unstable draw from exploding
+
+    @property
+    def space(self) -> ColumnSpace:
+        return self.task.space
+
+    def first_states(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return pick(self.starts, count, rng)
+
+    def normal(self, states: np.ndarray, actions: np.ndarray) -> Normal:
+        means, noise = self.dynamics(states, actions), self.dynamics.fitted.noise
+        if self.on_increments:
+            means += states[:, self.space.outputs]
+        return Normal(means, noise @ noise.T)
+
+    def step(
+        self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+    ) -> Trajectories:
+        task, space = self.task, self.space
+        outputs = self.normal(states, actions).means
+        outputs += rng.standard_normal(outputs.shape) @ self.dynamics.fitted.noise.T
+        values = space.merge(outputs, self._inputs(len(states), rng))
+        next_states = space.advance(states, actions, values.clip(*self.limits, out=values))
+        if self.rewards is None:
+            assert task.rewards is not None
+            rewards = known_rewards(task.rewards, space, states, actions, next_states)
+        else:
+            rewards = self.rewards(states, actions)[:, 0].clip(*task.given_range or (None, np.inf))
+        if self.endings is None:
+            ends = known_endings(task.terminal, next_states)
+        else:
+            ends = rng.random(len(states)) < self.endings(states, actions)[:, 0]
+        return Trajectories(space, states, actions, rewards, next_states, ends)
+
+    def _inputs(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.inputs[(rng.random(count) * len(self.inputs)).astype(int)]
+
+    def __repr__(self) -> str:
+        return f"DrawnModel({', '.join(self.space.variables.names)})"
+
+
+def sorted_inputs(space: ColumnSpace, states: np.ndarray) -> np.ndarray:
+    """Those of `states`, in order, so that common random numbers pick alike in every draw."""
+    if not len(space.inputs):
+        return np.empty((1, 0))
+    rows = states[:: -(-len(states) // _MOST_INPUTS), space.inputs]
+    return rows[np.argsort(rows[:, 0])]

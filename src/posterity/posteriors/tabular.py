@@ -1,0 +1,291 @@
+"""The posterior of a finite MDP, from counts of what followed each state and action.
+
+A `TabularPrior` turns counts into a *running* posterior: a NamedTuple of arrays that compiled code
+can update and draw from without allocating. `dirichlet`, `increments` and `parametric` each have
+one.
+"""
+
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any, Protocol, Self
+
+import numpy as np
+from scipy import sparse
+
+from posterity._core.errors import InputError, whole_number
+from posterity._core.jit import compiled_protocol, kernel
+from posterity.mdp.finite import MDP, model_over
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.tabular import DenseRows, Tabular
+from posterity.mdp.task import Task
+from posterity.mdp.trajectories import Trajectories, Transition
+from posterity.mdp.validation import entry_rows, start_distribution
+from posterity.posteriors.counts import (
+    CAN_END,
+    MEAN,
+    Arrays,
+    Counts,
+    counts_from_arrays,
+    counts_to_arrays,
+    no_counts,
+    outcome_of,
+    stored_part,
+)
+from posterity.posteriors.posterior import Posterior, Prior
+from posterity.posteriors.rewards import ANY_REWARD, ArrivalRewards, RewardPosterior, reward_prior
+
+ACTING_TOLERANCE = 1e-6  # far below a row's posterior spread after any feasible run
+MAX_DENSE_CELLS = 100_000_000
+EXACT = 1e-16  # a tolerance that is lost in rounding
+
+
+@compiled_protocol
+class RunningPosterior(Protocol):
+    @property
+    def counts(self) -> Counts: ...
+
+    @property
+    def model(self) -> Tabular:
+        """Where `sample` writes. It has S + 1 states, the last for unannounced endings."""
+
+    @property
+    def rewards(self) -> RewardPosterior: ...
+
+    def update(self, transition: Transition) -> bool:
+        """Learn, and return whether the prior's `service` must be called before going on."""
+
+    def sample(self, rng: np.random.Generator) -> Tabular: ...
+
+
+class TabularPrior(Prior):
+    """A prior on the transitions between finite states."""
+
+    def posterior(self, task: Task, rewards: Any = None) -> "TabularPosterior":
+        return TabularPosterior.of(task, self, rewards)
+
+    @abstractmethod
+    def running(
+        self, task: Task, rewards: RewardPosterior, counts: Counts, tolerance: float, stored: Arrays
+    ) -> RunningPosterior:
+        """The posterior after `counts`. A draw may misplace `tolerance` of each row."""
+
+    @abstractmethod
+    def mean_model(self, running: Any, task: Task) -> tuple[Any, np.ndarray | None]:
+        """The posterior mean of the transitions, (S·A, S + 1), and of any rewards it supplies."""
+
+    def service(self, running: Any, task: Task) -> RunningPosterior:
+        """Do in Python what compiled code cannot, such as growing an array."""
+        return running._replace(counts=running.counts.with_room())
+
+    def stored(self, running: Any) -> Arrays:
+        """What a later call of `running` needs, beside the counts, to go on from this one."""
+        return {}
+
+    def support(self, task: Task) -> Any:
+        """A sparse (S·A, S + 1) matrix that is positive on possible outcomes, or None for all."""
+        return None
+
+    @property
+    def supplies_rewards(self) -> bool:
+        """Whether its models come with their own rewards."""
+        return False
+
+    @property
+    def has_bernoulli_rewards(self) -> bool:
+        """Whether it supplies rewards that are 0 or 1."""
+        return False
+
+    @property
+    def start(self) -> np.ndarray | None:
+        """The distribution of the first state, if its models have one."""
+        return None
+
+
+class TabularPosterior(Posterior):
+    task: Task
+    prior: TabularPrior
+
+    def _begin(self, rewards: Any) -> None:
+        self.rewards = reward_prior(rewards, self.prior)
+        self.counts = no_counts(self.task)
+        self._stored: Arrays = {}
+
+    def _check_arguments(self, rewards: Any) -> None:
+        if rewards is None and not self.prior.supplies_rewards:
+            raise InputError("Give rewards: known means [state, action], Beta() or NormalGamma().")
+        self.running(ACTING_TOLERANCE)
+
+    @property
+    def space(self) -> Any:
+        """The task's, with an added terminal state if an episode can end without one."""
+        given = self.task.space
+        has_ended = self.counts.totals[CAN_END] and len(given.states) in self.counts.listed()[:, 1]
+        return given.with_end if has_ended or self.task.ends_unannounced else given
+
+    @property
+    def visits(self) -> np.ndarray:
+        return self.counts.visits()
+
+    def add(self, steps: Trajectories) -> None:
+        space, pairs = self.task.space, steps.pairs
+        if (barred := ~space.allowed.ravel()[pairs]).any():
+            raise InputError(f"Not allowed: {space.name_pair(pairs[barred][0])}.")
+        self.check_outcomes(pairs, steps.outcomes)
+        self.check_rewards(steps.rewards.min(initial=np.inf), steps.rewards.max(initial=-np.inf))
+        self.counts = self.counts.with_steps(steps)
+
+    def running(self, tolerance: float) -> RunningPosterior:
+        """For kernels. A draw may misplace `tolerance` of a row. Updates change `counts` too."""
+        rewards = self.rewards.running(self.task)
+        running = self.prior.running(self.task, rewards, self.counts, tolerance, self._stored)
+        self._stored = self.prior.stored(running)
+        return running
+
+    def caught_up(self, running: RunningPosterior) -> Self:
+        """A copy that believes what `running` does now."""
+        twin = self.copy()
+        twin.counts, twin._stored = running.counts.copied(), self.prior.stored(running)
+        return twin
+
+    def _sample(self, count: int, rng: np.random.Generator, start: Any, alone: bool) -> Any:
+        space, start = self.space, self.start_in_models(start)
+        states, actions = space.shape
+        if alone and states**2 * actions > MAX_DENSE_CELLS / 10:
+            model = self.running(EXACT).sample(rng)
+            matrix = drawn_matrix(model)[: states * actions, :states]
+            return [model_over(space, matrix, model.rewards[:states], start=start)]
+        transitions, rewards = empty_draws(space, count)
+        draw_models(self.running(0.0), rng, transitions, rewards)
+        return model_over(space, transitions, rewards, start=start)
+
+    def mean(self, start: Any = None) -> MDP:
+        space, running = self.space, self.running(EXACT)
+        states, actions = space.shape
+        matrix, modelled = self.prior.mean_model(running, self.task)
+        matrix = matrix.toarray() if sparse.issparse(matrix) else matrix
+        if isinstance(self.rewards, ArrivalRewards):
+            modelled = matrix @ self.rewards.by_outcome
+        learned = running.rewards.expected_means(self.counts.pairs)
+        means: Any = modelled if learned is None else learned
+        transitions, rewards = (array[0] for array in empty_draws(space, 1))
+        live = len(matrix) // actions
+        transitions[:live] = matrix[:, :states].reshape(live, actions, states)
+        rewards[:live] = np.reshape(means, (live, actions))
+        return model_over(space, transitions, rewards, start=self.start_in_models(start))
+
+    def start_in_models(self, start: Any) -> np.ndarray:
+        """A user's `start`, or else the task's, with room for any added terminal state."""
+        given = start_distribution(self.task.start if start is None else start, self.task.space)
+        return np.pad(given, (0, len(self.space.states) - len(given)))
+
+    def to_arrays(self) -> Arrays:
+        return counts_to_arrays(self.counts, self._stored)
+
+    def restore(self, arrays: Arrays) -> None:
+        counts = counts_from_arrays(self.task, arrays)
+        self.check_counts(counts)
+        self.counts, self._stored = counts, stored_part(arrays)
+
+    @cached_property
+    def support(self) -> Any:
+        return self.prior.support(self.task)
+
+    @cached_property
+    def reward_bounds(self) -> tuple[float, float]:
+        return self.rewards.bounds(self.task)
+
+    @property
+    def explains_anything(self) -> bool:
+        return self.support is None and self.reward_bounds == ANY_REWARD
+
+    @cached_property
+    def _explained(self) -> set[tuple[int, int]]:
+        return set()
+
+    def check_step(self, step: Transition) -> None:
+        if self.support is not None:
+            space = self.task.space
+            pair = step.state * space.allowed.shape[1] + step.action
+            outcome = outcome_of(space.terminal, step.next_state, step.terminated)
+            if (pair, outcome) not in self._explained:  # a sparse look-up takes many steps' time
+                self.check_outcomes(np.array([pair]), np.array([outcome]))
+                self._explained.add((pair, outcome))
+        self.check_rewards(step.reward, step.reward)
+
+    def check_outcomes(self, pairs: np.ndarray, outcomes: np.ndarray) -> None:
+        """Refuse transitions that the prior rules out."""
+        if self.support is None or not len(pairs):
+            return
+        ruled_out = self.support[pairs, outcomes] == 0
+        if ruled_out.any():
+            space, at = self.task.space, ruled_out.argmax()
+            raise InputError(
+                f"The prior rules out going from {space.name_pair(pairs[at])} to "
+                f"{space.with_end.states[outcomes[at]]!r}, yet that happens. Widen the prior, or "
+                "check the states and which of them are terminal."
+            )
+
+    def check_rewards(self, lowest: float, highest: float) -> None:
+        low, high = self.reward_bounds
+        if lowest < low or highest > high:
+            raise InputError(
+                f"Beta or Bernoulli rewards must be from {low:g} to {high:g}, but one can be "
+                f"{lowest if lowest < low else highest:g}. Widen reward_range, or model the "
+                "rewards as Gaussian."
+            )
+
+    def check_counts(self, counts: Counts) -> None:
+        pairs, outcomes, _ = counts.listed().T
+        self.check_outcomes(pairs, outcomes)
+        means = counts.pairs[pairs, MEAN]
+        self.check_rewards(means.min(initial=np.inf), means.max(initial=-np.inf))
+
+    def check_model(self, mdp: MDP) -> None:
+        """Refuse a model that could produce data which the prior cannot explain."""
+        if self.explains_anything:
+            return
+        matrix, rewards = mdp.outcomes()
+        self.check_outcomes(entry_rows(matrix), matrix.indices)
+        if mdp.is_bernoulli:
+            self.check_rewards(0, 1)
+        elif np.any(mdp.reward_noise):
+            self.check_rewards(*ANY_REWARD)
+        else:
+            self.check_rewards(rewards.min(), rewards.max())
+
+
+def drawn_matrix(model: Tabular) -> Any:
+    """The transitions of a running posterior's draw, as a dense or a CSR matrix."""
+    rows, pairs = model.rows, model.rewards.size
+    if isinstance(rows, DenseRows):
+        return rows.probabilities
+    used = rows.offsets[pairs]
+    entries = rows.probabilities[:used], rows.successors[:used], rows.offsets[: pairs + 1]
+    return sparse.csr_array(entries, (pairs, len(model.rewards)))
+
+
+def empty_draws(space: FiniteSpace, draws: int) -> tuple[np.ndarray, np.ndarray]:
+    """Room for transitions and rewards."""
+    states, actions = space.shape
+    whole_number("draws × states² × actions", draws * states**2 * actions, most=MAX_DENSE_CELLS)
+    return np.zeros((draws, states, actions, states)), np.zeros((draws, states, actions))
+
+
+@kernel(open_to_users=True)
+def draw_models(
+    running: RunningPosterior,
+    rng: np.random.Generator,
+    transitions: np.ndarray,
+    rewards: np.ndarray,
+) -> None:
+    draws, states, actions = rewards.shape
+    for draw in range(draws):
+        model = running.sample(rng)
+        for state in range(states):
+            for action in range(actions):
+                rewards[draw, state, action] = model.rewards[state, action]
+                start, stop = model.rows.extent(state * actions + action)
+                for position in range(start, stop):
+                    successor, probability = model.rows.entry(state * actions + action, position)
+                    if probability > 0:
+                        transitions[draw, state, action, successor] += probability

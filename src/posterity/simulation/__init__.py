@@ -1,1 +1,0 @@
-"""The one act-observe loop, and what it records."""

@@ -1,0 +1,77 @@
+"""The Bellman backup, which skips the actions that cannot be best.
+
+If no value rose by more than d between two sweeps, no Q-value rose by more than γd (Hastings and
+van Nunen, 1977). So each action keeps its last Q-value less the total rise at the time, its
+*ceiling*, and is looked at again only when ceiling + rise passes the best. The result is exact.
+
+A policy holds −1 in a terminal state.
+"""
+
+import numpy as np
+
+from posterity._core.jit import kernel
+from posterity.mdp.tabular import Tabular
+
+TIE = 1e-13  # relative to the values: an action must win by this to replace the current one
+
+
+@kernel(inline=True)
+def first_backup(
+    model: Tabular, ceilings: np.ndarray, policy: np.ndarray, values: np.ndarray
+) -> None:
+    """Back up from values of 0, which also sets the ceilings for a rise of 0."""
+    states, actions = model.rewards.shape
+    for state in range(states):
+        best, choice = -np.inf, -1
+        for action in range(actions):
+            reward = model.rewards[state, action] if model.allowed[state, action] else -np.inf
+            ceilings[state, action] = reward
+            if reward > best:
+                best, choice = reward, action
+        policy[state], values[state] = choice, best if choice >= 0 else 0.0
+
+
+@kernel(inline=True)
+def backup(
+    model: Tabular,
+    discount: float,
+    earlier: np.ndarray,
+    values: np.ndarray,
+    rise: float,
+    ceilings: np.ndarray,
+    policy: np.ndarray,
+    improved: np.ndarray,
+    backed_up: np.ndarray,
+) -> tuple[float, bool]:
+    """Write the greedy policy for `values` and its Q-values, keeping `policy` where it ties.
+
+    `earlier` holds the values of the last backup. Returns the new rise, and whether any action
+    changed. `improved` may be `policy` itself.
+    """
+    states, actions = model.rewards.shape
+    climb, size = -np.inf, 0.0
+    for state in range(states):
+        climb = max(climb, values[state] - earlier[state])
+        size = max(size, abs(values[state]))
+    rise += discount * climb
+    tie = TIE * size
+    model.rows.prepare(values)
+
+    changed = False
+    for state in range(states):
+        current = choice = policy[state]
+        best = 0.0
+        if current >= 0:
+            row = state * actions
+            best = model.rewards[state, np.uint64(current)]
+            best += discount * model.rows.expect(row + current, values)
+            ceilings[state, np.uint64(current)] = best - rise
+            for action in range(actions):
+                if (ceilings[state, action] + rise > best + tie / 2) & (action != current):
+                    q = model.rewards[state, action]
+                    q += discount * model.rows.expect(row + action, values)
+                    ceilings[state, action] = q - rise
+                    if q > best + tie:
+                        best, choice, changed = q, action, True
+        improved[state], backed_up[state] = choice, best
+    return rise, changed

@@ -1,0 +1,119 @@
+"""Fitted Q iteration (Ernst, Geurts and Wehenkel 2005), with any scikit-learn regressor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from posterity._core.errors import InputError, whole_number
+from posterity._core.randomness import generator
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.continuous import Policy, Simulator, continuing_rollout
+from posterity.mdp.objectives import Objective, checked_objective, discount_of, horizon_of
+from posterity.mdp.trajectories import Trajectories
+from posterity.solvers.continuous.protocols import plan_index
+
+MAX_TUPLES = 10_000_000
+_PATH_LENGTH = 30
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RegressorPolicy(Policy):
+    space: ColumnSpace
+    regressors: list[Any]  # of Q, by the steps left − 1
+    horizon: int
+
+    def choose(self, states: np.ndarray, stage: int) -> np.ndarray:
+        regressor = self.regressors[plan_index(self.horizon, stage, len(self.regressors))]
+        return _q(regressor, self.space, states).argmax(axis=0)
+
+
+@dataclass(frozen=True)
+class FittedQ:
+    """Regress reward + discount × the next state's best Q on the state and action, repeatedly.
+
+    Args:
+        regressor: it is cloned for each fit. By default a random forest of `trees` trees.
+        iterations: how many steps the policy looks ahead.
+        tuples: how many transitions are simulated, by random actions.
+    """
+
+    regressor: Any = None
+    iterations: int = 5
+    tuples: int = 2100
+    trees: int = 10
+
+    def __post_init__(self) -> None:
+        for name in ("iterations", "tuples", "trees"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), most=MAX_TUPLES))
+        if self.regressor is not None and not hasattr(self.regressor, "get_params"):
+            raise InputError(f"regressor must be one of scikit-learn's, not {self.regressor!r}.")
+
+    def plan(
+        self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any = None
+    ) -> RegressorPolicy:
+        steps = min(horizon_of(objective) or _PATH_LENGTH, _PATH_LENGTH)
+        paths, actions = -(-self.tuples // steps), len(model.space.actions)
+        tuples = continuing_rollout(
+            model, lambda *_: rng.integers(actions, size=paths), paths, steps, rng
+        )
+        return self.from_transitions(model.space, tuples.rows(slice(self.tuples)), objective, rng)
+
+    replan = plan
+
+    def fit(
+        self,
+        state: Any,
+        action: Any,
+        reward: Any,
+        next_state: Any,
+        terminated: Any = False,
+        *,
+        states: Any,
+        actions: Any,
+        objective: Objective,
+        rng: Any = 0,
+    ) -> RegressorPolicy:
+        """A policy straight from logged transitions, with no model."""
+        space = ColumnSpace.of(states, actions)
+        logged = space.trajectories(state, action, reward, next_state, terminated)
+        return self.from_transitions(space, logged, checked_objective(objective), generator(rng))
+
+    def from_transitions(
+        self,
+        space: ColumnSpace,
+        tuples: Trajectories,
+        objective: Objective,
+        rng: np.random.Generator,
+    ) -> RegressorPolicy:
+        horizon, regressors = horizon_of(objective), list[Any]()
+        inputs, targets = _inputs(space, tuples.states, tuples.actions), tuples.rewards
+        for _ in range(min(self.iterations, horizon or self.iterations)):
+            if regressors:
+                ahead = _q(regressors[-1], space, tuples.next_states).max(axis=0)
+                targets = tuples.rewards + discount_of(objective) * ahead * ~tuples.terminated
+            regressors.append(self._new_regressor(rng).fit(inputs, targets))
+        return RegressorPolicy(space, regressors if horizon else regressors[-1:], horizon)
+
+    def _new_regressor(self, rng: np.random.Generator) -> Any:
+        from sklearn.base import clone
+        from sklearn.ensemble import RandomForestRegressor
+
+        given = RandomForestRegressor(self.trees) if self.regressor is None else self.regressor
+        unseeded = [
+            name
+            for name, value in given.get_params().items()
+            if name.endswith("random_state") and value is None
+        ]
+        return clone(given).set_params(**dict.fromkeys(unseeded, int(rng.integers(2**32))))
+
+
+def _inputs(space: ColumnSpace, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    return np.hstack([states, space.regressors[actions]])
+
+
+def _q(regressor: Any, space: ColumnSpace, states: np.ndarray) -> np.ndarray:
+    """`[action, state]`."""
+    count = len(space.actions)
+    inputs = _inputs(space, np.tile(states, (count, 1)), np.arange(count).repeat(len(states)))
+    return regressor.predict(inputs).reshape(count, -1)

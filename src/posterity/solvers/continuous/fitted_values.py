@@ -1,0 +1,217 @@
+"""The default planner: fitted value iteration, on the states that good policies visit.
+
+A round follows the last policy, with noise, to find states. It measures distance between them by
+how that policy's values change, so that directions which do not matter cost nothing. It then backs
+values up through the simulator, with the same luck for every action, and fits them in a basis.
+The fit is one fixed matrix, so a similar model is solved again in a few milliseconds.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from posterity._core.blas import one_blas_thread
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.continuous import Policy, Simulator, continuing_rollout, returns
+from posterity.mdp.objectives import Objective, discount_of, horizon_of
+from posterity.solvers.continuous.basis import Basis, basis_for
+from posterity.solvers.continuous.protocols import plan_index, steps_that_matter
+
+MAX_LOOKAHEAD = 300
+_FEWEST_BUMPS, _MOST_BUMPS = 64, 256
+_STATES_PER_BUMP = 12
+_PATHS = 96
+_TRIAL_STEPS = 16_000  # over all the paths on which a policy is tried
+_MOST_TRIAL_PATHS = 500
+_OUTCOMES = 4  # simulated for each state and action, in a thorough plan
+_KEPT = 1 / 3  # of the last round's states, so that a policy's old mistakes are not forgotten
+_LONGEST_HOLD = 30.0  # steps, on average, of one random action
+_TREMBLES = (0.0, 0.5)  # chances of a random action to plan for
+_SHARPNESS = 1.3  # above 1, weak directions fade faster than their gradients do
+_FLOOR = 0.02  # the least weight of a direction, beside the strongest's
+
+
+class Survey(NamedTuple):
+    """The part of a plan that a similar model can share."""
+
+    states: np.ndarray
+    basis: Basis
+    projector: np.ndarray
+    can_end: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FittedPolicy(Policy):
+    space: ColumnSpace
+    survey: Survey
+    tremble: float
+    coefficients: np.ndarray  # of Q, as [steps left − 1, action, function]
+    horizon: int
+
+    def q(self, states: np.ndarray, stage: int = 0) -> np.ndarray:
+        """`[action, state]`, in units of the largest reward."""
+        index = plan_index(self.horizon, stage, len(self.coefficients))
+        return self.coefficients[index] @ self.survey.basis(states)
+
+    def choose(self, states: np.ndarray, stage: int) -> np.ndarray:
+        return self.q(states, stage).argmax(axis=0)
+
+
+@dataclass(frozen=True)
+class FittedValues:
+    """It has nothing to tune."""
+
+    @one_blas_thread
+    def plan(
+        self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any = None
+    ) -> FittedPolicy:
+        """Go some rounds, more for a longer look-ahead, and keep what does best when simulated."""
+        steps, trial = lookahead(objective), rng.integers(2**63)
+        scores: dict[FittedPolicy, float] = {}
+
+        def score(policy: FittedPolicy) -> float:
+            if policy not in scores:
+                paths = min(_TRIAL_STEPS // steps, _MOST_TRIAL_PATHS)
+                arguments = paths, steps, discount_of(objective), trial
+                scores[policy] = returns(model, policy.choose, *arguments).mean()
+            return scores[policy]
+
+        def best(policies: list[FittedPolicy]) -> FittedPolicy:
+            return max(policies[::-1], key=score) if len(policies) > 1 else policies[0]
+
+        if earlier is None:
+            earlier = _solve(model, objective, _survey(model, steps, None, rng), 0.0, rng)
+            rounds = 3 + steps // 100
+        else:
+            rounds = 1 + steps // 100
+        found = []
+        for _ in range(rounds):
+            survey = _survey(model, steps, earlier, rng)
+            # Beside a cliff, a plan for a trembling hand keeps a margin for the errors of the fit.
+            trembles = _TREMBLES if survey.can_end else (0.0,)
+            earlier = best([_solve(model, objective, survey, t, rng) for t in trembles])
+            found.append(earlier)
+        return best(found)
+
+    @one_blas_thread
+    def replan(
+        self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any
+    ) -> FittedPolicy:
+        return _solve(model, objective, earlier.survey, earlier.tremble, rng, outcomes=1)
+
+
+def lookahead(objective: Objective) -> int:
+    return steps_that_matter(objective, 0.05, MAX_LOOKAHEAD)
+
+
+def _solve(
+    model: Simulator,
+    objective: Objective,
+    survey: Survey,
+    tremble: float,
+    rng: np.random.Generator,
+    outcomes: int = _OUTCOMES,
+) -> FittedPolicy:
+    """Backward induction, for an agent whose later actions are random with chance `tremble`."""
+    rewards, successors = _expectations(model, survey, outcomes, rng)
+    discount, projector = discount_of(objective), survey.projector
+    q = np.empty((lookahead(objective), *rewards.shape), np.float32)
+    q[0] = rewards
+    for left in range(1, len(q)):
+        values = q[left - 1].max(axis=0)
+        if tremble:
+            values += tremble * (q[left - 1].mean(axis=0) - values)
+        ahead = (projector @ values) @ successors
+        # Held within the values that were fitted, errors cannot feed on themselves.
+        np.minimum(np.maximum(ahead, min(values.min(), 0)), max(values.max(), 0), out=ahead)
+        q[left] = rewards + discount * ahead
+    q = q if horizon_of(objective) else q[-1:]
+    coefficients = (q.reshape(-1, q.shape[2]) @ projector.T).reshape(*q.shape[:2], -1)
+    return FittedPolicy(model.space, survey, tremble, coefficients, horizon_of(objective))
+
+
+def _expectations(
+    model: Simulator, survey: Survey, outcomes: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of the reward `[action, state]`, and of the next basis `[action, function, state]`."""
+    actions, (functions, count) = len(model.space.actions), survey.projector.shape
+    rewards = np.zeros((actions, count))
+    successors = np.zeros((actions, functions, count), np.float32)
+    for seed in rng.integers(2**63, size=outcomes):
+        for action in range(actions):
+            step = model.step(survey.states, np.full(count, action), np.random.default_rng(seed))
+            rewards[action] += step.rewards
+            later = survey.basis(step.next_states)
+            if step.terminated.any():
+                later *= ~step.terminated
+            successors[action] += later
+    successors /= outcomes
+    return (rewards / (np.abs(rewards).max() or 1)).astype(np.float32), successors
+
+
+def _survey(
+    model: Simulator, steps: int, earlier: FittedPolicy | None, rng: np.random.Generator
+) -> Survey:
+    paths = max(_PATHS, 2 * _FEWEST_BUMPS * _STATES_PER_BUMP // steps)
+    random = _restless_actions(len(model.space.actions), paths, steps, rng)
+    strays = rng.random((steps, paths)) < rng.random(paths) ** 2
+
+    def choose(states: np.ndarray, stage: int) -> np.ndarray:
+        if earlier is None:
+            return random[stage]
+        return np.where(strays[stage], random[stage], earlier.choose(states, 0))
+
+    visited = continuing_rollout(model, choose, paths, steps, rng)
+    # Early steps are favoured: paths are most varied there, and soon settle down.
+    states = visited.states[
+        np.argsort(rng.exponential(size=visited.size) * np.arange(1, steps + 1).repeat(paths))
+    ]
+    scales = states.std(axis=0)
+    scales[scales <= 1e-9 * np.abs(states[0])] = np.inf  # a constant column
+    metric, bumps = np.diag(1 / scales), _FEWEST_BUMPS
+    if earlier is not None:
+        metric, bumps = _metric(earlier, states[:_MOST_BUMPS], scales, steps)
+    states = states[: bumps * _STATES_PER_BUMP]
+    weights = np.ones(len(states))
+    if earlier is not None:
+        kept = rng.permutation(earlier.survey.states)[: int(_KEPT * len(states))]
+        states[len(states) - len(kept) :] = kept
+        weights = _weights(earlier.q(states).max(axis=0).astype(float))
+    basis = basis_for(states, metric, bumps, rng)
+    return Survey(states, basis, basis.projector(states, weights), bool(visited.terminated.any()))
+
+
+def _restless_actions(actions: int, paths: int, steps: int, rng: np.random.Generator) -> np.ndarray:
+    """`[step, path]`. Some paths hold each action for long, and so get far from the start."""
+    changes = rng.random((steps, paths)) < _LONGEST_HOLD ** -rng.random(paths)
+    last_change = np.maximum.accumulate(changes * np.arange(steps)[:, None])
+    return np.take_along_axis(rng.integers(actions, size=(steps, paths)), last_change, axis=0)
+
+
+def _metric(
+    policy: FittedPolicy, states: np.ndarray, scales: np.ndarray, steps: int
+) -> tuple[np.ndarray, int]:
+    """From the outer products of the values' gradients; and how many bumps it calls for."""
+    nudges = np.vstack([np.diag(np.where(np.isinf(scales), 0, scales / 10)), 0 * states[0]])
+    nudged = (states + nudges[:, None]).reshape(-1, len(scales))
+    values = policy.q(nudged).mean(axis=0, dtype=float).reshape(len(nudges), -1)
+    gradients = values[:-1] - values[-1]
+    sizes = np.linalg.norm(gradients, axis=0)
+    if not sizes.any():
+        return np.diag(1 / scales), _MOST_BUMPS
+    gradients /= sizes + (np.median(sizes) or sizes.max())  # so that a few cliffs do not rule
+    directions, strengths, _ = np.linalg.svd(gradients, full_matrices=False)
+    strengths = (strengths / strengths[0]) ** _SHARPNESS
+    dimension = strengths.sum() ** 2 / (strengths @ strengths)
+    # Errors grow with the directions to be covered, and with the steps to add them up over.
+    bumps = int(np.clip(max(12 * 3 ** min(dimension, 3), steps), _FEWEST_BUMPS, _MOST_BUMPS))
+    # A poor policy's values hide directions that a good one needs, so spare bumps go to those.
+    floor = _FLOOR * (np.clip(steps, _FEWEST_BUMPS, _MOST_BUMPS) / _FEWEST_BUMPS) ** 1.5
+    return directions * (strengths + floor) / scales[:, None], bumps
+
+
+def _weights(values: np.ndarray) -> np.ndarray:
+    """Fit errors relative to a state's shortfall, or disasters would take all the accuracy."""
+    shortfalls = np.maximum(np.quantile(values, 0.95) - values, 0)
+    return (1 + shortfalls / (shortfalls.mean() or 1)) ** -2
