@@ -10,15 +10,12 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from posterity._core.errors import InputError, PosterityError
-from posterity.cli.compare import compare
-from posterity.cli.diagnostics import check, contraction
-from posterity.cli.experiment import report, run_file
+from posterity.cli.compare import compare, report, run_file, suite
+from posterity.cli.diagnostics import check, contraction, reproduce
 from posterity.cli.fit import fit
 from posterity.cli.output import printable
-from posterity.cli.reproduce import reproduce
 from posterity.cli.solve import solve
 from posterity.cli.study import study
-from posterity.cli.suite import suite
 
 app = typer.Typer(
     add_completion=False,

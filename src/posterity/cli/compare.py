@@ -1,5 +1,6 @@
-"""`posterity compare`."""
+"""The commands that compare agents: `compare`, `suite`, `run` and `report`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,6 +12,7 @@ from posterity.cli.output import note, number, print_json, print_table, say
 
 if TYPE_CHECKING:
     from posterity.experiments.comparison import Comparison
+    from posterity.experiments.suite import SuiteResult
 
 
 def compare(
@@ -33,10 +35,7 @@ def compare(
     discount: flags.DiscountFlag = None,
     average: flags.AverageFlag = False,
     until_terminal: flags.UntilTerminalFlag = False,
-    reward_range: Annotated[
-        str | None,
-        typer.Option(metavar="LOW,HIGH", help="Bounds on mean rewards, if there is no model."),
-    ] = None,
+    reward_range: flags.RewardRangeFlag = None,
     actions: Annotated[
         str | None, typer.Option(metavar="X,Y,Z", help="A grid, for an action that is continuous.")
     ] = None,
@@ -115,3 +114,95 @@ def print_comparison(result: "Comparison") -> None:
     if result.regret_withheld:
         say()
         say(f"No regret is given. {result.regret_withheld}")
+
+
+def suite(
+    group: Annotated[
+        str, typer.Argument(metavar="GROUP", help="main, traps, applied or held-out.")
+    ] = "main",
+    agents: Annotated[str, typer.Option(metavar="A,B", help="As for compare.")] = "default,psrl",
+    steps: Annotated[int, typer.Option(metavar="N", help="Steps in each run.")] = 10_000,
+    runs: Annotated[int, typer.Option(metavar="N", help="Runs of each agent.")] = 100,
+    seed: flags.SeedFlag = 0,
+    jobs: flags.JobsFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Measure agents' regret on a fixed set of environments."""
+    from posterity.experiments.suite import suite
+
+    result = suite(chosen_agents(agents), group, steps=steps, runs=runs, seed=seed, jobs=jobs)
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        _print_suite(result)
+
+
+def _print_suite(result: "SuiteResult") -> None:
+    agents = result.by_agent()
+    say(f"Mean regret ± se after {result.steps:,} steps. Runs: {result.runs:,}")
+    say()
+    peer = ["best peer"] if result.scores[0].best_peer else []
+    rows = [
+        [
+            scores[0].environment,
+            scores[0].objective,
+            *(f"{number(score.mean)} ± {number(round(score.se, 1))}" for score in scores),
+            *(number(scores[0].best_peer) for _ in peer),
+        ]
+        for scores in zip(*agents.values(), strict=True)
+    ]
+    print_table(["environment", "objective", *agents, *peer], rows, numeric=[*agents, *peer])
+    say()
+    columns = {"stuck runs": "stuck", f"ratio to {list(agents)[-1]}": "to_last_agent"}
+    columns |= {"ratio to best peer": "to_best_peer"} if peer else {}
+    rows = [
+        [name, *(number(totals[key]) for key in columns.values())]
+        for name, totals in result.totals().items()
+    ]
+    print_table(["agent", *columns], rows, numeric=columns)
+    say()
+    say("Ratios are geometric means. A stuck run loses over 1% of the range of rewards a step,")
+    say("on average, in its last fifth.")
+
+
+def run_file(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="An experiment, in TOML.")],
+    jobs: flags.JobsFlag = None,
+    scheduler: flags.SchedulerFlag = None,
+    out: flags.StoreFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Run a grid of environments, agents and their options."""
+    from posterity.experiments.experiment import run_experiment
+
+    _print(run_experiment(file, out=out, jobs=jobs, client=scheduler), as_json, out)
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out of compare or run.")],
+    out: flags.OutFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Report stored runs again, without running anything."""
+    from posterity.experiments.running.conduct import load_results
+
+    result = load_results(folder)
+    if out is not None:
+        result.save(out)
+    _print(result, as_json, out)
+
+
+def _print(result: Any, as_json: bool, out: Path | None) -> None:
+    from posterity.experiments.comparison import Comparison
+
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        for index, one in enumerate(
+            [result] if isinstance(result, Comparison) else result.values()
+        ):
+            if index:
+                say()
+            print_comparison(one)
+    if out is not None:
+        note(f"Wrote the tables and figures to {out}")

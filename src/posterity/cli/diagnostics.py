@@ -1,4 +1,4 @@
-"""`posterity contraction` and `posterity check`."""
+"""The commands that test the theory: `contraction`, `check` and `reproduce`."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -127,3 +127,39 @@ def _prior(name: str) -> Any:
     from posterity.agents.sampling import named_prior
 
     return imported("prior", name) if "." in name else named_prior(name)
+
+
+def reproduce(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="psrl, toy, riverswim, glucose or games.")
+    ],
+    runs: Annotated[int | None, typer.Option(metavar="N", help="Runs for each cell.")] = None,
+    seed: flags.SeedFlag = 0,
+    jobs: flags.JobsFlag = None,
+    out: flags.OutFlag = None,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Rerun a paper's experiment, and show its numbers beside ours."""
+    from posterity.experiments import papers
+    from posterity.io.results import claim_folder
+
+    settings = {"reproduce": name, "runs": runs, "seed": seed}
+    if out is not None:
+        claim_folder(out, settings)
+    result = papers.reproduce(name, runs, seed=seed, jobs=jobs)
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        say(f"{result.title}, {result.runs:,} runs")
+        say()
+        headers = ["case", "method", "published", "ours", "± se", "median"]
+        rows = [[row.case, row.method, *map(number, row[2:])] for row in result.rows]
+        print_table(headers, rows, numeric=headers[2:])
+        say()
+        for remark in result.notes:
+            say_wrapped(f"- {remark}")
+    if out is None:
+        note("Add --out DIR for the figures.")
+    else:
+        result.save(out, settings)
+        note(f"Wrote the table and figures to {out}")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from posterity._core.errors import InputError
-from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective, UntilTerminal
+from posterity.mdp.objectives import Objective
 
 if TYPE_CHECKING:
     from posterity.mdp.finite import MDP
@@ -23,6 +23,12 @@ AverageFlag = Annotated[
 ]
 UntilTerminalFlag = Annotated[
     bool, typer.Option("--until-terminal", help="Objective: the total until a terminal state.")
+]
+RewardRangeFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--reward-range", metavar="LOW,HIGH", help="The lowest and highest mean reward of a step."
+    ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _SOURCES = (
@@ -59,13 +65,11 @@ def chosen_objective(
     horizon: int | None, discount: float | None, average: bool, until_terminal: bool
 ) -> Objective | None:
     """The objective that the four flags name, if any."""
-    if (horizon is not None) + (discount is not None) + average + until_terminal > 1:
-        raise InputError(f"Give only one objective: {_OBJECTIVE_FLAGS}.")
-    if horizon is not None:
-        return Horizon(horizon)
-    if discount is not None:
-        return Discounted(discount)
-    return AverageReward() if average else UntilTerminal() if until_terminal else None
+    from posterity.mdp.settings import ObjectiveSettings
+
+    return ObjectiveSettings(
+        horizon=horizon, discount=discount, average=average, until_terminal=until_terminal
+    ).objective()
 
 
 def required_objective(chosen: Objective | None, own: Objective | None = None) -> Objective:
