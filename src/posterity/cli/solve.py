@@ -42,6 +42,7 @@ def solve(
     chosen = flags.chosen_objective(horizon, discount, average, until_terminal)
 
     from posterity.io.files import user_path
+    from posterity.io.sources import resolve_game
     from posterity.solvers import exact
 
     if out is not None:
