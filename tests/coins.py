@@ -29,7 +29,7 @@ def tossed(prior, chances, tosses, rng):
     return posterior, stats.beta(PRIOR[0] + wins, PRIOR[1] + losses)
 
 
-def moments(sampler):
-    weights, thetas = sampler.table.weights, sampler.parameters
+def moments(running):
+    weights, thetas = running.table.weights, running.parameters
     mean = weights @ thetas
     return mean, np.sqrt(weights @ (thetas - mean) ** 2)

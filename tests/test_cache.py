@@ -1,4 +1,4 @@
-"""Compiled code on disk. Each process runs a copy of `_jit` in a package of tiny kernels."""
+"""Compiled code on disk. Each process runs a copy of `_core` in a package of tiny kernels."""
 
 import os
 import shutil
@@ -10,8 +10,7 @@ from typing import NamedTuple, Protocol
 
 import pytest
 
-from posterity import _jit
-from posterity._core.cache import prune
+from posterity._core import cache, jit
 
 CALLEE = """
 from posterity._core.jit import kernel
@@ -39,7 +38,7 @@ USE_OURS = "from posterity.caller import *; print(total(Ours(10)))"
 @pytest.fixture
 def package(tmp_path):
     folder = tmp_path / "posterity"
-    shutil.copytree(Path(_jit.__file__).parent, folder / "_jit")
+    shutil.copytree(Path(jit.__file__).parent, folder / "_core")
     (folder / "__init__.py").touch()
     (folder / "callee.py").write_text(CALLEE.format(1))
     (folder / "caller.py").write_text(CALLER)
@@ -53,7 +52,7 @@ def process(package, code, cache="cache"):
     done = subprocess.run(
         [sys.executable, "-B", "-c", code],
         cwd=scratch,
-        env=os.environ | variables,
+        env=os.environ | variables | {"PYTHONPATH": ""},
         capture_output=True,
         text=True,
     )
@@ -69,6 +68,26 @@ def test_code_is_kept_until_a_callee_in_another_file_changes(package):
     assert not list(package.rglob("*.nb[ic]"))
 
 
+def test_an_edit_to_a_file_that_a_kernel_does_not_import_keeps_its_code(package):
+    process(package, USE_OURS)
+    (package / "other.py").write_text("from posterity.caller import total")
+    assert process(package, USE_OURS) == ("11", False)
+
+
+def test_code_follows_the_file_of_an_arguments_class(package):
+    part = "from typing import NamedTuple\nclass Part(NamedTuple):\n    {}: int\n    {}: int"
+    use = "from posterity.caller import *; from posterity.part import *; print(total(Part(10, 20)))"
+    for fields, printed in ((("value", "other"), "11"), (("other", "value"), "21")):
+        (package / "part.py").write_text(part.format(*fields))
+        assert process(package, use) == (printed, True)
+
+
+def test_an_unknown_numba_does_without_the_quicker_compiler(package):
+    code = f"import sys, posterity._core.jit as j; j._TESTED_NUMBA = (0, 0), (0, 0); {USE_OURS}"
+    code += "; print('posterity._core.linking' in sys.modules)"
+    assert process(package, code) == ("11\nFalse", True)
+
+
 def test_a_users_class_stays_out_of_the_cache(package):
     theirs = package.parent / "theirs.py"
     theirs.write_text("import typing\nclass Theirs(typing.NamedTuple):\n    value: int")
@@ -78,11 +97,19 @@ def test_a_users_class_stays_out_of_the_cache(package):
     assert process(package, USE_OURS) == ("11", False)
 
 
-@pytest.mark.parametrize("ending", ["nbi", "nbc"])
-def test_a_damaged_cache_is_replaced(package, ending):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda code: code[:100],
+        lambda code: code[:2000] + bytes(512) + code[2512:],
+        lambda code: bytes([code[0] ^ 1]) + code[1:],
+    ],
+    ids=["cut short", "zeros", "a flipped bit"],
+)
+def test_a_damaged_cache_is_replaced(package, damage):
     process(package, USE_OURS)
-    (file,) = package.parent.rglob(f"*.{ending}")
-    file.write_bytes(file.read_bytes()[:100])
+    (file,) = package.parent.glob("cache/kernels/*")
+    file.write_bytes(damage(file.read_bytes()))
     assert process(package, USE_OURS) == ("11", True)
     assert process(package, USE_OURS) == ("11", False)
 
@@ -100,11 +127,11 @@ def test_numbas_switch_leaves_kernels_as_python(package, monkeypatch):
 
 
 def test_two_classes_of_one_name_keep_their_own_code():
-    @_jit.compiled_protocol
+    @jit.compiled_protocol
     class Answering(Protocol):
         def answer_of_a_test(self): ...
 
-    @_jit.kernel(open_to_users=True)
+    @jit.kernel(open_to_users=True)
     def ask(nested):
         return nested[0].answer_of_a_test()
 
@@ -124,10 +151,10 @@ def test_two_classes_of_one_name_keep_their_own_code():
 @pytest.mark.parametrize(
     ("days_old", "kept"), [([0.1, 2, 3, 4, 5, 6], 4), ([0.1, 0.2, 0.3, 0.4, 0.5, 6], 5), ([90], 1)]
 )
-def test_pruning_keeps_the_newest_and_any_in_use(tmp_path, days_old, kept):
-    ages = {f"compiled-{index}": days for index, days in enumerate(days_old)} | {"other": 99}
-    for name, days in ages.items():
-        (tmp_path / name).mkdir()
-        os.utime(tmp_path / name, (time.time() - days * 86_400,) * 2)
-    prune(tmp_path)
-    assert {folder.name for folder in tmp_path.iterdir()} == {*list(ages)[:kept], "other"}
+def test_pruning_keeps_the_newest_and_any_in_use(tmp_path, monkeypatch, days_old, kept):
+    monkeypatch.setattr(cache, "_FILES_KEPT", 4)
+    for index, days in enumerate(days_old):
+        (tmp_path / str(index)).touch()
+        os.utime(tmp_path / str(index), (time.time() - days * 86_400,) * 2)
+    cache.prune(tmp_path)
+    assert {int(file.name) for file in tmp_path.iterdir()} == set(range(kept))

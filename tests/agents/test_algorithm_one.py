@@ -6,6 +6,7 @@ from coins import coin_prior, moments
 from scipy import stats
 
 import posterity as po
+from posterity.agents import loop
 
 OBJECTIVE = po.Discounted(0.9)
 
@@ -90,7 +91,7 @@ def test_a_new_prior_is_applied_to_all_the_data():
     show(agent, 0, 30, 10)
     agent.replace_prior(po.Parametric(coin_prior(1).function, [stats.beta(10, 50)]))
     show(agent, 0, 5, 5)
-    assert moments(agent.posterior.sampler(0.0))[0] == pytest.approx(45 / 110, abs=1e-4)
+    assert moments(agent.posterior.running(0.0))[0] == pytest.approx(45 / 110, abs=1e-4)
     agent.replace_prior(po.Dirichlet(1), rewards=np.zeros((2, 1)))
     assert agent.posterior.mean().transitions[0, 0, 1] == pytest.approx(36 / 52)
 
@@ -100,7 +101,7 @@ def test_a_prior_that_the_data_contradict_replaces_nothing():
     show(agent, 0, 3, 3)
     with pytest.raises(po.InputError, match="rules out"):
         agent.replace_prior(po.Dirichlet(possible=[[[1, 0]], [[1, 0]]]), rewards=np.zeros((2, 1)))
-    assert isinstance(agent.posterior.beliefs.prior, po.Parametric)
+    assert isinstance(agent.posterior.prior, po.Parametric)
 
 
 @pytest.mark.parametrize("count", [2, 4])

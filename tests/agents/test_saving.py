@@ -108,7 +108,7 @@ def test_code_is_given_again(code, path):
 def test_format_version_1_still_loads():
     """The file is never remade: it stands for those that users hold."""
     agent = po.load_agent(Path(__file__).with_name("version-1.npz"))
-    assert (agent.recipe.name, agent.task.objective) == ("tsde", po.Horizon(7))
+    assert (agent.spec.name, agent.task.objective) == ("tsde", po.Horizon(7))
     assert agent.posterior.space.actions == ["wait", "nudge"]
     assert agent.posterior.visits.tolist() == [[4, 8], [7, 10], [14, 2]]
     assert [agent.act(state) for state in ("low", "mid", "high")] == ["nudge", "nudge", "wait"]

@@ -53,13 +53,13 @@ def test_draws_by_stick_breaking(states, mass, counted):
     counts = np.zeros((states, 1, states))
     counts[0, 0, [1, -1]] = counted
     prior = po.Dirichlet(mass / states, counts if counted else None)
-    sampler, rng = (
-        posterior(states, prior, SEEN).sampler(ACTING_TOLERANCE),
+    running, rng = (
+        posterior(states, prior, SEEN).running(ACTING_TOLERANCE),
         np.random.default_rng(0),
     )
-    assert sampler.spread.most_sticks > 0
-    assert isinstance(sampler.model.rows, DenseRows) == (states == 5)
-    models = (sampler.sample(rng) for _ in range(3000))
+    assert running.spread.most_sticks > 0
+    assert isinstance(running.model.rows, DenseRows) == (states == 5)
+    models = (running.sample(rng) for _ in range(3000))
     draws = np.array([[drawn_row(model.rows, row, states) for row in (0, 1)] for model in models])
     even = np.full(states, mass / states)
     assert_dirichlet(draws[:, 0], even + counts[0, 0] + np.bincount(SEEN, minlength=states))

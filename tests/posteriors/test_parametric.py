@@ -35,7 +35,7 @@ def toss(posterior, heads, tails):
 def test_matches_the_conjugate_posterior(count, method, tolerance, tosses):
     rng = np.random.default_rng(count)
     posterior, exact = tossed(coin_prior(count, method=method), rng.random(count), tosses, rng)
-    mean, sd = moments(posterior.sampler(0.0))
+    mean, sd = moments(posterior.running(0.0))
     assert np.abs((mean - exact.mean()) / exact.std()).max() < tolerance
     assert np.abs(sd / exact.std() - 1).max() < tolerance
 
@@ -44,10 +44,10 @@ def test_matches_the_conjugate_posterior(count, method, tolerance, tosses):
 @given(st.integers(0, 50_000), st.integers(0, 50_000))
 def test_a_grid_has_the_quantiles_of_any_beta(heads, tails):
     posterior = toss(po.Posterior(2, 1, prior=po.Parametric(one_coin, UNIFORM)), heads, tails)
-    sampler = posterior.sampler(0.0)
-    order = sampler.parameters[:, 0].argsort()
-    exact = stats.beta(1 + heads, 1 + tails).cdf(sampler.parameters[order, 0])
-    assert np.abs(sampler.table.weights[order].cumsum() - exact).max() < 0.005
+    running = posterior.running(0.0)
+    order = running.parameters[:, 0].argsort()
+    exact = stats.beta(1 + heads, 1 + tails).cdf(running.parameters[order, 0])
+    assert np.abs(running.table.weights[order].cumsum() - exact).max() < 0.005
 
 
 @pytest.mark.parametrize(("count", "tolerance"), [(1, 0.02), (2, 0.02), (5, 0.25)])
@@ -79,31 +79,31 @@ def test_a_truncated_beta_keeps_its_tail():
 
 def test_a_truth_far_out_in_the_priors_tail_is_found():
     prior = po.Parametric(lambda logit: one_coin(1 / (1 + np.exp(-logit))), stats.norm(0, 0.1))
-    mean, _ = moments(toss(po.Posterior(2, 1, prior=prior), 880_797, 119_203).sampler(0.0))
+    mean, _ = moments(toss(po.Posterior(2, 1, prior=prior), 880_797, 119_203).running(0.0))
     assert mean[0] == pytest.approx(2, abs=0.01)  # 20 prior standard deviations away
 
 
 @pytest.mark.parametrize("method", ["auto", "particles"])
 def test_both_modes_are_kept(method):
     prior = po.Parametric(lambda root: one_coin(root**2), stats.uniform(-0.8, 1.8), method=method)
-    sampler = toss(po.Posterior(2, 1, prior=prior), 2500, 7500).sampler(0.0)
-    assert sampler.table.weights @ (sampler.parameters[:, 0] > 0) == pytest.approx(0.5, abs=0.06)
+    running = toss(po.Posterior(2, 1, prior=prior), 2500, 7500).running(0.0)
+    assert running.table.weights @ (running.parameters[:, 0] > 0) == pytest.approx(0.5, abs=0.06)
 
 
 @pytest.mark.parametrize("tosses", [400, 40_000])
 def test_what_the_data_cannot_tell_apart_stays_uncertain(tosses):
     prior = po.Parametric(lambda a, b: one_coin((a + b) / 2), {"a": UNIFORM, "b": UNIFORM})
-    sampler = toss(po.Posterior(2, 1, prior=prior), tosses // 2, tosses // 2).sampler(0.0)
-    weights, chance = sampler.table.weights, sampler.parameters.mean(axis=1)
-    assert moments(sampler)[1] == pytest.approx(UNIFORM.std(), rel=0.1)
+    running = toss(po.Posterior(2, 1, prior=prior), tosses // 2, tosses // 2).running(0.0)
+    weights, chance = running.table.weights, running.parameters.mean(axis=1)
+    assert moments(running)[1] == pytest.approx(UNIFORM.std(), rel=0.1)
     assert np.sqrt(weights @ (chance - 0.5) ** 2) == pytest.approx(0.5 / tosses**0.5, rel=0.1)
 
 
 def test_a_discrete_prior():
     prior = po.Parametric(lambda quarters: one_coin(quarters / 4), stats.randint(1, 4))
-    sampler = toss(po.Posterior(2, 1, prior=prior), 4, 2).sampler(0.0)
+    running = toss(po.Posterior(2, 1, prior=prior), 4, 2).running(0.0)
     exact = stats.binom.pmf(4, 6, [0.25, 0.5, 0.75])
-    found = np.bincount(sampler.parameters[:, 0].astype(int) - 1, sampler.table.weights)
+    found = np.bincount(running.parameters[:, 0].astype(int) - 1, running.table.weights)
     assert found == pytest.approx(exact / exact.sum(), abs=0.03)  # 4 SE of 4,000 particles
 
 
@@ -119,8 +119,8 @@ def test_rewards_inform_the_parameters_that_they_depend_on():
         agent.observe(0, 0, reward, 0)
     precision = 1 + 500 / 4
     exact = [rewards.sum() / 4 / precision, precision**-0.5]
-    for sampler in (agent.learner.learner.posterior, agent.posterior.sampler(0.0)):
-        assert np.ravel(moments(sampler)) == pytest.approx(exact, rel=0.01)
+    for running in (agent.learner.learner.posterior, agent.posterior.running(0.0)):
+        assert np.ravel(moments(running)) == pytest.approx(exact, rel=0.01)
 
 
 def test_bernoulli_rewards_inform_them_too():
@@ -142,7 +142,7 @@ def test_rewards_that_depend_on_the_parameters_need_their_noise_stated():
 
 
 def test_a_transition_that_no_parameter_allows_is_named_and_not_learned():
-    prior = po.recipe("tsde:prior=river").method.prior
+    prior = po.recipe("tsde:prior=river").finite_prior
     posterior = po.Posterior(range(1, 7), ["left", "right"], prior=prior)
     with pytest.raises(po.InputError, match="state 1, action 'right' to 5"):
         posterior.update([1, 1], ["right", "right"], [0, 0], [2, 5])
@@ -158,7 +158,7 @@ def test_data_that_no_parameter_explains_together_are_an_error():
     with pytest.raises(po.InputError, match="explains all of these data together"):
         agent.observe(0, 0, 0.0, 0)
     agent.replace_prior(po.Parametric(one_coin, UNIFORM))
-    assert moments(agent.posterior.sampler(0.0))[1] == pytest.approx(
+    assert moments(agent.posterior.running(0.0))[1] == pytest.approx(
         stats.beta(2, 2).std(), rel=0.01
     )
 
@@ -197,7 +197,7 @@ def test_a_discrete_prior_is_evaluated_seldom_and_at_whole_numbers():
         calls.append(index)
         return one_coin([0.25, 0.5, 0.75][index])
 
-    toss(po.Posterior(2, 1, prior=po.Parametric(listed, stats.randint(0, 3))), 40, 20).sampler(0.0)
+    toss(po.Posterior(2, 1, prior=po.Parametric(listed, stats.randint(0, 3))), 40, 20).running(0.0)
     assert len(calls) < 1000
 
 
@@ -233,3 +233,29 @@ def test_a_probability_below_zero_by_rounding_is_zero():
     prior = po.Parametric(three_ways, UNIFORM)
     assert prior.at(0.1).transitions.min() == 0
     assert po.Posterior(3, 1, prior=prior).mean().transitions[0, 0, 0] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    ("new", "old"),
+    [
+        (stats.truncate(stats.Normal(), 0, 1), stats.truncnorm(0, 1)),
+        (stats.exp(stats.Normal()), stats.lognorm(1)),
+    ],
+)
+def test_scipys_newer_distributions_give_the_posterior_of_the_older(new, old):
+    def odds(theta):
+        return coin(theta / (1 + theta))
+
+    first, second = (
+        moments(toss(po.Posterior(2, 1, prior=po.Parametric(odds, prior)), 12, 30).running(0.0))
+        for prior in (new, old)
+    )
+    np.testing.assert_allclose(first, second, rtol=1e-6)
+
+
+def test_a_discrete_prior_has_quantiles_in_its_far_tail():
+    prior = stats.poisson(3)
+    scores = np.array([[0.0], [5.0], [9.0], [20.0], [36.0]])
+    values = po.Parametric(lambda rate: coin(0.5), prior).parameters.values(scores)[:, 0]
+    tails = stats.norm.sf(scores[:, 0])
+    assert ((prior.sf(values) <= tails) & (tails < prior.sf(values - 1))).all()

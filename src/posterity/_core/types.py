@@ -19,6 +19,12 @@ Label: TypeAlias = Hashable
 LabelSet: TypeAlias = Union[int, Sequence[Any], np.ndarray, "gymnasium.Space[Any]"]
 """A count, which stands for 0, 1, 2, …; a list of labels; or a discrete Gymnasium space."""
 
+State: TypeAlias = Union[Label, ArrayLike, Mapping[str, Any], "pd.DataFrame"]
+"""A label or, with continuous states, numbers in order or by name. Where it is said, many."""
+
+Action: TypeAlias = Label | ArrayLike
+"""A label; in a game, one for each player. Where it is said, many."""
+
 Matrix: TypeAlias = Union[ArrayLike, "sparse.sparray", "sparse.spmatrix"]
 """A dense array, or a SciPy sparse matrix."""
 

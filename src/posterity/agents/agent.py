@@ -1,11 +1,14 @@
 """An agent that is stepped by hand, in the user's own labels, and kept in a file."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from posterity._core.errors import InputError, whole_number
 from posterity._core.randomness import generator
+from posterity._core.types import Action, Label, LabelSet, Seed, State
 from posterity.agents.exploration import greedy_part
 from posterity.agents.learner import STAGE, ModelLearner
 from posterity.agents.registry import recipe, spec_for
@@ -13,12 +16,14 @@ from posterity.agents.spec import AgentSpec, ModelBasedSpec
 from posterity.io.archive import read_archive, write_archive
 from posterity.io.files import PathLike
 from posterity.io.specification import decode_options, decode_task, encode_options, encode_task
-from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.columns import ColumnSpace, StateSet
+from posterity.mdp.continuous import Terminal
 from posterity.mdp.objectives import Objective, checked_objective
 from posterity.mdp.task import Task, checked_ranges, state_space
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.counts import Arrays, without_stored
 from posterity.posteriors.posterior import Posterior, Prior
+from posterity.posteriors.rewards import Rewards
 
 VERSION = 2
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "SFC64", "Philox", "MT19937")
@@ -39,24 +44,24 @@ class Agent:
     learner: Any
 
     def __init__(
-        self, spec: AgentSpec, task: Task[Any], rng: Any, seen: Trajectories | Arrays | None = None
+        self, spec: AgentSpec, task: Task[Any], rng: Seed, seen: Trajectories | Arrays | None = None
     ) -> None:
         self.task, self.rng, self._space = task, generator(rng), task.space
         self._adopt(spec, None if seen is None else _model_based(spec).learned_from(task, seen))
 
-    def act(self, state: Any) -> Any:
+    def act(self, state: State) -> Any:
         """Choose an action or, for a cohort, an array of them."""
         space = self._space
         return space.decode_action(self.learner.act(space.encode_choice(state), self.rng), state)
 
     def observe(
         self,
-        state: Any,
-        action: Any,
-        reward: Any,
-        next_state: Any,
-        terminated: Any = False,
-        truncated: Any = False,
+        state: State,
+        action: Action,
+        reward: ArrayLike,
+        next_state: State,
+        terminated: ArrayLike = False,
+        truncated: ArrayLike = False,
     ) -> None:
         """Learn from the action really played. On an error, nothing is learned.
 
@@ -70,7 +75,7 @@ class Agent:
         if self.learner.observe(step):
             self.learner = self.spec.service(self.learner, self.task)
 
-    def probabilities(self, state: Any, draws: int | None = None) -> dict[Any, Any]:
+    def probabilities(self, state: State, draws: int | None = None) -> dict[Any, Any]:
         """The probability that `act(state)` now returns each action. Asking changes nothing.
 
         It is exact while a plan is in force. When a new one is due, it is estimated from `draws`
@@ -94,7 +99,7 @@ class Agent:
             )
         return posterior
 
-    def replace_prior(self, prior: Prior | str | None, *, rewards: Any = None) -> None:
+    def replace_prior(self, prior: Prior | str | None, *, rewards: Rewards = None) -> None:
         """Apply another prior to all the data so far, and plan again. `rewards` may change too."""
         options = {key: given for key, given in self.spec.options.items() if key != "concentration"}
         options |= {"prior": prior} | ({} if rewards is None else {"rewards": rewards})
@@ -142,14 +147,14 @@ def _model_based(spec: AgentSpec) -> ModelBasedSpec:
 def agent(
     name: str | AgentSpec = "default",
     *,
-    states: Any,
-    actions: Any,
+    states: StateSet,
+    actions: LabelSet | Mapping[Any, LabelSet],
     objective: Objective,
-    reward_range: Any = None,
-    terminal: Any = (),
-    allowed: Any = None,
-    players: Any = None,
-    rng: Any = None,
+    reward_range: ArrayLike | None = None,
+    terminal: Terminal | Label | ArrayLike = (),
+    allowed: ArrayLike | None = None,
+    players: LabelSet | None = None,
+    rng: Seed = None,
     **options: Any,
 ) -> Agent:
     """Make a learning agent.

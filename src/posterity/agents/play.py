@@ -6,9 +6,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from posterity._core.errors import InputError, one_of, whole_number
 from posterity._core.randomness import stream
+from posterity._core.types import Label
 from posterity._core.work import tracked_job
 from posterity.agents.loop import Checked, Pace, Run
 from posterity.agents.players import GameLearner, SolveGameDraw
@@ -30,6 +32,7 @@ from posterity.solvers.games.profile import Profile
 
 if TYPE_CHECKING:
     import pandas as pd
+    from pettingzoo import ParallelEnv
 
 MAX_STEPS = 10_000_000
 _CHECKPOINTS = 20
@@ -79,7 +82,7 @@ class Play:
 
 
 def play(
-    env: Any,
+    env: "Game | str | ParallelEnv[Any, Any, Any]",
     agent: str | AgentSpec = "epsilon-ts",
     objective: Objective | None = None,
     *,
@@ -88,8 +91,8 @@ def play(
     opponents: Mapping[Any, Any] | None = None,
     exploit: bool = True,
     kind: str | None = None,
-    reward_range: Any = None,
-    observer: Any = None,
+    reward_range: ArrayLike | None = None,
+    observer: Label = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> Play:
@@ -106,6 +109,20 @@ def play(
         kind, reward_range: as for `Posterior`. A `Game` brings its own.
         observer: in PettingZoo, a player who sees the whole state. By default the state is the
             tuple of all the players' observations.
+        objective: a discount or a horizon; by default, the game's own.
+        steps, seed, progress: as for `compare`.
+
+    Returns:
+        A `Play`, with the steps taken, the posterior and the last policies.
+
+    Example:
+        >>> import posterity as po
+        >>> run = po.play(po.random_game(states=2, actions=2, kind="zero-sum"), "ds-psrl", steps=50)
+        >>> run.rewards.shape
+        (50, 2)
+
+    References:
+        Li and Laber (2019), section 4 and Algorithm 1.
     """
     spec = as_spec(agent)
     steps, seed = whole_number("steps", steps, most=MAX_STEPS), whole_number("seed", seed, least=0)

@@ -112,8 +112,11 @@ def _tallies(task: Task) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _each_episode(task: Task) -> Schedule:
-    """Without a horizon an episode may never end, so doubling ends a plan too."""
-    if isinstance(task.objective, Horizon):
+    """Without a horizon an episode may never end, and a cohort's holds most of its data.
+
+    So there, doubling ends a plan too.
+    """
+    if isinstance(task.objective, Horizon) and isinstance(task.space, FiniteSpace):
         return EachEpisode()
     return VisitGrowth(*_tallies(task), 2.0, at_episode_ends=True)
 

@@ -18,7 +18,7 @@ from posterity.mdp.task import Task
 from posterity.posteriors.parametric.prior import Parametric
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.priors import checked_prior
-from posterity.posteriors.tabular import TabularPosterior
+from posterity.posteriors.tabular import TabularPosterior, TabularPrior
 from posterity.solvers.exact import solve
 
 _TIE = 1e-10  # relative to the values
@@ -60,7 +60,7 @@ def check_assumptions(
     model: MDP | Posterior,
     objective: Objective | None = None,
     *,
-    prior: Any = None,
+    prior: TabularPrior | None = None,
     exploration: float = 0.05,
 ) -> Assumptions:
     """Check a true model and a prior, or a posterior, whose mean then stands in for the truth."""

@@ -3,10 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from posterity._core.arrays import numeric
 from posterity._core.errors import InputError, finite_number, probability, whole_number
+from posterity._core.types import Label, PolicyLike
 from posterity.mdp.continuous import Chooser, ContinuousMDP, Normal, Simulator, chooser, rollout
 from posterity.mdp.finite import MDP, checked_model
 from posterity.mdp.objectives import Objective, horizon_of
@@ -18,7 +20,9 @@ MAX_RECURRENCE_CELLS = 25_000_000  # pairs²
 _NEGLIGIBLE = 1e-12
 
 
-def hellinger(first: Any, second: Any, weights: Any) -> Any:
+def hellinger(
+    first: MDP | Simulator, second: MDP | Simulator, weights: "ArrayLike | Occupancy"
+) -> Any:
     """d_μ = √(Σ μ(s, a) Σ (√p − √p′)²), with no factor ½: one number for each model of a batch."""
     if isinstance(first, Simulator) or isinstance(second, Simulator):
         return normal_hellinger(first, second, weights)
@@ -41,10 +45,10 @@ def dense_matrix(mdp: MDP) -> np.ndarray:
 
 
 def distance_weights(
-    model: Any,
+    model: MDP | Simulator | Posterior,
     objective: Objective | None = None,
     *,
-    policy: Any = None,
+    policy: PolicyLike | Label = None,
     exploration: float = 1.0,
     decay: float | None = None,
 ) -> Any:

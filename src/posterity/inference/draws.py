@@ -23,18 +23,22 @@ class Draws:
 
     @property
     def mean(self) -> Any:
+        """Over the draws."""
         return self.draws.mean(axis=0)
 
     @property
     def median(self) -> Any:
+        """Over the draws."""
         return self.quantile(0.5)
 
     @property
     def sd(self) -> Any:
+        """The standard deviation over the draws."""
         with np.errstate(invalid="ignore"):  # of infinite values, it is NaN
             return self.draws.std(axis=0)
 
     def quantile(self, share: float) -> Any:
+        """The least draw that at least this `share` of the draws do not exceed."""
         # Interpolating would turn infinite values into NaN.
         return np.quantile(self.draws, share, axis=0, method="inverted_cdf")
 

@@ -1,7 +1,7 @@
 """The posterior of a game's values, regrets and exploitability (Li and Laber's Corollary 4.1)."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from posterity._core.errors import ConvergenceError, InputError, whole_number
 from posterity._core.randomness import stream
+from posterity._core.types import PolicyLike, Start
 from posterity._core.work import tracked_job
 from posterity.inference import trust
 from posterity.inference.draws import MAX_DRAWS, Draws
@@ -51,8 +52,8 @@ def infer_game(
     posterior: Posterior,
     objective: Objective,
     *,
-    policies: Any = None,
-    start: Any = None,
+    policies: Sequence[PolicyLike] | Mapping[Any, PolicyLike] | None = None,
+    start: Start | None = None,
     draws: int = GAME_DRAWS,
     seed: int = 0,
     progress: bool | None = None,
@@ -63,6 +64,14 @@ def infer_game(
         policies: a policy for each player, whose values and exploitability are wanted. By default,
             the equilibrium of the posterior-mean game.
         start: the state or distribution that values are from; by default the posterior's.
+        objective: a discount or a horizon.
+        draws, seed, progress: as for `infer`.
+
+    Returns:
+        An `Inference`, with each player's values and regrets, and the exploitability.
+
+    References:
+        Li and Laber (2019), Corollary 4.1.
     """
     if not isinstance(posterior, MultiplayerPosterior):
         raise InputError(f"infer_game needs the posterior of a game, not {posterior!r}.")

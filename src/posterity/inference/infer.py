@@ -1,8 +1,10 @@
 """`infer`: the posterior of values and regret, for any kind of posterior."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from posterity._core.errors import InputError, whole_number
+from posterity._core.types import Label, PolicyLike, Start, State
 from posterity.inference.exact import infer_exactly
 from posterity.inference.games import GAME_DRAWS, infer_game
 from posterity.inference.result import Inference
@@ -11,19 +13,20 @@ from posterity.mdp.objectives import Objective, checked_objective
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.regression import RegressionPosterior
 from posterity.posteriors.tabular import TabularPosterior
+from posterity.solvers.continuous.protocols import SimulationPlanner
 
 
 def infer(
     posterior: Posterior,
     objective: Objective | None = None,
     *,
-    policy: Any = None,
-    candidates: Any = None,
-    start: Any = None,
+    policy: PolicyLike | Label = None,
+    candidates: Sequence[PolicyLike] | Mapping[Any, PolicyLike] | None = None,
+    start: State | Start | None = None,
     draws: int | None = None,
     keep_q: bool | None = None,
     paths: int | None = None,
-    planner: Any = None,
+    planner: str | SimulationPlanner | None = None,
     seed: int = 0,
     jobs: int | None = None,
     progress: bool | None = None,
@@ -81,4 +84,4 @@ def infer(
         options = {"draws": draws, "paths": paths, "planner": planner}
         return infer_by_rollouts(posterior.copy(), objective, policy, **options, **shared)
     draws = GAME_DRAWS if draws is None else draws
-    return infer_game(posterior, objective, policies=policy, draws=draws, **shared)
+    return infer_game(posterior, objective, **shared | {"policies": policy, "draws": draws})

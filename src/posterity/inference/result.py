@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from posterity._core.errors import InputError
+from posterity._core.types import Label, PolicyLike
 from posterity.inference.draws import Draws
 from posterity.mdp.continuous import Policy
 from posterity.mdp.objectives import Objective
@@ -64,15 +65,16 @@ class Inference:
     withheld: dict[str, str]
     _value_of: Callable[[Any], Draws | str]
     _parameters: Callable[[], dict[str, Draws]] = dict
-    optimal_value: Any = None
-    value: Any = None
-    regret: Any = None
+    # With Any in place of None, a type checker does not make every use test for None.
+    optimal_value: Draws | Any = None
+    value: Draws | Any = None
+    regret: Draws | Any = None
     failed: float = 0.0
 
     optimal_values: Draws | None = None
     values: Draws | None = None
     q: Draws | None = None
-    best_action: Any = None
+    best_action: np.ndarray | Any = None
     best_candidate: dict[Any, float] | None = None
 
     plan: Policy | None = None
@@ -93,7 +95,7 @@ class Inference:
         """In a finite MDP, θ by name or, with no parametric prior, `transitions` and `rewards`."""
         return self._parameters()
 
-    def value_of(self, policy: Any) -> Draws | str:
+    def value_of(self, policy: PolicyLike | Label) -> Draws | str:
         """Another policy's value in the same drawn models, or why the data cannot support it."""
         return self._value_of(policy)
 
@@ -129,10 +131,10 @@ class Inference:
         for name, own in self._supported().items():
             by_player = {player: part.to_dict(level) for player, part in self._by_player(own)}
             document[name] = by_player or own.to_dict(level)
-        if self._has_best_action:
+        if (best := self._best_action) is not None:
             document["best_action"] = {
                 state: dict(zip(space.actions, shares, strict=True))
-                for state, shares in zip(space.states, self.best_action.tolist(), strict=True)
+                for state, shares in zip(space.states, best.tolist(), strict=True)
                 if any(shares)
             }
             if self.best_candidate is not None:
@@ -149,16 +151,16 @@ class Inference:
         from posterity.report import distributions, style
 
         shown = list(self._scalars(without=GAME_REGRETS).items())[:_PANELS]
-        if not (shown or self._has_best_action):
+        if (best := self._best_action) is None and not shown:
             raise InputError(f"There is nothing to plot. {next(iter(self.withheld.values()))}")
-        figure, panels = style.panel_grid(len(shown) + self._has_best_action)
+        figure, panels = style.panel_grid(len(shown) + (best is not None))
         for axes, (name, draws) in zip(panels, shown, strict=False):
             distributions.draw_histogram(axes, draws.draws, draws.interval(level), level, name)
-        if self._has_best_action:
+        if best is not None:
             space = self.posterior.task.space
             live = np.flatnonzero(~space.terminal)
             states = [space.states[state] for state in live]
-            distributions.draw_shares(panels[-1], self.best_action[live], states, space.actions)
+            distributions.draw_shares(panels[-1], best[live], states, space.actions)
             style.label(panels[-1], "State", "Action", "Chance of being best")
         return figure
 
@@ -206,8 +208,8 @@ class Inference:
         return "\n".join(lines)
 
     @property
-    def _has_best_action(self) -> bool:
-        return self.best_action is not None and "best_action" not in self.withheld
+    def _best_action(self) -> np.ndarray | None:
+        return None if "best_action" in self.withheld else self.best_action
 
     def _present(self, names: tuple[str, ...]) -> dict[str, Draws]:
         return {name: draws for name in names if (draws := getattr(self, name)) is not None}

@@ -37,7 +37,7 @@ def too_thin(
         return None
     visits = posterior.visits
     if prior.counts is not None:
-        visits = visits + prior.counts.sum(axis=1).reshape(space.shape)
+        visits = visits + sparse.csr_array(prior.counts).sum(axis=1).reshape(space.shape)
     thin = used & (visits < needed) & reachable(observed_counts(posterior), start, used)[:, None]
     return thinness(space, thin, visits, needed) if thin.any() else None
 

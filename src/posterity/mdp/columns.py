@@ -1,18 +1,22 @@
 """States that are rows of named columns, each a number or a category."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
 
 from posterity._core.arrays import mask, numeric
 from posterity._core.errors import InputError, whole_number
+from posterity._core.types import Columns, LabelSet
 from posterity.mdp.labels import Labels
 from posterity.mdp.spaces import StateSpace
 from posterity.mdp.trajectories import CohortStep, Trajectories
+
+if TYPE_CHECKING:
+    import gymnasium
 
 ACTION = "action"
 LARGEST = 1e15  # of a state's entries, whose squares must fit in single precision
@@ -20,7 +24,10 @@ MAX_COLUMNS = 200
 MAX_ACTIONS = 200
 
 
-@dataclass(frozen=True)
+Bounds: TypeAlias = float | Sequence[float | None] | np.ndarray | None
+
+
+@dataclass(frozen=True, init=False)
 class Variables:
     """The real numbers that make up a state.
 
@@ -32,28 +39,40 @@ class Variables:
         names: a list of names, or a count.
         low, high: bounds, one for all variables or one for each. None stands for no bound.
         inputs: the variables that come from outside, afresh at each step, whatever is done.
+
+    Example:
+        >>> import posterity as po
+        >>> po.Variables(["glucose", "diet"], lags=1).columns
+        ('glucose', 'diet', 'glucose[-1]', 'diet[-1]', 'action[-1]')
     """
 
-    names: Any
-    low: Any = None
-    high: Any = None
-    lags: int = 0
-    inputs: Any = ()
+    names: tuple[str, ...]
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    lags: int
+    inputs: tuple[str, ...]
 
-    def __post_init__(self) -> None:
-        names = [self.names] if isinstance(self.names, str) else self.names
+    def __init__(
+        self,
+        names: int | Columns,
+        low: Bounds = None,
+        high: Bounds = None,
+        lags: int = 0,
+        inputs: Columns = (),
+    ) -> None:
+        names = [names] if isinstance(names, str) else names
         if not isinstance(names, Iterable):
             count = whole_number("The number of variables", names, most=MAX_COLUMNS)
             names = [f"x{index}" for index in range(count)]
         names = tuple(Labels("variable", names))
         if ACTION in names or not all(isinstance(name, str) for name in names):
             raise InputError(f"Name each variable by text other than {ACTION!r}, not {names}.")
-        lags = whole_number("lags", self.lags, least=0)
+        lags = whole_number("lags", lags, least=0)
         whole_number("The length of a state", len(names) * (lags + 1) + lags, most=MAX_COLUMNS)
-        low, high = _bound("low", self.low, names, -1), _bound("high", self.high, names, 1)
+        low, high = _bound("low", low, names, -1), _bound("high", high, names, 1)
         if not (np.array(low) <= high).all():
             raise InputError("Each variable's low must be a number no greater than its high.")
-        given = [self.inputs] if isinstance(self.inputs, str) else self.inputs
+        given = [inputs] if isinstance(inputs, str) else inputs
         inputs = tuple(names[at] for at in sorted(set(map(Labels("variable", names).find, given))))
         if inputs == names:
             raise InputError("Every variable is an input, so there are no dynamics. Leave one out.")
@@ -80,6 +99,10 @@ def _bound(name: str, given: Any, names: tuple[str, ...], side: int) -> tuple[fl
 def is_continuous(states: Any) -> bool:
     """Whether `states` is `Variables` or a Gymnasium Box."""
     return isinstance(states, Variables) or (hasattr(states, "low") and hasattr(states, "sample"))
+
+
+StateSet: TypeAlias = Union[LabelSet, Variables, "gymnasium.spaces.Box"]
+"""Finite states as a `LabelSet`, or continuous ones as `Variables` or a Box."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,14 +1,16 @@
 """MDPs with continuous states: simulators of many subjects at once, policies, and rollouts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from posterity._core.errors import InputError, whole_number
-from posterity.mdp.columns import ColumnSpace
+from posterity._core.types import LabelSet, Range, State
+from posterity.mdp.columns import ColumnSpace, StateSet
 from posterity.mdp.objectives import Objective, checked_objective
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
@@ -17,6 +19,7 @@ MAX_SUBJECTS = 1_000_000
 
 Dynamics = Callable[[np.ndarray, np.ndarray, np.random.Generator], Any]
 Reward = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
+Feature = str | Callable[[np.ndarray, np.ndarray], Any]
 Terminal = Callable[[np.ndarray], Any]
 
 
@@ -59,16 +62,16 @@ class ContinuousMDP:
             variables that are not inputs, if these are normal. Only d_μ needs it.
     """
 
-    states: Any
-    actions: Any
+    states: StateSet
+    actions: LabelSet
     dynamics: Dynamics
     rewards: Reward
-    start: Any
+    start: Callable[[int, np.random.Generator], ArrayLike] | State
     _: KW_ONLY
     terminal: Terminal | None = None
     objective: Objective | None = None
     subjects: int = 1
-    features: Any = None
+    features: Sequence[Feature] | None = None
     density: Callable[[np.ndarray, np.ndarray], tuple[Any, Any]] | None = None
 
     def __post_init__(self) -> None:
@@ -83,9 +86,11 @@ class ContinuousMDP:
 
     @cached_property
     def space(self) -> ColumnSpace:
+        """Its variables and actions."""
         return ColumnSpace.of(self.states, self.actions)
 
     def first_states(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """`[subject, column]`: where `count` subjects begin."""
         if not callable(self.start):
             return pick(np.atleast_2d(self.space.checked_states("start", self.start)), count, rng)
         shape = count, len(self.space.variables.columns)
@@ -94,6 +99,7 @@ class ContinuousMDP:
     def step(
         self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
     ) -> Trajectories:
+        """One step of each subject, given a row of `states` and an index of `actions` for each."""
         space = self.space
         shape = len(states), len(space.variables.names)
         values = returned("dynamics", self.dynamics(states, space.labels[actions], rng), shape)
@@ -103,6 +109,7 @@ class ContinuousMDP:
         return Trajectories(space, states, actions, rewards, next_states, ends)
 
     def normal(self, states: np.ndarray, actions: np.ndarray) -> Normal:
+        """The law of the next values of the variables that are not inputs, from `density`."""
         if self.density is None:
             raise InputError("d_μ compares densities, so give the ContinuousMDP its density=.")
         means, covariance = self.density(states, self.space.labels[actions])
@@ -113,9 +120,12 @@ class ContinuousMDP:
         )
 
     def objective_or_own(self, objective: Objective | None) -> Objective:
+        """The objective given, or else the model's own."""
         return checked_objective(objective or self.objective)
 
-    def task(self, objective: Objective | None, reward_range: Any = None) -> Task[ColumnSpace]:
+    def task(
+        self, objective: Objective | None, reward_range: Range | None = None
+    ) -> Task[ColumnSpace]:
         """What an agent is told: the rewards and endings, but not the dynamics."""
         return Task(
             self.space,

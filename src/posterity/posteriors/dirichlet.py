@@ -16,6 +16,7 @@ from scipy import sparse
 from posterity._core.arrays import numeric
 from posterity._core.errors import InputError, finite_number, whole_number
 from posterity._core.jit import kernel
+from posterity._core.types import Matrix
 from posterity.mdp.tabular import DenseRows, Rows, SparseRows, Tabular, empty_rows, rows_of
 from posterity.mdp.task import Task
 from posterity.mdp.trajectories import Transition
@@ -30,7 +31,7 @@ _STICKS_PER_GAMMA = 6  # what a gamma draw of small shape costs
 
 
 @dataclass(frozen=True, eq=False)
-class Dirichlet(TabularPrior):
+class Dirichlet(TabularPrior["DirichletPosterior"]):
     """Each row has concentrations `concentration` on its possible next states, plus `counts`.
 
     Args:
@@ -38,11 +39,18 @@ class Dirichlet(TabularPrior):
             only what `counts` holds is possible.
         counts: prior counts `[s, a, s']`, or a sparse (S·A, S) matrix.
         possible: a mask laid out the same way. Its False entries are exactly 0 in every draw.
+
+    Example:
+        >>> import posterity as po
+        >>> prior = po.Dirichlet(possible=po.riverswim().transitions > 0)
+        >>> posterior = po.Posterior(6, 2, prior=prior, rewards=po.Beta(), reward_range=(0, 1))
+        >>> posterior.sample(rng=0).transitions[0, 0].tolist()
+        [1.0, 0.0, 0.0, 0.0, 0.0, 0.0]
     """
 
     concentration: float | None = None
-    counts: Any = None
-    possible: Any = None
+    counts: Matrix | None = None
+    possible: Matrix | None = None
 
     def __post_init__(self) -> None:
         if self.concentration is not None:
@@ -131,13 +139,14 @@ class Dirichlet(TabularPrior):
             return None
         states, actions = task.space.shape
         listed = sparse.csr_array((states * actions, states))
-        for name, matrix in (("counts", self.counts), ("possible", self.possible)):
+        given: dict[str, Any] = {"counts": self.counts, "possible": self.possible}
+        for name, matrix in given.items():
             if matrix is not None and matrix.shape != listed.shape:
                 raise InputError(f"The prior's {name} must have shape {(states, actions, states)}.")
         if self.counts is not None:
             listed = listed + self.counts
         if self.possible is not None:
-            possible = (self.possible > 0).astype(float)
+            possible = (given["possible"] > 0).astype(float)
             contradicts = (listed - listed * possible).sum(axis=1).reshape(states, actions) > 0
             message = "The prior has counts on an impossible transition of {}."
             check_pairs(~contradicts, task.space, message)

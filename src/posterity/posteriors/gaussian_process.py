@@ -50,9 +50,7 @@ class GaussianProcess(FunctionPrior):
         self, space: ColumnSpace, first: Trajectories, targets: np.ndarray
     ) -> "_FourierBasis":
         inputs = np.hstack([first.states, space.regressors[first.actions]])
-        rng = np.random.default_rng(
-            0
-        )  # the features are part of the prior, whatever the run's seed
+        rng = np.random.default_rng(0)  # the features are part of the prior, so no run changes them
         frequencies = rng.standard_normal((inputs.shape[1], self.features))
         phases = rng.uniform(0, 2 * np.pi, self.features)
         moments = Moments.of(inputs)
@@ -98,12 +96,12 @@ class MarginalLikelihood:
         moments = Moments.of(targets)
         self._inputs, self._targets = inputs, (targets - moments.mean) / moments.scales()
         self._varies = self._targets.std(axis=0) > 0.5
-        self._waves = basis
+        self._basis = basis
         self._usual = np.full(inputs.shape[1], np.log(inputs.shape[1]) / 2 + 0.5)
 
     def __call__(self, log_lengths: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """Minus its log with the best ridges, the gradient of that, and those ridges."""
-        inputs, targets, basis = self._inputs / np.exp(log_lengths), self._targets, self._waves
+        inputs, targets, basis = self._inputs / np.exp(log_lengths), self._targets, self._basis
         angles, freedom = inputs @ basis.frequencies + basis.phases, len(inputs) - 1
         features = basis.height * np.cos(angles)
         features -= features.mean(axis=0)

@@ -5,7 +5,7 @@ is held as hazards, outwards from 0: each is the chance of going further, given 
 so far. They are independent Betas, and stay so when a move is only known to have got so far.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ _GO, _STOP = range(2)
 
 
 @dataclass(frozen=True, eq=False)
-class Increments(TabularPrior):
+class Increments(TabularPrior["IncrementsPosterior"]):
     """The next state is this one plus an increment, whose distribution is the same in all states.
 
     Each action has its own distribution. But if only one action does not reset, the others share
@@ -38,7 +38,7 @@ class Increments(TabularPrior):
             its log.
     """
 
-    resets: Any = ()
+    resets: Mapping[Any, Any] | Sequence[tuple[Any, Any]] = ()
     steps: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from posterity._core.errors import InputError, positive_number, whole_number
 from posterity.mdp.columns import ACTION, ColumnSpace
-from posterity.mdp.continuous import returned
+from posterity.mdp.continuous import Feature, returned
 from posterity.mdp.task import Task
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.conjugate import (
@@ -23,6 +23,7 @@ from posterity.posteriors.conjugate import (
     with_known_noise,
 )
 from posterity.posteriors.regression import FunctionPrior, RegressionPosterior
+from posterity.posteriors.rewards import Rewards
 
 MAX_FEATURES = 2000
 _RIDGE = 1e-4  # one sd of a feature may move the target by some 100 sd of the noise
@@ -43,7 +44,7 @@ class Linear(FunctionPrior):
             N(0, `prior_sd`²) and the noise is known.
     """
 
-    features: Any = None
+    features: Sequence[Feature] | None = None
     prior_sd: float | None = None
     noise_sd: float | None = None
 
@@ -65,7 +66,7 @@ class Linear(FunctionPrior):
         """A fixed prior is in the units of the variables, so it cannot serve for rewards."""
         return Linear(self.features)
 
-    def posterior(self, task: Task[ColumnSpace], rewards: Any = None) -> RegressionPosterior:
+    def posterior(self, task: Task[ColumnSpace], rewards: Rewards = None) -> RegressionPosterior:
         """With no features of its own, it takes any that the task tells."""
         prior = replace(self, features=task.features) if self.features is None else self
         return RegressionPosterior.of(task, prior, rewards)

@@ -6,17 +6,23 @@ does so with a reward for each player, and `regression` fits functions of contin
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from posterity._core.errors import InputError, whole_number
 from posterity._core.randomness import generator
+from posterity._core.types import Action, Label, LabelSet, Seed, Start, State
+from posterity.mdp.columns import StateSet
+from posterity.mdp.continuous import Terminal
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.task import Task, checked_ranges, state_space
-from posterity.mdp.trajectories import Trajectories
+from posterity.mdp.trajectories import Trajectories, Transition
 from posterity.mdp.validation import start_distribution
 from posterity.posteriors.counts import Arrays
+from posterity.posteriors.rewards import Rewards
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,7 +32,7 @@ class Prior(ABC):
     """A frozen, checked belief about the dynamics."""
 
     @abstractmethod
-    def posterior(self, task: Task[Any], rewards: Any = None) -> "Posterior":
+    def posterior(self, task: Task[Any], rewards: Rewards = None) -> "Posterior":
         """The posterior before any data. `rewards` are known ones, or a prior on them."""
 
 
@@ -69,16 +75,16 @@ class Posterior:
 
     def __new__(
         cls,
-        states: Any,
-        actions: Any,
+        states: StateSet,
+        actions: LabelSet | Mapping[Any, LabelSet],
         *,
-        rewards: Any = None,
+        rewards: Rewards = None,
         prior: Prior | str | None = None,
-        reward_range: Any = None,
-        terminal: Any = (),
-        allowed: Any = None,
-        start: Any = None,
-        players: Any = None,
+        reward_range: ArrayLike | None = None,
+        terminal: Terminal | Label | ArrayLike = (),
+        allowed: ArrayLike | None = None,
+        start: Start | None = None,
+        players: LabelSet | None = None,
         kind: str | None = None,
     ) -> "Posterior":
         from posterity.posteriors.priors import posterior_of
@@ -87,17 +93,21 @@ class Posterior:
         if kind is not None and not space.reward_shape:
             raise InputError("kind is for a game. Give its players too, as players=2.")
         if isinstance(space, FiniteSpace):
-            start, terminal = None if start is None else start_distribution(start, space), None
-        elif start is not None:
+            told: dict[str, Any] = (
+                {} if start is None else {"start": start_distribution(start, space)}
+            )
+        elif start is None:
+            told = {"terminal": terminal or None}
+        else:
             raise InputError("With continuous states, give start to sample, mean or infer.")
         bounds = checked_ranges(reward_range, space)
-        task = Task(space, None, bounds, start=start, game_kind=kind, terminal=terminal or None)
+        task = Task(space, None, bounds, game_kind=kind, **told)
         posterior = posterior_of(task, prior, rewards)
         posterior._check_arguments(rewards)
         return posterior
 
     @classmethod
-    def of(cls, task: Task[Any], prior: Any, rewards: Any = None) -> Self:
+    def of(cls, task: Task[Any], prior: Prior, rewards: Rewards = None) -> Self:
         """Before any data, for a prior that is known to suit the task."""
         posterior = object.__new__(cls)
         posterior.task, posterior.prior = task, prior
@@ -120,7 +130,12 @@ class Posterior:
         return int(self.visits.sum())
 
     def update(
-        self, state: Any, action: Any, reward: Any, next_state: Any, terminated: Any = False
+        self,
+        state: State,
+        action: Action,
+        reward: ArrayLike,
+        next_state: State,
+        terminated: ArrayLike = False,
     ) -> None:
         """Learn from one step, or from sequences of them. On an error, nothing is learned.
 
@@ -133,7 +148,9 @@ class Posterior:
         """`update`, for steps that are already encoded."""
         raise NotImplementedError
 
-    def sample(self, draws: int | None = None, rng: Any = None, *, start: Any = None) -> Any:
+    def sample(
+        self, draws: int | None = None, rng: Seed = None, *, start: State | Start | None = None
+    ) -> Any:
         """Draw one model, or `draws` of them.
 
         Args:
@@ -149,7 +166,7 @@ class Posterior:
         models = self._sample(count, generator(rng), start, alone=draws is None)
         return models[0] if draws is None else models
 
-    def mean(self, start: Any = None) -> Any:
+    def mean(self, start: State | Start | None = None) -> Any:
         """The model in which every unknown is its posterior mean. `start` is as for `sample`."""
         raise NotImplementedError
 
@@ -189,7 +206,7 @@ class Posterior:
         """Whether no step could contradict the prior."""
         return True
 
-    def check_step(self, step: Any) -> None:
+    def check_step(self, step: Transition) -> None:
         """Refuse an encoded step that the prior rules out."""
 
     def _begin(self, rewards: Any) -> None:

@@ -22,6 +22,7 @@ from posterity.mdp.trajectories import History, Trajectories
 from posterity.posteriors.conjugate import Fitted, Moments, Regression
 from posterity.posteriors.counts import Arrays
 from posterity.posteriors.posterior import Posterior, Prior
+from posterity.posteriors.rewards import Rewards
 
 CHUNK = 10_000  # rows whose features are held at a time
 _MARGIN = 10  # ranges of the data, beyond which a drawn model may not go
@@ -42,7 +43,7 @@ class FunctionPrior(Prior):
 
     on_increments: ClassVar[bool] = False  # whether it is the variables' changes that are regressed
 
-    def posterior(self, task: Task[ColumnSpace], rewards: Any = None) -> "RegressionPosterior":
+    def posterior(self, task: Task[ColumnSpace], rewards: Rewards = None) -> "RegressionPosterior":
         return RegressionPosterior.of(task, self, rewards)
 
     @abstractmethod

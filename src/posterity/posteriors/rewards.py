@@ -1,10 +1,12 @@
 """Priors on each pair's mean reward: known, Beta or normal-gamma."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, Union
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from posterity._core.arrays import frozen, numeric
 from posterity._core.errors import InputError, finite_number, one_of, positive_number
@@ -15,6 +17,9 @@ from posterity.mdp.task import Task
 from posterity.mdp.trajectories import MAX_REWARD
 from posterity.posteriors.counts import MEAN, SQUARES, VISITS
 from posterity.posteriors.gamma import gamma
+
+if TYPE_CHECKING:
+    from posterity.posteriors.regression import FunctionPrior
 
 ANY_REWARD = (-MAX_REWARD, MAX_REWARD)
 _LEAST_PRECISION = 1e-100  # a gamma draw of small shape can round to 0
@@ -95,10 +100,12 @@ class Beta:
         positive_number("Beta's failures", self.failures)
 
     def running(self, task: Task) -> RewardPosterior:
+        """The posterior of the mean rewards, for kernels."""
         low, high = task.reward_range
         return _Beta(float(self.successes), float(self.failures), low, high - low)
 
     def bounds(self, task: Task) -> tuple[float, float]:
+        """The rewards that can be observed."""
         return task.reward_range
 
 
@@ -127,15 +134,21 @@ class NormalGamma:
         positive_number("NormalGamma's noise", self.noise)
 
     def running(self, task: Task) -> RewardPosterior:
+        """The posterior of the mean rewards, for kernels."""
         mean = task.reward_range[1] if self.mean is None else self.mean
         rate = self.rate or self.shape * (self.noise * np.ptp(task.reward_range)) ** 2
         return _NormalGamma(float(mean), float(self.strength), float(self.shape), float(rate))
 
     def bounds(self, task: Task) -> tuple[float, float]:
+        """The rewards that can be observed."""
         return ANY_REWARD
 
 
 RewardPrior = KnownRewards | ArrivalRewards | ModelledRewards | Beta | NormalGamma
+
+
+Rewards: TypeAlias = Union[str, RewardPrior, "FunctionPrior", ArrayLike, Callable[..., Any], None]
+"""A prior on rewards or its name; or known mean rewards, as an array or a function."""
 
 
 def reward_prior(rewards: Any, dynamics: Any) -> RewardPrior:

@@ -7,10 +7,11 @@ one.
 
 from abc import abstractmethod
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Generic, Protocol, Self
 
 import numpy as np
 from scipy import sparse
+from typing_extensions import TypeVar
 
 from posterity._core.errors import InputError, whole_number
 from posterity._core.jit import compiled_protocol, kernel
@@ -32,7 +33,13 @@ from posterity.posteriors.counts import (
     stored_part,
 )
 from posterity.posteriors.posterior import Posterior, Prior
-from posterity.posteriors.rewards import ANY_REWARD, ArrivalRewards, RewardPosterior, reward_prior
+from posterity.posteriors.rewards import (
+    ANY_REWARD,
+    ArrivalRewards,
+    RewardPosterior,
+    Rewards,
+    reward_prior,
+)
 
 ACTING_TOLERANCE = 1e-6  # far below a row's posterior spread after any feasible run
 MAX_DENSE_CELLS = 100_000_000
@@ -57,27 +64,30 @@ class RunningPosterior(Protocol):
     def sample(self, rng: np.random.Generator) -> Tabular: ...
 
 
-class TabularPrior(Prior):
+Running = TypeVar("Running", bound=RunningPosterior, default=Any)
+
+
+class TabularPrior(Prior, Generic[Running]):
     """A prior on the transitions between finite states."""
 
-    def posterior(self, task: Task, rewards: Any = None) -> "TabularPosterior":
+    def posterior(self, task: Task, rewards: Rewards = None) -> "TabularPosterior":
         return TabularPosterior.of(task, self, rewards)
 
     @abstractmethod
     def running(
         self, task: Task, rewards: RewardPosterior, counts: Counts, tolerance: float, stored: Arrays
-    ) -> RunningPosterior:
+    ) -> Running:
         """The posterior after `counts`. A draw may misplace `tolerance` of each row."""
 
     @abstractmethod
-    def mean_model(self, running: Any, task: Task) -> tuple[Any, np.ndarray | None]:
+    def mean_model(self, running: Running, task: Task) -> tuple[Any, np.ndarray | None]:
         """The posterior mean of the transitions, (S·A, S + 1), and of any rewards it supplies."""
 
-    def service(self, running: Any, task: Task) -> RunningPosterior:
+    def service(self, running: Running, task: Task) -> Running:
         """Do in Python what compiled code cannot, such as growing an array."""
-        return running._replace(counts=running.counts.with_room())
+        return running._replace(counts=running.counts.with_room())  # type: ignore[attr-defined]
 
-    def stored(self, running: Any) -> Arrays:
+    def stored(self, running: Running) -> Arrays:
         """What a later call of `running` needs, beside the counts, to go on from this one."""
         return {}
 

@@ -4,6 +4,7 @@ The posterior is worked out on the parameters' standard normal scores. Every pri
 with no edges, and a posterior far out in a tail keeps its digits.
 """
 
+import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Mapping
@@ -22,6 +23,9 @@ MAX_PARAMETERS = 50
 MAX_SCORE = 37.0  # the normal tail beyond it underflows
 
 
+Distribution = object  # of one variable, from either generation of `scipy.stats`
+
+
 class Parameters:
     """Independent SciPy distributions: one, a list, or a dict by name."""
 
@@ -35,23 +39,13 @@ class Parameters:
             named = {"theta": prior}
         whole_number("The number of parameters", len(named), most=MAX_PARAMETERS)
         self.names = list(named)
-        self._quantiles = [_quantile_functions(*item) for item in named.items()]
-        self.discrete = [
-            hasattr(distribution, "pmf") and distribution.pmf(quantile(0.5)) > 0
-            for distribution, (quantile, _) in zip(named.values(), self._quantiles, strict=True)
-        ]
+        self._marginals = [_Marginal.of(*item) for item in named.items()]
+        self.discrete = [marginal.is_discrete for marginal in self._marginals]
 
     def values(self, scores: np.ndarray) -> np.ndarray:
         """θ from scores, both `[atom, parameter]`."""
-        tails, values = special.ndtr(-np.abs(scores)), np.empty(scores.shape)
-        for axis, (from_below, from_above) in enumerate(self._quantiles):
-            for side, quantile in (
-                (scores[:, axis] <= 0, from_below),
-                (scores[:, axis] > 0, from_above),
-            ):
-                if side.any():
-                    values[side, axis] = quantile(tails[side, axis])
-        return values
+        columns = zip(self._marginals, scores.T, strict=True)
+        return np.column_stack([marginal.at(own) for marginal, own in columns])
 
     def vector(self, theta: Any) -> np.ndarray:
         """θ from the form in which the prior was given."""
@@ -95,20 +89,47 @@ class Parameters:
         )
 
 
-def _quantile_functions(name: str, distribution: Any) -> tuple[Any, Any]:
-    for below, above in (("ppf", "isf"), ("icdf", "iccdf")):  # SciPy's two generations
-        try:
-            if (
-                np.isfinite(median := getattr(distribution, below)(0.5)).all()
-                and np.ndim(median) == 0
-            ):
-                return getattr(distribution, below), getattr(distribution, above)
-        except (AttributeError, TypeError):
-            continue
-    raise InputError(
-        f"The prior of {name} must be one valid SciPy distribution of one variable, such as "
-        "scipy.stats.beta(2, 5)."
-    )
+class _Marginal(NamedTuple):
+    """One parameter's prior. Each pair is for the lower tail and the upper."""
+
+    quantiles: tuple[Any, Any]
+    tails: tuple[Any, Any]
+    median: float
+    is_discrete: bool
+
+    @classmethod
+    def of(cls, name: str, distribution: Any) -> "_Marginal":
+        for methods in (("ppf", "isf", "cdf", "sf"), ("icdf", "iccdf", "cdf", "ccdf")):
+            with contextlib.suppress(AttributeError, TypeError):
+                lower, upper, *tails = (getattr(distribution, method) for method in methods)
+                if np.ndim(median := lower(0.5)) == 0 and np.isfinite(median):
+                    is_flat = median in lower(np.array([0.5 - 1e-7, 0.5 + 1e-7]))
+                    return cls((lower, upper), (tails[0], tails[1]), float(median), is_flat)
+        raise InputError(
+            f"The prior of {name} must be one valid SciPy distribution of one variable, such as "
+            "scipy.stats.beta(2, 5)."
+        )
+
+    def at(self, scores: np.ndarray) -> np.ndarray:
+        """The values whose normal scores these are."""
+        values, tails = np.empty(len(scores)), special.ndtr(-np.abs(scores))
+        for upper, side in enumerate((scores <= 0, scores > 0)):
+            if side.any():
+                with np.errstate(all="ignore"):
+                    values[side] = self.quantiles[upper](tails[side])
+            # Many distributions find an upper quantile from 1 − tail, which rounds to 1.
+            if (lost := side & ~np.isfinite(values)).any():
+                values[lost] = self._by_bisection(tails[lost], upper)
+        return values
+
+    def _by_bisection(self, tails: np.ndarray, upper: int) -> np.ndarray:
+        sign, low, high = 2 * upper - 1, np.full(len(tails), -50.0), np.full(len(tails), 700.0)
+        for _ in range(64):  # on the log of the distance from the median
+            middle = (low + high) / 2
+            is_short = self.tails[upper](self.median + sign * np.exp(middle)) > tails
+            low, high = np.where(is_short, middle, low), np.where(is_short, high, middle)
+        values = self.median + sign * np.exp(high)
+        return values.round() if self.is_discrete else values
 
 
 NO_NOISE, BERNOULLI = np.inf, -1.0  # otherwise the noise is a Gaussian's standard deviation

@@ -6,18 +6,21 @@ reweights them at each step and draws one. When too few carry the weight, Python
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from posterity._core.errors import InputError, one_of, positive_number
 from posterity._core.jit import kernel
 from posterity._core.randomness import stream
+from posterity._core.types import Label, LabelSet, Matrix, Start
 from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import Objective
 from posterity.mdp.tabular import SparseRows, Tabular
 from posterity.mdp.task import Task
 from posterity.mdp.trajectories import Transition
@@ -37,6 +40,7 @@ from posterity.posteriors.parametric.family import (
     BERNOULLI,
     NO_NOISE,
     Data,
+    Distribution,
     Family,
     Models,
     Parameters,
@@ -50,7 +54,7 @@ _METHODS = {"auto": MAX_GRID_DIMENSIONS, "particles": 0}  # the most parameters 
 
 
 @dataclass(frozen=True, eq=False)
-class Parametric(TabularPrior):
+class Parametric(TabularPrior["AtomPosterior"]):
     """Dynamics, and perhaps rewards, that are a function of a few unknown parameters.
 
     Args:
@@ -60,11 +64,24 @@ class Parametric(TabularPrior):
         reward_noise: needed only if the rewards depend on the parameters: "bernoulli", a Gaussian's
             standard deviation, or "ignore" to learn from transitions alone.
         method: "auto" takes a grid for up to 3 continuous parameters, and otherwise "particles".
+
+    Example:
+        >>> import posterity as po
+        >>> from scipy import stats
+        >>> def coin(heads):
+        ...     return [[[1 - heads, heads]]] * 2, [[0], [1]]
+        >>> posterior = po.Posterior(2, 1, prior=po.Parametric(coin, {"heads": stats.uniform()}))
+        >>> posterior.update([0] * 8, [0] * 8, [0] * 8, [1] * 7 + [0])
+        >>> round(float(posterior.mean().transitions[0, 0, 1]), 2)
+        0.8
+
+    References:
+        Li and Laber (2019), section 2.
     """
 
     function: Callable[..., Any]
-    prior: Any
-    reward_noise: Any = None
+    prior: Distribution | Sequence[Distribution] | Mapping[str, Distribution]
+    reward_noise: str | float | None = None
     method: str = "auto"
 
     def __post_init__(self) -> None:
@@ -74,10 +91,28 @@ class Parametric(TabularPrior):
 
     @cached_property
     def parameters(self) -> Parameters:
+        """The unknowns, with their names and prior quantiles."""
         return Parameters(self.prior)
 
-    def at(self, theta: Any, rewards: Any = None, **options: Any) -> MDP:
-        """The model at one θ, to solve or to simulate. `options` are those of `MDP`."""
+    def at(
+        self,
+        theta: ArrayLike | Mapping[str, float],
+        rewards: Matrix | None = None,
+        *,
+        start: Start | None = None,
+        terminal: Label | ArrayLike | None = None,
+        allowed: ArrayLike | None = None,
+        states: LabelSet | None = None,
+        actions: LabelSet | None = None,
+        reward_noise: str | ArrayLike | None = None,
+        objective: Objective | None = None,
+        time_limit: int | None = None,
+    ) -> MDP:
+        """The model at one θ, to solve or to simulate. The other arguments are those of `MDP`."""
+        given: dict[str, Any] = {"start": start, "terminal": terminal, "allowed": allowed}
+        given |= {"states": states, "actions": actions, "reward_noise": reward_noise}
+        given |= {"objective": objective, "time_limit": time_limit}
+        options = {name: value for name, value in given.items() if value is not None}
         returned = self.parameters.call(self.function, self.parameters.vector(theta))
         if isinstance(returned, MDP) and rewards is None and not options:
             return returned
@@ -101,6 +136,7 @@ class Parametric(TabularPrior):
 
     @cached_property
     def supplies_rewards(self) -> bool:
+        """Whether the function returns rewards too."""
         return as_arrays(self.at_median)[1] is not None
 
     @property
@@ -153,6 +189,7 @@ class Parametric(TabularPrior):
         return matrix, (table.means @ table.weights).reshape(task.space.shape)
 
     def family(self, task: Task) -> Family:
+        """The function's models on the task's states, which all runs share."""
         space = task.space
         if isinstance(self.at_median, MDP):
             check_same_space(self.at_median.space, space)
@@ -182,6 +219,7 @@ class Parametric(TabularPrior):
 
     @cached_property
     def first_atoms(self) -> Atoms:
+        """Those that stand for the prior."""
         dimensions = len(self.parameters.names)
         uses_grid = dimensions <= one_of("method", self.method, _METHODS)
         # A discrete parameter makes steps in the posterior, which no spacing would resolve.

@@ -9,7 +9,7 @@ from posterity.inference import games
 def observed(game, each, rng, **options):
     """A posterior after `each` observations of every state and joint action."""
     options = options or {"rewards": game.rewards}
-    posterior = po.GamePosterior(game.states, game.actions, **options)
+    posterior = po.Posterior(game.states, game.actions, players=game.players, **options)
     counts = rng.multinomial(each, game.matrix)
     pairs, successors = np.divmod(np.arange(counts.size).repeat(counts.ravel()), counts.shape[1])
     states, joint = np.divmod(pairs, len(game.space.actions))
@@ -25,7 +25,9 @@ def observed(game, each, rng, **options):
 def test_a_value_has_its_closed_form_posterior():
     game = po.coordination()
     prior = po.Dirichlet(1, possible=game.transitions > 0)
-    posterior = po.GamePosterior(game.states, game.actions, rewards=game.rewards, prior=prior)
+    posterior = po.Posterior(
+        game.states, game.actions, players=game.players, rewards=game.rewards, prior=prior
+    )
     posterior.update(
         ["hunt"] * 30, [("left", "left")] * 30, np.zeros((30, 2)), ["feast"] * 9 + ["hunt"] * 21
     )
@@ -105,7 +107,7 @@ def test_failed_draws_are_counted(monkeypatch):
 
 
 def test_a_refused_step_teaches_nothing():
-    posterior = po.GamePosterior(2, [2, 2], kind="zero-sum", reward_range=(-1, 1))
+    posterior = po.Posterior(2, [2, 2], players=2, kind="zero-sum", reward_range=(-1, 1))
     for step, message in [
         ((0, (0, 1), (1, 1), 1), "not zero-sum"),
         ((0, (0, 2), (1, -1), 1), "Unknown action"),
@@ -135,7 +137,7 @@ def test_the_reproduction_is_the_same_on_two_processes(monkeypatch):
 
 def test_the_rule_named_is_the_one_that_the_draws_used():
     # With no data the players' mean rewards are equal, though those of no draw are.
-    posterior = po.GamePosterior(2, [2, 2], reward_range=(0, 1))
+    posterior = po.Posterior(2, [2, 2], players=2, reward_range=(0, 1))
     found = po.infer_game(posterior, po.Discounted(0.5), draws=10)
     assert found.equilibrium.game.kind == "cooperative"
     assert "of draws, Newton's method" in found.selection
@@ -148,4 +150,4 @@ def test_the_rule_named_is_the_one_that_the_draws_used():
 def test_a_returned_game_must_list_its_actions_in_the_same_order():
     prior = po.Parametric(po.coordination, stats.uniform())
     with pytest.raises(po.InputError, match="same order"):
-        po.GamePosterior(["hunt", "feast"], [["right", "left"]] * 2, prior=prior)
+        po.Posterior(["hunt", "feast"], [["right", "left"]] * 2, players=2, prior=prior)

@@ -135,3 +135,48 @@ def test_a_built_in_by_name_with_progress(capsys):
     assert "Playing" in capsys.readouterr().err
     with pytest.raises(po.InputError, match="soccer"):
         po.play("socer")
+
+
+PENNIES = {"states": 1, "actions": {"even": ["h", "t"], "odd": ["h", "t"]}, "reward_range": (-1, 1)}
+
+
+def pennies_agent(name, steps, **options):
+    """Even wins if the coins match, and twice as much on heads."""
+    agent = po.agent(name, objective=po.Horizon(1), rng=0, **PENNIES, **options)
+    for _ in range(steps):
+        action = agent.act(0)
+        won = {("h", "h"): 1, ("t", "t"): 0.5}.get(action, -0.5)
+        agent.observe(0, action, [won, -won], 0)
+    return agent
+
+
+def test_a_hand_stepped_agent_learns_a_games_equilibrium():
+    agent = pennies_agent("ds-psrl", 600, exploration=0.2)
+    heads = 0.8 * 0.4 + 0.2 * 0.5  # each is indifferent when the other shows heads 2 times in 5
+    expected = {("h", "h"): heads**2, ("t", "t"): (1 - heads) ** 2}
+    found = agent.probabilities(0)
+    assert sum(found.values()) == pytest.approx(1)
+    assert {joint: found[joint] for joint in expected} == pytest.approx(expected, abs=0.06)
+    assert po.infer(agent.posterior, draws=50).value.mean == pytest.approx([0.1, -0.1], abs=0.03)
+
+
+def test_asking_a_games_agent_for_probabilities_changes_nothing():
+    asked, left = pennies_agent("epsilon-ts", 20), pennies_agent("epsilon-ts", 20)
+    assert sum(asked.probabilities(0, draws=5).values()) == pytest.approx(1)
+    assert [asked.act(0) for _ in range(20)] == [left.act(0) for _ in range(20)]
+
+
+def test_a_games_agent_is_saved_with_all_that_it_saw(tmp_path):
+    agent = pennies_agent("psrl", 30)
+    agent.save(tmp_path / "agent.npz")
+    resumed = po.load_agent(tmp_path / "agent.npz")
+    assert resumed.posterior.visits.sum() == 30
+    np.testing.assert_allclose(resumed.posterior.mean().rewards, agent.posterior.mean().rewards)
+    assert resumed.act(0) in resumed.task.space.actions
+
+
+def test_a_games_step_needs_a_reward_for_each_player():
+    agent = pennies_agent("psrl", 0)
+    with pytest.raises(po.InputError, match="each of the players"):
+        agent.observe(0, ("h", "h"), 1.0, 0)
+    assert agent.posterior.transitions == 0

@@ -179,3 +179,11 @@ def test_export_to_arviz():
 def test_bad_requests_are_refused(posterior, options, message):
     with pytest.raises(po.InputError, match=message):
         po.infer(posterior, **{"objective": DISCOUNTED} | options)
+
+
+def test_arviz_keeps_a_parameter_that_has_the_name_of_one_of_its_axes():
+    prior = po.Parametric(lambda draw: coin(draw), {"draw": stats.beta(2, 6)})
+    found = po.infer(po.Posterior(2, 1, prior=prior), po.Horizon(2), draws=500)
+    assert float(found.to_arviz().posterior["parameter draw"].mean()) == pytest.approx(
+        0.25, abs=0.03
+    )

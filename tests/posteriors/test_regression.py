@@ -9,6 +9,7 @@ from scipy import optimize, stats
 
 import posterity as po
 from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.continuous import continuing_rollout
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.gaussian_process import MarginalLikelihood
 
@@ -21,12 +22,14 @@ def no_reward(states, actions, next_states):
 
 def glucose_steps(patients, steps, seed):
     rng = np.random.default_rng(seed)
-    return wander(GLUCOSE, lambda *_: rng.integers(2, size=patients), patients, steps, rng)
+    return continuing_rollout(
+        GLUCOSE, lambda *_: rng.integers(2, size=patients), patients, steps, rng
+    )
 
 
 def glucose_posterior(seen, **prior):
     linear = po.Linear(GLUCOSE.features, **prior)
-    posterior = po.ContinuousPosterior(GLUCOSE.states, 2, prior=linear, rewards=GLUCOSE.rewards)
+    posterior = po.Posterior(GLUCOSE.states, 2, prior=linear, rewards=GLUCOSE.rewards)
     posterior.update(*seen)
     return posterior
 
@@ -67,7 +70,7 @@ def test_draws_of_correlated_outputs_match_the_intervals():
     rng = np.random.default_rng(0)
     states = rng.normal(size=(14, 2))
     after = states @ [[1, 0.5], [0, 2]] + rng.normal(size=(14, 2)) @ [[1, 90], [0, 30]]
-    posterior = po.ContinuousPosterior(po.Variables(2), 1, prior="linear", rewards=no_reward)
+    posterior = po.Posterior(po.Variables(2), 1, prior="linear", rewards=no_reward)
     posterior.update(states, [0] * 14, np.zeros(14), after)
     fits = [posterior.model(states, rng).dynamics.fitted for _ in range(4000)]
     drawn = np.array([np.vstack([c, np.linalg.norm(noise, axis=1)]).T.ravel() for c, noise in fits])
@@ -84,8 +87,7 @@ def test_batches_units_and_origin_change_nothing(cut, power, shift):
     states, actions = rng.normal(size=(60, 1)), rng.integers(2, size=60)
     after = 0.5 * states + actions[:, None] + rng.normal(size=(60, 1))
     whole, parts = (
-        po.ContinuousPosterior(po.Variables(1), 2, prior=po.Linear(["x0", "action"]))
-        for _ in range(2)
+        po.Posterior(po.Variables(1), 2, prior=po.Linear(["x0", "action"])) for _ in range(2)
     )
     whole.update(states, actions, states[:, 0], after)
     for rows in (slice(cut), slice(cut, None)):
@@ -111,7 +113,7 @@ def test_named_features_and_lags():
     x = 2 * states[:, 0] ** 2 + 3 * states[:, 5] * (actions == "run") + 4 * (states[:, 6] == 1)
     after = np.column_stack([x + 5 * wave(states, actions), states[:, 1:]])
     prior = po.Linear(["x^2", "y[-2] * action=run", "action[-1]=walk", wave])
-    posterior = po.ContinuousPosterior(variables, space.actions, prior=prior, rewards=no_reward)
+    posterior = po.Posterior(variables, space.actions, prior=prior, rewards=no_reward)
     posterior.update(states, actions, np.zeros(50), after)
     assert posterior.parameters().loc["x"].estimate[1:5].tolist() == pytest.approx(
         [2, 3, 4, 5], 1e-4
@@ -135,7 +137,7 @@ def test_gaussian_process_learns_a_curve_its_noise_and_what_is_irrelevant():
         return states, actions, np.cos(states[:, 1]), means
 
     states, actions, rewards, means = steps(300)
-    posterior = po.ContinuousPosterior(po.Variables(3), 2)
+    posterior = po.Posterior(po.Variables(3), 2)
     posterior.update(states, actions, rewards, means + rng.normal(0, 0.1, means.shape))
     states, actions, rewards, means = steps(300)
     model = posterior.mean()
@@ -173,7 +175,7 @@ def test_endings_are_learned_and_an_unseen_next_state_is_left_out():
     rng = np.random.default_rng(0)
     states, actions = rng.normal(size=(2000, 1)), rng.integers(2, size=2000)
     ends = rng.random(2000) < 0.1 + 0.5 * actions
-    posterior = po.ContinuousPosterior(po.Variables(1), 2, prior=po.Linear(["x0", "action"]))
+    posterior = po.Posterior(po.Variables(1), 2, prior=po.Linear(["x0", "action"]))
     posterior.update(states, actions, np.ones(2000), np.where(ends[:, None], states, -states), ends)
     estimates = posterior.parameters().estimate
     assert estimates["x0", "x0"] == pytest.approx(-1, abs=1e-4)
@@ -187,12 +189,12 @@ def test_exploding_collinear_and_constant_data_stay_finite(prior):
     rng = np.random.default_rng(0)
     x = rng.normal(size=12)
     states = np.column_stack([x, 2 * x, np.full(12, 0.1), np.zeros(12)])
-    posterior = po.ContinuousPosterior(po.Variables(4), 2, prior=prior)
+    posterior = po.Posterior(po.Variables(4), 2, prior=prior)
     posterior.update(states, [0] * 12, x**2, states * [1e3, 1e3, 1, 1])
     model = posterior.sample(rng)
     policy = po.plan(model, po.Horizon(20))
     assert np.isfinite(policy.coefficients).all()
-    path = wander(model, policy.choose, 5, 400, rng)
+    path = continuing_rollout(model, policy.choose, 5, 400, rng)
     assert np.isfinite(path.next_states).all()
     assert np.isfinite(path.rewards).all()
     if prior == "linear":
@@ -209,14 +211,14 @@ def test_exploding_collinear_and_constant_data_stay_finite(prior):
         (lambda p: p.update([1], 5, 0, [1]), "Unknown action"),
         (lambda p: p.update([[1], [2]], [0], [0, 0], [[1], [2]]), "same length"),
         (lambda p: p.sample(start=[0]), "too few"),
-        (lambda p: po.ContinuousPosterior(po.Variables(1), 2, prior=po.Linear(["y"])), "Use x0"),
+        (lambda p: po.Posterior(po.Variables(1), 2, prior=po.Linear(["y"])), "Use x0"),
         (lambda p: po.Linear(prior_sd=1), "both"),
         (lambda p: po.Variables(["x"], inputs=["x"]), "no dynamics"),
         (lambda p: po.Variables(["x"], low=1, high=0), "low"),
     ],
 )
 def test_bad_input_is_refused_and_nothing_is_learned(make, message):
-    posterior = po.ContinuousPosterior(po.Variables(1), 2, prior="linear")
+    posterior = po.Posterior(po.Variables(1), 2, prior="linear")
     with pytest.raises(po.InputError, match=message):
         make(posterior)
     assert posterior.transitions == 0

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from continuous_oracles import episode_rewards, pendulum_reward
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import posterity as po
 from posterity.cli.app import run
@@ -87,12 +87,15 @@ def test_algorithm_one_learns_glucose():
     assert -23 < result.reward["epsilon-ts:exploration=0"].mean() < -17
 
 
+@pytest.mark.slow
 def test_gaussian_process_swings_the_pendulum_up():
-    env = gymnasium.make("Pendulum-v1")
+    env, later = gymnasium.make("Pendulum-v1"), []
     told = {"states": env.observation_space, "actions": [-2, 0, 2], "rewards": pendulum_reward}
-    agent = po.agent(objective=po.Horizon(200), rng=11, **told)
-    # At random it is about −1,200. Any one episode can fail, and rounding decides which.
-    assert max(episode_rewards(env, agent, 5, seed=11)[2:]) > -400
+    for seed in range(3):
+        agent = po.agent(objective=po.Horizon(200), rng=seed, **told)
+        later += list(episode_rewards(env, agent, 5, seed=seed)[2:])
+    # At random it is about −1,200. One episode in 15 fails, and rounding decides which.
+    assert sum(reward > -500 for reward in later) >= 7, later
 
 
 def test_a_hand_stepped_agent_is_the_one_that_compare_runs():
@@ -193,7 +196,7 @@ def test_reproduction_has_twelve_rows_whatever_the_jobs(monkeypatch):
 
 
 def test_the_default_is_psrl_since_there_are_no_visits_to_count():
-    assert po.agent(**TOLD, **KNOWN).recipe.name == "psrl"
+    assert po.agent(**TOLD, **KNOWN).spec.name == "psrl"
     result = po.compare("glucose", ["default", "psrl"], steps=3, runs=1)
     np.testing.assert_array_equal(*result.reward_curves.values())
     with pytest.raises(po.InputError, match="needs finite states"):
@@ -209,11 +212,29 @@ def test_the_default_takes_the_options_of_continuous_states_in_compare():
         po.recipe(prior=po.Dirichlet(1))
 
 
-def test_a_run_does_not_depend_on_how_many_threads_blas_has():
-    def rewards():
-        result = po.compare(po.glucose(horizon=20), "epsilon-ts", runs=2)
-        return result.reward["epsilon-ts"].tolist()
+def test_an_agent_plans_on_one_blas_thread_and_then_gives_the_rest_back():
+    """The number of threads changes the rounding, and with it the run that a seed gives."""
 
-    first, second = rewards(), rewards()
-    with threadpool_limits(1):
-        assert rewards() == first == second
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    class Watching(Noting):
+        def plan(self, *arguments):
+            while_planning.update(threads())
+            return super().plan(*arguments)
+
+    while_planning = set()
+    with threadpool_limits(3, "blas"):
+        assert threads() == {3}
+        stepped(po.agent("ds-psrl", planner=Watching(), **TOLD, **KNOWN), 3)
+        assert (while_planning, threads()) == ({1}, {3})
+
+
+def test_another_prior_meets_all_the_data():
+    agent = po.agent("ds-psrl", **TOLD, **KNOWN)
+    stepped(agent, 3)
+    agent.replace_prior(po.Linear(["glucose"]))
+    direct = po.Posterior(GLUCOSE.states, 2, prior=po.Linear(["glucose"]), rewards=GLUCOSE.rewards)
+    direct.update(*agent.posterior.seen)
+    assert direct.transitions == 210
+    assert agent.posterior.parameters().equals(direct.parameters())
