@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import posterity as po
-from posterity.io.logs.finite import read_log
+from posterity.io.logs.reader import read_log
 from posterity.io.logs.reading import Reading
 from posterity.study.assignment import drawn_action, limited
 
@@ -161,4 +161,5 @@ def test_subjects_that_fit_takes_for_one_cannot_both_enrol(create, first, second
         study.record(key, 1.0, "low")
     with pytest.raises(po.InputError, match="take them for one"):
         study.decide("other", second, "low")
-    assert len(set(read_log(study.export(), Reading()).subject)) == study.status()["subjects"] == 5
+    subjects = read_log(study.export(), Reading()).trajectories.subjects
+    assert len(set(subjects)) == study.status()["subjects"] == 5

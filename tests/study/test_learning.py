@@ -4,7 +4,7 @@ import pytest
 from study import simulated_study, without_syncs
 
 import posterity as po
-from posterity.io.logs.finite import read_log
+from posterity.io.logs.reader import read_log
 from posterity.io.logs.reading import Reading
 from posterity.io.writing import write_csv
 from posterity.study.store import Store, single, unpacked
@@ -190,4 +190,6 @@ def test_the_risk_of_ending_under_dropout(create, endings_lost, reward, in_study
     study.update()
     learned = study.status()["policy"][0]["transitions"]
     assert 1 - 4 / learned == pytest.approx(in_study)
-    assert read_log(study.export(), Reading()).ends.mean() == pytest.approx(in_fit)
+    assert read_log(study.export(), Reading()).trajectories.terminated.mean() == pytest.approx(
+        in_fit
+    )

@@ -7,10 +7,10 @@ import numpy as np
 from posterity._core.errors import InputError
 from posterity.agents.agent import Agent
 from posterity.agents.registry import recipe
-from posterity.mdp.log import Log
 from posterity.mdp.objectives import Objective
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
+from posterity.offline.log import Log
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.priors import checked_prior
 from posterity.posteriors.rewards import ArrivalRewards, NormalGamma

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from posterity.io.logs.naming import text_of
-from posterity.mdp.log import Log
+from posterity.io.logs.labels import text_of
 from posterity.mdp.objectives import Horizon, Objective
 from posterity.offline.findings import Appraisal, Findings
+from posterity.offline.log import Log
 from posterity.report.wording import headline
 
 VERSION = 1

@@ -8,7 +8,6 @@ from scipy import sparse
 
 from posterity._core.errors import InputError, whole_number
 from posterity._core.randomness import stream
-from posterity.mdp.log import Log
 from posterity.mdp.objectives import (
     AverageReward,
     Objective,
@@ -16,6 +15,7 @@ from posterity.mdp.objectives import (
     discount_of,
     horizon_of,
 )
+from posterity.offline.log import Log
 
 FOLDS = 5
 BLOCKS = 50

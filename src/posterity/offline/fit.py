@@ -6,10 +6,11 @@ from typing import Any
 
 from posterity._core.errors import InputError, whole_number
 from posterity._core.work import job_count
-from posterity.io.logs.finite import read_log
-from posterity.io.logs.reading import Reading, check_reading_options
+from posterity.io.logs.reader import read_log
+from posterity.io.logs.reading import Reading
 from posterity.mdp.objectives import Objective, checked_objective, horizon_of
 from posterity.offline.evidence import Evidence
+from posterity.offline.log import Log
 from posterity.offline.model_free import ModelFree
 from posterity.offline.optimum import LEAST_DRAWS, Drawing
 from posterity.offline.result import Fit
@@ -62,12 +63,20 @@ def fit(
     if prior is not None:
         return _fit_model(log, reading, objective, prior, drawing).with_policy(policy)
     how = Reading(**reading)
-    steps = read_log(log, how, horizon_of(objective))
+    steps = Log.of(read_log(log, how, horizon_of(objective)))
     findings = ModelFree(Evidence(steps, objective, drawing.seed)).findings(drawing)
     return Fit(steps, how, objective, None, findings).with_policy(policy)
 
 
 fit.__doc__ = f"{inspect.getdoc(fit)}\n\n{inspect.getdoc(Reading)}"
+
+
+def check_reading_options(caller: str, options: Any) -> None:
+    known = inspect.signature(Reading).parameters
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(
+            f"{caller} has no option {unknown[0]!r}. For the log, it has: {', '.join(known)}."
+        )
 
 
 def _checked_draws(draws: Any, prior: Any) -> int:
@@ -97,10 +106,10 @@ def _fit_model(
     how, horizon = Reading(**reading), horizon_of(objective)
     if not isinstance(prior, Dirichlet):  # only it can explain an ending in no terminal state
         horizon = int(horizon == 1)
-    steps = read_log(log, how, horizon)
+    steps = Log.of(read_log(log, how, horizon))
     if isinstance(prior, Increments):
         if states := ordered.ordered_states(steps, how):
-            steps = read_log(log, replace(how, states=states), horizon)
+            steps = Log.of(read_log(log, replace(how, states=states), horizon))
         prior = ordered.fitted_increments(prior, steps)
     analysis = ModelBased(steps, objective, prior, drawing)
     return Fit(analysis.log, how, objective, prior, analysis.findings())

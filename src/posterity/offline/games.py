@@ -8,10 +8,12 @@ import numpy as np
 from posterity._core.errors import InputError
 from posterity.inference.games import infer_game
 from posterity.inference.result import Inference
+from posterity.io.logs.reader import read_log
+from posterity.io.logs.reading import GameReading
 from posterity.mdp.game import game_objective, kind_of
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.task import Task, checked_ranges
-from posterity.offline.beliefs import allowed_steps
+from posterity.offline.log import Log
 from posterity.posteriors.priors import posterior_of
 from posterity.posteriors.rewards import Beta, NormalGamma
 from posterity.posteriors.tabular import TabularPrior
@@ -44,28 +46,27 @@ def fit_game(
         reading: as for `fit`, with `actions` and `allowed` given for each player. Arrays follow
             the order of `states` and `actions`, which by default are sorted.
     """
-    from posterity.io.logs.games import read_game_log
-    from posterity.io.logs.reading import check_reading_options
+    from posterity.offline.fit import check_reading_options
 
     check_reading_options("fit_game", reading)
     goal = game_objective(objective)
     are_learned = rewards is None or isinstance(rewards, str | Beta | NormalGamma)
-    space, joint, earned = read_game_log(
-        log, action, reward, are_learned, horizon_of(goal), **reading
-    )
-    if (barred := ~space.allowed.ravel()[joint.pair]).any():
-        pair = space.name_pair(joint.pair[barred][0])
+    reading = {"state": "state", "actions": None, "allowed": None} | reading
+    how = GameReading.of(log, are_learned, action=action, reward=reward, **reading)
+    data = read_log(log, how, horizon_of(goal))
+    steps, joint = data.trajectories, Log.of(data)
+    space, earned = steps.space, steps.rewards
+    if (barred := ~space.allowed.ravel()[steps.pairs]).any():
+        pair = space.name_pair(steps.pairs[barred][0])
         raise InputError(f"The log holds {pair}, which is not allowed. Allow it, or drop its rows.")
     if are_learned:
         kind = kind or kind_of(earned.T, can_end=True)
         reward_range = list(map(_range, earned.T)) if reward_range is None else reward_range
-    else:
-        earned = np.zeros((len(joint), len(space.players)))
     ranges = checked_ranges(reward_range, space)
     posterior = posterior_of(
         Task(space, None, ranges, start=joint.start, game_kind=kind), prior, rewards
     )
-    posterior.add(dataclasses.replace(allowed_steps(joint), rewards=earned))
+    posterior.add(data.allowed_steps())
     found = infer_game(
         posterior, goal, policies=policies, draws=draws, seed=seed, progress=progress
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from posterity.io.logs.naming import text_of
+from posterity.io.logs.labels import text_of
 from posterity.offline.evaluation import Valuation
 from posterity.offline.evidence import Evidence
 

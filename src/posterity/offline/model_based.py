@@ -7,7 +7,6 @@ import numpy as np
 
 from posterity.inference.draws import Draws
 from posterity.inference.infer import infer
-from posterity.mdp.log import Log
 from posterity.mdp.objectives import AverageReward, Discounted, Objective
 from posterity.offline import model_checks, ordered
 from posterity.offline.beliefs import log_posterior
@@ -15,6 +14,7 @@ from posterity.offline.evidence import Evidence
 from posterity.offline.findings import Appraisal, Finding, Findings, Optimum
 from posterity.offline.flattery import Flattery
 from posterity.offline.intervals import Interval
+from posterity.offline.log import Log
 from posterity.offline.model_free import ModelFree
 from posterity.offline.optimum import NO_DRAWS, USUAL_DRAWS, Drawing, completed
 from posterity.posteriors.dirichlet import Dirichlet

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse, special
 
-from posterity.mdp.log import Log
 from posterity.mdp.objectives import discount_of
 from posterity.offline.findings import Finding
+from posterity.offline.log import Log
 from posterity.report.wording import figures
 from posterity.solvers.solution import Evaluation
 

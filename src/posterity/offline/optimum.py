@@ -10,10 +10,10 @@ import numpy as np
 from scipy import special
 
 from posterity._core.errors import ConvergenceError
-from posterity.mdp.log import Log
 from posterity.offline.evidence import Evidence
 from posterity.offline.findings import Finding, Optimum
 from posterity.offline.intervals import Interval
+from posterity.offline.log import Log
 
 LEAST_DRAWS = 100  # whose "95%" interval holds 94% of the posterior, on average
 USUAL_DRAWS = 1000

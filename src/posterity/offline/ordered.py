@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from posterity._core.errors import InputError
-from posterity.io.logs.naming import Finder, text_of
+from posterity.io.logs.labels import Finder, text_of
 from posterity.io.logs.reading import Reading
-from posterity.mdp.log import Log
 from posterity.mdp.spaces import FiniteSpace
+from posterity.offline.log import Log
 from posterity.posteriors.increments import Increments
 
 

@@ -10,12 +10,12 @@ from posterity._core.errors import InputError
 from posterity.io.files import PathLike
 from posterity.io.logs.reading import Reading
 from posterity.io.logs.rules import is_table, stated_policy
-from posterity.mdp.log import Log
 from posterity.mdp.objectives import Horizon, Objective, horizon_of
 from posterity.mdp.policies import policy_probabilities
 from posterity.offline.document import appraisal_document, fit_document, support
 from posterity.offline.findings import Appraisal, Finding, Findings
 from posterity.offline.intervals import Interval
+from posterity.offline.log import Log
 from posterity.report import wording
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from posterity._core.options import call_with_options
 from posterity.agents.exploration import Exploration
 from posterity.agents.registry import SAMPLING_DEFAULT, recipe
 from posterity.agents.spec import AgentSpec
-from posterity.io.logs.naming import key_of, text_of
+from posterity.io.logs.labels import key_of, text_of
 from posterity.io.specification import CODE, encode_options
 from posterity.mdp.columns import ColumnSpace, is_continuous
 from posterity.mdp.labels import Labels, as_list
@@ -166,15 +166,14 @@ def _add_finite_model(design: Design, settings: dict[str, Any], actions: Labels)
 
 def _pilot(source: Any, options: dict[str, Any], task: Task) -> tuple[Counts, dict[str, Any]]:
     """Its experience, and the account of its rows."""
-    from posterity.io.logs.finite import read_log
+    from posterity.io.logs.reader import read_log
     from posterity.io.logs.reading import Reading
-    from posterity.offline.beliefs import allowed_steps
 
     reading = call_with_options("The pilot", Reading, options)
     log = read_log(source, reading, horizon_of(checked_objective(task.objective)))
-    is_barred = ~task.space.allowed.ravel()[log.pair]
-    log.account.set_aside(np.ones(len(log), bool), is_barred, "an action that is not allowed")
-    return no_counts(task).with_steps(allowed_steps(log)), log.account.to_dict()
+    is_barred = ~task.space.allowed.ravel()[log.trajectories.pairs]
+    log.account.set_aside(np.ones_like(is_barred), is_barred, "an action that is not allowed")
+    return no_counts(task).with_steps(log.allowed_steps()), log.account.to_dict()
 
 
 def _add_linear_model(design: Design, settings: dict[str, Any], actions: Labels) -> None:

@@ -97,7 +97,7 @@ def find_label(labels: Labels, given: Any) -> int:
         return texts.index(given)
     if given is None:  # it is missing, not the label "None"
         return labels.find(given)
-    from posterity.io.logs.naming import Finder
+    from posterity.io.logs.labels import Finder
 
     return Finder(labels).find(given)
 
@@ -105,7 +105,7 @@ def find_label(labels: Labels, given: Any) -> int:
 def label_column(labels: Labels, indices: Sequence[int | None]) -> Any:
     import pandas as pd
 
-    from posterity.io.logs.naming import text_of
+    from posterity.io.logs.labels import text_of
 
     places = np.nan_to_num(np.array(indices, float), nan=-1).astype(int)
     if all(type(label) is int for label in labels):

@@ -1,15 +1,18 @@
-"""What the user says about a log: which column is which, and how to read it."""
+"""What the user says about a log, such as which column is which, and what became of its rows."""
 
 import contextlib
-import inspect
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+import numpy as np
+
 from posterity._core.errors import InputError
-from posterity.io.loading import open_table
+from posterity.io.games import players_named
+from posterity.io.loading import column_names, open_table
 from posterity.io.table import Table
-from posterity.mdp.labels import as_list
+from posterity.mdp.labels import Labels, as_list
+from posterity.mdp.spaces import by_player
 
 _USUAL_MARKERS = ("NA", "NaN", "nan", "NULL")
 
@@ -46,7 +49,7 @@ class Reading:
     subject: Any = None
     time: str | None = None
     state: Any = "state"
-    action: str = "action"
+    action: Any = "action"
     reward: Any = None
     reward_table: Any = None
     next_state: Any = None
@@ -75,14 +78,90 @@ class Reading:
             raise InputError(f"A column's name is text, but these were given: {self.columns}.")
 
     @property
-    def reward_column(self) -> str | None:
-        return None if callable(self.reward) else self.reward
+    def action_columns(self) -> tuple[str, ...]:
+        return (self.action,)
+
+    @property
+    def reward_columns(self) -> tuple[str, ...]:
+        """There are none if a function or a table gives the rewards."""
+        return () if self.reward is None or callable(self.reward) else (self.reward,)
 
     @property
     def columns(self) -> list[str]:
-        single = (self.action, self.reward_column, self.terminated, self.probability)
+        single = (*self.action_columns, *self.reward_columns, self.terminated, self.probability)
         named = (*self.subject, self.time, *self.state, *self.next_state, *single)
         return [name for at, name in enumerate(named) if not (name is None or name in named[:at])]
+
+    def for_each_player(self) -> list["Reading"]:
+        """Outside a game there is one player."""
+        return [self]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GameReading(Reading):
+    """`action`, `reward`, `actions` and `allowed` each hold an entry for each of the `players`.
+
+    `reward` is empty if the rewards are not to be read.
+    """
+
+    players: Labels
+
+    @classmethod
+    def of(cls, source: Any, reads_rewards: bool, **options: Any) -> "GameReading":
+        """By default, the players are those that have a column called action_NAME."""
+        action, reward = options["action"], options["reward"]
+        if action is None:
+            found = players_named(column_names(source, as_list(options["state"])))
+            action = {name: columns["action"] for name, columns in found.items()}
+        if not (isinstance(action, Mapping | list | tuple) and action):
+            raise InputError(
+                "A game's log needs a column action_NAME for each player. Or list the players' "
+                "columns as action=[...] and reward=[...]."
+            )
+        names = action if isinstance(action, Mapping) else players_named(list(action))
+        players = Labels("player", list(names if len(names) == len(action) else action))
+        if reward is None:
+            reward = [f"reward_{player}" for player in players]
+        options["action"] = by_player("action", action, players)
+        options["reward"] = by_player("reward", reward, players) if reads_rewards else []
+        for name in ("actions", "allowed"):
+            given = [None] * len(players) if options[name] is None else options[name]
+            options[name] = by_player(name, given, players)
+        return cls(players=players, **options)
+
+    @property
+    def action_columns(self) -> tuple[str, ...]:
+        return tuple(self.action)
+
+    @property
+    def reward_columns(self) -> tuple[str, ...]:
+        return tuple(self.reward)
+
+    def for_each_player(self) -> list[Reading]:
+        shared = {option.name: getattr(self, option.name) for option in fields(Reading)}
+        return [
+            Reading(**shared | {"action": own, "reward": None, "actions": labels, "allowed": rule})
+            for own, labels, rule in zip(self.action, self.actions, self.allowed, strict=True)
+        ]
+
+
+@dataclass
+class Account:
+    """What became of a table's rows: each is used, or counted under one reason."""
+
+    rows: int
+    unused: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def set_aside(self, usable: np.ndarray, faulty: np.ndarray, reason: str) -> np.ndarray:
+        """Count the usable rows that are faulty, and return the mask of the rest."""
+        if count := np.count_nonzero(usable & faulty):
+            self.unused[reason] = self.unused.get(reason, 0) + int(count)
+        return usable & ~faulty
+
+    def to_dict(self) -> dict[str, Any]:
+        used = self.rows - sum(self.unused.values())
+        return {"read": self.rows, "used": used, "unused": dict(self.unused)}
 
 
 @contextlib.contextmanager
@@ -116,12 +195,4 @@ def _empty_missing_cells(table: Table, names: Sequence[str], given: Sequence[Any
             f"""UPDATE cells SET {column} = NULL WHERE list_contains($markers, {column}::VARCHAR)
                 OR list_contains($markers, regexp_replace({column}::VARCHAR, '[.,]0+$', ''))""",
             {"markers": sorted(markers)},
-        )
-
-
-def check_reading_options(caller: str, options: Iterable[str]) -> None:
-    known = inspect.signature(Reading).parameters
-    if unknown := [name for name in options if name not in known]:
-        raise InputError(
-            f"{caller} has no option {unknown[0]!r}. For the log, it has: {', '.join(known)}."
         )

@@ -3,19 +3,25 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from posterity._core.errors import InputError, finite_number
 from posterity.io.columns import numbers
 from posterity.io.loading import open_table
-from posterity.io.logs.naming import Finder, key_of, sorted_labels
-from posterity.io.logs.reading import Reading
+from posterity.io.logs.labels import Finder, key_of, sorted_labels
+from posterity.io.logs.reading import Account, Reading
 from posterity.io.table import Table
 from posterity.mdp.labels import Labels
-from posterity.mdp.log import Account, RewardRule
 from posterity.mdp.spaces import FiniteSpace
+
+
+class RewardRule(NamedTuple):
+    """Rewards that the user states apart from the log."""
+
+    reward: Callable[[int, int, int], float]  # of a state, action and outcome, each an index
+    needs_outcome: bool
 
 
 def reward_rule(reading: Reading, space: FiniteSpace) -> RewardRule:
@@ -110,7 +116,7 @@ def allowed_mask(
 
 
 def stated_policy(policy: Any, reading: Reading, space: FiniteSpace) -> dict[Any, dict[Any, float]]:
-    """In the layout's labels, from a dict, a function of the state, or a table."""
+    """In the space's labels, from a dict, a function of the state, or a table."""
     if callable(policy):
         live = (state for state, ends in zip(space.states, space.terminal, strict=True) if not ends)
         policy = {state: policy(state) for state in live}

@@ -1,144 +1,151 @@
-"""Which of a log's rows are steps, and where each led. This holds for states of any kind."""
+"""Which of a log's rows are steps, and where each led. This holds for states of any kind.
 
-from typing import NamedTuple
+The functions here take `rows`, a table with every row of a timeline, in which an empty cell is −1
+or NaN. Its rewards are `[row, column]`, with a column for each that the log has.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 
 from posterity._core.errors import InputError
-from posterity.io.columns import flags, numbers
-from posterity.io.logs.reading import Reading
+from posterity.io.logs.reading import Account, Reading
 from posterity.io.logs.timeline import Timeline
-from posterity.io.table import Table
-from posterity.mdp.log import Account
+from posterity.mdp.spaces import FiniteSpace, StateSpace
+from posterity.mdp.trajectories import Trajectories
 
 _LEAST_LATE = 10  # endings
 _BEYOND_CHANCE = 4  # standard errors
 
 
-class Entries(NamedTuple):
-    """What each row holds, apart from its states. An empty cell is −1 or NaN."""
-
-    action: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
-    probability: np.ndarray
+def is_known(states: np.ndarray) -> np.ndarray:
+    return states >= 0 if states.ndim == 1 else ~np.isnan(states).any(axis=1)
 
 
-class Presence(NamedTuple):
-    """For each row of a timeline, what kind of state it has."""
-
-    known: np.ndarray
-    terminal: np.ndarray
-
-
-class Steps(NamedTuple):
-    """For each row of a timeline."""
-
-    used: np.ndarray
-    reward: np.ndarray
-    ends: np.ndarray
-    episode: np.ndarray
-    step: np.ndarray
-    is_start: np.ndarray
+def is_terminal(space: StateSpace, states: np.ndarray) -> np.ndarray:
+    if isinstance(space, FiniteSpace):
+        return np.append(space.terminal, False)[states]  # the last is for −1
+    return np.zeros(len(states), bool)
 
 
-def read_entries(table: Table, reading: Reading, action: np.ndarray) -> Entries:
-    names = sorted(set(filter(None, (reading.reward_column, reading.probability))))
-    read = dict(zip(names, numbers(table, *names), strict=True))
-    reward = read.get(reading.reward_column or "", np.broadcast_to(0.0, len(action)))
-    probability = read.get(reading.probability or "", np.broadcast_to(np.nan, len(action)))
-    table.refuse_rows(
-        np.flatnonzero((probability <= 0) | (probability > 1)),
-        "an impossible probability",
-        "Give the chance with which the row's action was chosen: above 0, and at most 1.",
-        show=reading.probability,
-    )
-    table.refuse_rows(
-        np.flatnonzero(np.abs(reward) > 1e100), "a reward beyond ±1e100", "Rescale the rewards."
-    )
-    ends = flags(table, reading.terminated) if reading.terminated else np.zeros(len(action), bool)
-    return Entries(action, reward, ends, probability)
+def is_decision(rows: Trajectories) -> np.ndarray:
+    """Whether each row shows an action that was taken in a known state."""
+    return is_known(rows.states) & ~is_terminal(rows.space, rows.states) & (rows.actions >= 0)
+
+
+def has_reward(rows: Trajectories) -> np.ndarray:
+    return ~np.isnan(rows.rewards).any(axis=1)
 
 
 def following(column: np.ndarray, line: Timeline, otherwise: float) -> np.ndarray:
     """Each row's entry one step later."""
-    return np.where(line.is_last | line.before_gap, otherwise, np.roll(column, -1, axis=0))
+    later = np.roll(column, -1, axis=0)
+    later[line.is_last | line.before_gap] = otherwise
+    return later
 
 
 def find_steps(
+    rows: Trajectories,
     line: Timeline,
-    entries: Entries,
-    state: Presence,
-    next_state: Presence,
     reading: Reading,
     account: Account,
-    is_final: np.ndarray | bool = False,
-) -> Steps:
-    """`entries` are in the timeline's order. Rows that are `is_final` need no next state."""
-    reward, ends, is_over = entries.reward, entries.terminated, state.terminal
-    has_action = entries.action >= 0
+    is_final: np.ndarray | bool,
+) -> tuple[Trajectories, np.ndarray]:
+    """The rows with their episodes, each action's own reward and ending, and which are whole steps.
+
+    Rows that are `is_final` need no next state.
+    """
+    rewards, ends, is_over = rows.rewards, rows.terminated, is_terminal(rows.space, rows.states)
+    has_state, has_action = is_known(rows.states), rows.actions >= 0
     if reading.reward_on_arrival or not has_action[ends].any():  # endings are marked on arrival
         is_over = is_over | ends
         ends = following(ends, line, False)
     else:  # a row may be there only to show the state in which the episode ended
         is_over = is_over | (~has_action & np.roll(ends & ~line.is_last, 1))
     if reading.reward_on_arrival:
-        reward = following(reward, line, np.nan) if reading.reward_column else reward
-    elif ignored := np.count_nonzero(np.nan_to_num(reward[is_over])):
+        rewards = following(rewards, line, np.nan)
+    elif ignored := np.count_nonzero(np.nan_to_num(rewards[is_over]).any(axis=1)):
         account.notes.append(
             f"{ignored:,} rows at the end of an episode hold a reward, which is not counted. If "
             "rewards belong to the action before them, say --reward-on-arrival."
         )
     if reading.max_gap is None:
-        _refuse_late_endings(line, ~(is_over | entries.terminated), np.roll(is_over, -1))
-    ends = ends | next_state.terminal | is_final
+        _refuse_late_endings(line, ~(is_over | rows.terminated), np.roll(is_over, -1))
+    ends = ends | is_terminal(rows.space, rows.next_states) | is_final
+    rows = replace(rows, rewards=rewards, terminated=ends)
     needs_next_row = ~ends & (not reading.next_state)
-    needs_next_row |= reading.reward_on_arrival and reading.reward_column is not None
+    needs_next_row |= reading.reward_on_arrival and bool(reading.reward_columns)
 
-    used = np.ones(len(reward), bool)
+    used = np.ones(rows.size, bool)
     for faulty, reason in (
         (is_over, "the end of an episode, which only supplies that state"),
         (needs_next_row & line.is_last, "a subject's last row, which only supplies a next state"),
-        (~state.known, "no state"),
+        (~has_state, "no state"),
         (~has_action, "no action"),
         (needs_next_row & line.before_gap, "the next visit was missed"),
-        (np.isnan(reward), "no reward"),
-        (~ends & ~next_state.known, "no next state"),
+        (~has_reward(rows), "no reward"),
+        (~ends & ~is_known(rows.next_states), "no next state"),
     ):
         used = account.set_aside(used, faulty, reason)
     _require_steps(used, account)
 
-    index = np.arange(len(used), dtype=np.int32)
+    index = np.arange(rows.size, dtype=np.int32)
     is_first = np.roll(line.is_last | ends | is_over, 1)
     first = np.maximum.accumulate(np.where(is_first, index, 0))
     # An episode starts in its first known state.
-    live = np.flatnonzero(state.known & ~is_over)
-    is_start = np.zeros(len(used), bool)
+    live = np.flatnonzero(has_state & ~is_over)
+    is_start = np.zeros(rows.size, bool)
     is_start[live[np.diff(first[live], prepend=-1) > 0]] = True
-    episode = np.cumsum(is_start, dtype=np.int32) - 1
-    return Steps(used, reward, ends, episode, index - first, is_start)
+    return replace(
+        rows,
+        actions=np.where(is_over, -1, rows.actions),
+        episodes=np.cumsum(is_start, dtype=np.int32) - 1,
+        steps=index - first,
+        starts=rows.states[is_start],
+    ), used
 
 
 def with_endings_in_proportion(
-    steps: Steps, group: np.ndarray, is_marked: np.ndarray, account: Account
-) -> Steps:
-    """A marked ending needs no next state, so it would be kept where a step that went on is lost.
+    rows: Trajectories, used: np.ndarray, group: np.ndarray, is_marked: np.ndarray, account: Account
+) -> np.ndarray:
+    """The rows still used. A marked ending needs no next state, so it outlasts other steps.
 
     That would overstate the risk of ending. So each `group` of like rows, such as a state and
-    action, loses the same share of both. A row in no group has −1.
+    action, loses the same share of its endings as of its other steps. A row in no group has −1.
     """
-    went_on = (group >= 0) & ~steps.ends & ~np.isnan(steps.reward)
+    went_on = (group >= 0) & ~rows.terminated & has_reward(rows)
     size = group.max() + 1
-    lost = np.bincount(group[went_on & ~steps.used], minlength=size)
+    lost = np.bincount(group[went_on & ~used], minlength=size)
     share = lost / np.maximum(np.bincount(group[went_on], minlength=size), 1)
-    endings = np.flatnonzero(steps.used & steps.ends & is_marked)
+    endings = np.flatnonzero(used & rows.terminated & is_marked)
     endings = endings[np.argsort(group[endings], kind="stable")]
     surplus = np.zeros(len(group), bool)
     surplus[endings] = np.diff(np.floor(share[group[endings]].cumsum() + 0.5), prepend=0) > 0
     reason = "an ending, left out in the same share as steps that went on to no known state"
-    used = account.set_aside(steps.used, surplus, reason)
+    used = account.set_aside(used, surplus, reason)
     _require_steps(used, account)
-    return steps._replace(used=used)
+    return used
+
+
+def nearest_groups(rows: Trajectories, went_on: np.ndarray, endings: np.ndarray) -> np.ndarray:
+    """Measured states seldom recur, so each ending is grouped with the nearest rows that went on.
+
+    The step counts too, since follow-up often stops after a set number of them.
+    """
+    from scipy.spatial import KDTree
+
+    assert rows.steps is not None
+    action, spread = rows.actions, rows.states[went_on | endings].std(axis=0)
+    places = np.column_stack([rows.steps, rows.states / np.where(spread > 0, spread, 1)])
+    group = np.full(len(action), -1)
+    for chosen in np.intersect1d(action[went_on], action[endings]):
+        others, own = went_on & (action == chosen), endings & (action == chosen)
+        distinct, index = np.unique(places[others], axis=0, return_inverse=True)
+        first = group.max() + 1
+        group[others] = first + index.ravel()
+        # A near row will do, and the very nearest is slow to find among many variables.
+        group[own] = first + KDTree(distinct).query(places[own], eps=2)[1]
+    return group
 
 
 def _require_steps(used: np.ndarray, account: Account) -> None:

@@ -7,7 +7,6 @@ import numpy as np
 from posterity.inference.draws import Draws
 from posterity.inference.rollouts import Valued, rollout_steps, simulate_values
 from posterity.inference.trust import too_few_uses
-from posterity.io.logs.continuous import ContinuousLog
 from posterity.mdp.continuous import chooser
 from posterity.mdp.objectives import Objective
 from posterity.mdp.task import Task
@@ -16,6 +15,7 @@ from posterity.offline.continuous.practice import Practice
 from posterity.offline.findings import Appraisal, Finding, Optimum
 from posterity.offline.flattery import Flattery
 from posterity.offline.intervals import Interval
+from posterity.offline.log import ContinuousLog
 from posterity.offline.model_checks import Check
 from posterity.offline.optimum import Drawing
 from posterity.posteriors.gaussian_process import GaussianProcess

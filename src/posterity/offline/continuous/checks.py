@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 from scipy import special
 
-from posterity.io.logs.continuous import ContinuousLog
 from posterity.mdp.continuous import Chooser, Simulator, rollout
+from posterity.offline.log import ContinuousLog
 from posterity.offline.model_checks import Check
 from posterity.posteriors.conjugate import Moments
 

@@ -8,16 +8,16 @@ import numpy as np
 from posterity._core.errors import InputError
 from posterity.agents.agent import Agent
 from posterity.agents.registry import recipe, spec_for
-from posterity.io.logs.continuous import ContinuousLog, read_continuous_log
+from posterity.io.logs.labels import binned
+from posterity.io.logs.reader import read_log
 from posterity.io.logs.reading import Reading
-from posterity.io.logs.states import binned
 from posterity.mdp.columns import Variables
-from posterity.mdp.log import Log
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.task import Task, checked_range
 from posterity.offline.continuous.analysis import ContinuousAnalysis
 from posterity.offline.findings import Appraisal, Findings
+from posterity.offline.log import ContinuousLog, Log
 from posterity.offline.optimum import Drawing
 from posterity.offline.result import Fit
 from posterity.posteriors.regression import CHUNK
@@ -70,8 +70,8 @@ class ContinuousFit(Fit):
 def fit_continuous(
     source: Any, reading: Reading, objective: Objective, prior: Any, drawing: Drawing, **lags: Any
 ) -> ContinuousFit:
-    log = read_continuous_log(source, reading, Variables(reading.state, **lags))
-    rewards = None if reading.reward_column else reading.reward
+    log = ContinuousLog.of(read_log(source, reading, variables=Variables(reading.state, **lags)))
+    rewards = None if reading.reward_columns else reading.reward
     analysis = ContinuousAnalysis(log, objective, prior, rewards, drawing)
     banded, shares = _banded(log, _choices(analysis), horizon_of(objective))
     findings = Findings(

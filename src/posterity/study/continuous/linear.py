@@ -48,7 +48,7 @@ def check_size_and_names(design: Design) -> None:
 
 def linear_pilot(design: Design, source: Any, columns: Any) -> tuple[Arrays, dict[str, Any]]:
     """Its transitions, and the account of its rows."""
-    from posterity.io.logs.continuous import read_continuous_log
+    from posterity.io.logs.reader import read_log
     from posterity.io.logs.reading import Reading
 
     states = _states(design)
@@ -56,8 +56,8 @@ def linear_pilot(design: Design, source: Any, columns: Any) -> tuple[Arrays, dic
     reading = call_with_options("The pilot", Reading, options)
     if len(reading.state) != len(states.variables.names):
         raise InputError(f"Name a column of the pilot for each of {states.variables.names}.")
-    log = read_continuous_log(source, reading, states.variables)
-    arrays = log.transitions.to_arrays("pilot.")
+    log = read_log(source, reading, variables=states.variables)
+    arrays = log.trajectories.to_arrays("pilot.")
     return arrays, log.account.to_dict()
 
 

@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from posterity._core.errors import InputError
-from posterity.io.logs.continuous import read_continuous_log
-from posterity.io.logs.finite import read_log
-from posterity.io.logs.reading import Reading
+from posterity.io.logs.reader import read_log
+from posterity.io.logs.reading import GameReading, Reading
 from posterity.mdp.columns import Variables
 
 HEADER = "subject,time,state,action,reward\n"
@@ -28,8 +27,9 @@ def read(tmp_path):
 
 
 def steps(log):
-    states, actions = [*log.space.states, "end"], log.space.actions
-    columns = zip(log.state, log.action, log.reward, log.outcome, strict=True)
+    rows = log.trajectories
+    states, actions = [*rows.space.states, "end"], rows.space.actions
+    columns = zip(rows.states, rows.actions, rows.rewards, rows.outcomes, strict=True)
     return [(states[s], actions[a], r, states[after]) for s, a, r, after in columns]
 
 
@@ -37,7 +37,7 @@ def test_a_reward_follows_its_own_row_and_no_step_crosses_subjects(read):
     log = read("q,2,y,b,3\np,1,x,a,0\nq,1,z,a,2\np,3,z,a,1\np,2,y,b,10\n")
     assert steps(log) == [("x", "a", 0, "y"), ("y", "b", 10, "z"), ("z", "a", 2, "y")]
     assert list(log.account.unused.values()) == [2]
-    assert log.start.tolist() == [0.5, 0, 0.5]
+    assert log.trajectories.starts.tolist() == [0, 2]
 
 
 def test_rewards_and_endings_on_arrival(read):
@@ -49,20 +49,23 @@ def test_an_ending_starts_a_new_episode(read):
     text = "subject,time,state,action,reward,done\np,1,x,a,1,yes\np,2,y,a,2,no\np,3,x,a,3,TRUE\n"
     log = read(text, terminated="done")
     assert steps(log) == [("x", "a", 1, "end"), ("y", "a", 2, "x"), ("x", "a", 3, "end")]
-    assert (log.starts.tolist(), log.step.tolist()) == ([0, 1], [0, 0, 1])
+    assert (log.trajectories.starts.tolist(), log.trajectories.steps.tolist()) == (
+        [0, 1],
+        [0, 0, 1],
+    )
 
 
 def test_a_terminal_row_only_supplies_its_state(read):
     log = read("p,1,ill,a,1\np,2,Dead,,\n", terminal_states=["dead", "cured"])
     assert steps(log) == [("ill", "a", 1, "Dead")]
-    assert log.ends.all()
+    assert log.trajectories.terminated.all()
     assert "'cured' never occurs" in log.account.notes[0]
 
 
 def test_every_row_is_accounted_for(read):
     rows = "p,1,x,a,1\np,1,X ,a,1\np,2,x,,1\np,3,x,a,NA\np,4,x,a,1\np,5,,a,1\np,6,x,a,1\n"
     log = read(rows + "p,9,x,a,1\np,10,x,a,1\n,1,x,a,1\np,,x,a,1\n")
-    assert len(log) == 2
+    assert len(steps(log)) == 2
     assert len(log.account.unused) == 9
     assert set(log.account.unused.values()) == {1}
     assert log.account.to_dict()["used"] == 2
@@ -70,7 +73,7 @@ def test_every_row_is_accounted_for(read):
 
 def test_missed_visits(read):
     def count(times, **options):
-        return len(read("".join(f"p,{time},x,a,1\n" for time in times), **options))
+        return len(steps(read("".join(f"p,{time},x,a,1\n" for time in times), **options)))
 
     assert count([0, 7, 14, 28, 35, 43]) == 4
     assert count([0, 7, 14, 28, 35, 43], max_gap=14) == 5
@@ -95,7 +98,7 @@ def test_date_spellings(read, spelling):
 
 
 def test_ambiguous_dates_matter_only_if_they_change_the_steps(read):
-    assert len(read("p,01/02/2024,x,a,1\np,02/02/2024,y,a,1\n")) == 1
+    assert len(steps(read("p,01/02/2024,x,a,1\np,02/02/2024,y,a,1\n"))) == 1
     rows = "p,01/02/2024,x,a,1\np,02/01/2024,y,a,1\n"
     with pytest.raises(InputError, match=r"day-first or month-first in rows 2 .*--date-order"):
         read(rows)
@@ -119,12 +122,15 @@ def test_the_same_log_however_it_is_saved(read, tmp_path):
 
 def test_unicode_forms_of_a_label_are_one(read):
     log = read("\u00e9,1,caf\u00e9,a,1\ne\u0301,2,cafe\u0301,a,1\n")
-    assert (len(log), len(log.space.states)) == (1, 1)
+    assert (len(steps(log)), len(log.trajectories.space.states)) == (1, 1)
 
 
 def test_missing_markers(read):
-    assert len(read("p,1,x,NA,1\np,2,x,a,NA\np,3,x,a,1\np,4,x,a,1\n")) == 1
-    assert len(read("p,1,x,?,1\np,2,x,a,-99.0\np,3,x,a,1\np,4,x,a,1\n", missing=["?", -99])) == 1
+    assert len(steps(read("p,1,x,NA,1\np,2,x,a,NA\np,3,x,a,1\np,4,x,a,1\n"))) == 1
+    assert (
+        len(steps(read("p,1,x,?,1\np,2,x,a,-99.0\np,3,x,a,1\np,4,x,a,1\n", missing=["?", -99])))
+        == 1
+    )
 
 
 def test_several_columns_and_bins(read):
@@ -133,26 +139,28 @@ def test_several_columns_and_bins(read):
     options = {"subject": "id", "state": ["sugar", "mood"], "terminal_states": "gone"}
     log = read(text, bins={"sugar": [7, 8.5]}, **options)
     assert [step[3] for step in steps(log)] == [("7 to <8.5", "ok"), (">=8.5", "ok"), "gone"]
-    assert log.ends.tolist() == [False, False, True]
+    assert log.trajectories.terminated.tolist() == [False, False, True]
     halves = read("".join(f"p,{at},{at / 7},a,1\n" for at in range(101)), bins={"state": 2})
-    assert halves.visits.tolist() == [[50], [50]]
+    assert np.bincount(halves.trajectories.states).tolist() == [50, 50]
 
 
 def test_a_final_stage_needs_no_next_row(read):
-    assert len(read("state,action,reward\nx,a,1\nx,a,1\ny,b,0\n", horizon=1)) == 3
-    assert len(read("p,1,first,a,0\np,2,second,a,1\n", horizon=2)) == 2
-    assert len(read("p,1,x,a,0\np,2,x,a,1\n", horizon=2)) == 1  # x also goes on, so it is censored
+    assert len(steps(read("state,action,reward\nx,a,1\nx,a,1\ny,b,0\n", horizon=1))) == 3
+    assert len(steps(read("p,1,first,a,0\np,2,second,a,1\n", horizon=2))) == 2
+    assert (
+        len(steps(read("p,1,x,a,0\np,2,x,a,1\n", horizon=2))) == 1
+    )  # x also goes on, so it is censored
 
 
 def test_rewards_and_allowed_actions_stated_apart(read):
     text = "subject,time,Level,action\np,1,x,a\np,2,y,b\np,3,x,a\n"
     costs = pd.DataFrame({"level": ["X", "y"], "action": ["a", "B"], "reward": [-1, -2]})
     log = read(text, state="Level", reward_table=costs, allowed=costs.head(1))
-    assert log.reward.tolist() == [-1, -2]
-    assert log.space.allowed.tolist() == [[True, False], [True, True]]
+    assert log.trajectories.rewards.tolist() == [-1, -2]
+    assert log.trajectories.space.allowed.tolist() == [[True, False], [True, True]]
     log = read(text, state="Level", reward=lambda s, a, after: after == "y", allowed={"y": "b"})
-    assert log.reward.tolist() == [1, 0]
-    assert log.space.allowed.tolist() == [[True, True], [False, True]]
+    assert log.trajectories.rewards.tolist() == [1, 0]
+    assert log.trajectories.space.allowed.tolist() == [[True, True], [False, True]]
     with pytest.raises(InputError, match="no reward for state 'y', action 'b'"):
         read(text, state="Level", reward_table=costs.head(1))
 
@@ -163,7 +171,8 @@ def test_an_export_of_a_study_is_read_as_it_is(read):
         "k1,p,1,x,a,0.5,1,y,False\nk2,p,9,x,a,0.25,0,,True\nk3,q,1,y,a,0.5,,,False\n"
     )
     assert steps(log) == [("x", "a", 1, "y"), ("x", "a", 0, "end")]
-    assert log.weight.tolist() == pytest.approx([2 / 3, 4 / 3])
+    assert log.trajectories.probabilities.tolist() == [0.5, 0.25]
+    assert log.incomplete.states.tolist() == [1]
 
 
 @pytest.mark.parametrize(
@@ -210,9 +219,9 @@ def test_steps_match_a_row_by_row_reading(rows):
     log = read_log(frame.assign(action="a"), Reading(max_gap=1))
     assert [step for step in steps(log) if step[3] != "end"] == [s for s in went_on if s[3]]
     assert all(step in endings for step in steps(log) if step[3] == "end")
-    assert log.ends.sum() == pytest.approx(len(endings) - sum(lost), abs=0.501)
-    assert len(log) + sum(log.account.unused.values()) == len(rows)
-    assert np.all(np.diff(log.episode) >= 0)
+    assert log.trajectories.terminated.sum() == pytest.approx(len(endings) - sum(lost), abs=0.501)
+    assert len(steps(log)) + sum(log.account.unused.values()) == len(rows)
+    assert np.all(np.diff(log.trajectories.episodes) >= 0)
 
 
 @pytest.mark.parametrize("marks", ["0100", "0010"])
@@ -221,7 +230,7 @@ def test_a_row_that_only_shows_how_an_episode_ended_starts_none(read, marks):
     text = "".join(f"{row},{mark}\n" for row, mark in zip(rows, marks, strict=True))
     log = read(HEADER.replace("\n", ",terminated\n") + text)
     assert steps(log) == [("x", "a", 1, "x"), ("x", "a", 2, "end")]
-    assert log.start.tolist() == [1, 0]
+    assert log.trajectories.starts.tolist() == [0, 0]
 
 
 def test_a_reward_on_a_terminal_row_is_not_dropped_silently(read):
@@ -237,7 +246,11 @@ def test_censoring_does_not_raise_the_risk_of_ending(read):
         for time, ends in enumerate(fate)
     )
     log = read(text)
-    assert (len(log), log.ends.mean(), log.account.to_dict()["used"]) == (16, 0.5, 16)
+    assert (len(steps(log)), log.trajectories.terminated.mean(), log.account.to_dict()["used"]) == (
+        16,
+        0.5,
+        16,
+    )
 
 
 def test_endings_that_come_late_are_not_taken_for_missed_visits(read):
@@ -247,12 +260,12 @@ def test_endings_that_come_late_are_not_taken_for_missed_visits(read):
     )
     with pytest.raises(InputError, match=r"50% of endings come after a long gap.*--max-gap"):
         read(text, terminal_states="dead")
-    assert read(text, terminal_states="dead", max_gap=np.inf).ends.sum() == 40
+    assert read(text, terminal_states="dead", max_gap=np.inf).trajectories.terminated.sum() == 40
 
 
 def test_visits_a_week_either_side_of_each_month_are_not_missed(read):
     days = 30 * np.arange(400) + np.random.default_rng(0).integers(-7, 8, 400)
-    assert len(read("".join(f"p,{day},x,a,1\n" for day in days))) >= 395
+    assert len(steps(read("".join(f"p,{day},x,a,1\n" for day in days)))) >= 395
 
 
 def test_the_odd_one_out_in_a_frames_column_of_objects():
@@ -261,7 +274,7 @@ def test_the_odd_one_out_in_a_frames_column_of_objects():
     )
     frame.loc[7, "state"], frame.loc[[20, 30, 40], "reward"] = "ill", [None, np.nan, pd.NA]
     log = read_log(frame, Reading())
-    assert (list(log.space.states), len(log)) == (["1", "ill"], 4996)
+    assert (list(log.trajectories.space.states), len(steps(log))) == (["1", "ill"], 4996)
     frame.loc[7, "reward"] = "oops"
     with pytest.raises(InputError, match=r"row 8 \('oops'\)"):
         read_log(frame, Reading())
@@ -275,7 +288,11 @@ def test_a_continuous_action_is_refused(read):
 def test_true_and_false_are_rewards_in_a_file_as_in_a_frame(read):
     text = "p,1,x,a,True\np,2,x,a,FALSE\np,3,x,a,\n"
     frame = pd.read_csv(io.StringIO(HEADER + text))
-    assert read(text).reward.tolist() == read_log(frame, Reading()).reward.tolist() == [1, 0]
+    assert (
+        read(text).trajectories.rewards.tolist()
+        == read_log(frame, Reading()).trajectories.rewards.tolist()
+        == [1, 0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -303,7 +320,27 @@ def test_censoring_does_not_raise_the_risk_of_ending_in_continuous_states(visits
     frame = pd.DataFrame(
         {"subject": subject, "time": time, "x": state[seen], "terminated": ends[seen]}
     ).assign(action=rng.integers(2, size=len(time)), reward=1.0)
-    log = read_continuous_log(frame, Reading(state="x"), Variables(["x"], lags=lags))
-    is_high, ended = log.transitions.states[:, 0] > 0, log.transitions.terminated
+    log = read_log(frame, Reading(state="x"), variables=Variables(["x"], lags=lags))
+    is_high, ended = log.trajectories.states[:, 0] > 0, log.trajectories.terminated
     assert [ended[is_high].mean(), ended[~is_high].mean()] == pytest.approx([0.3, 0.3], abs=0.03)
     assert len(ended) + sum(log.account.unused.values()) == len(frame)
+
+
+def test_a_games_log_has_joint_actions_and_a_reward_for_each_player():
+    frame = pd.DataFrame(
+        {"time": range(4), "state": "x", "action_a": list("llrl"), "action_b": list("udud")}
+    ).assign(reward_a=[1, 2, 3, 4], reward_b=[-1, None, -3, -4])
+    options = dict.fromkeys(["action", "reward", "actions", "allowed"])
+    log = read_log(frame, GameReading.of(frame, True, state="state", **options))
+    rows = log.trajectories
+    assert [rows.space.actions[at] for at in rows.actions] == [("l", "u"), ("r", "u")]
+    assert rows.rewards.tolist() == [[1, -1], [3, -3]]
+    assert log.incomplete.steps.tolist() == [1, 3]
+
+
+def test_measured_states_need_no_next_row_at_the_end_of_a_horizon():
+    frame = pd.DataFrame({"subject": [0, 0, 1], "time": [0, 1, 0], "x": [0.5, 1.5, 2.5]})
+    frame = frame.assign(action="a", reward=[1, 2, 3])
+    log = read_log(frame, Reading(state="x"), 2, Variables("x"))
+    assert log.trajectories.terminated.tolist() == [False, True]
+    assert log.incomplete.rewards.tolist() == [3]

@@ -1,39 +1,17 @@
 """Logged transitions between finite states, and an account of the rows that they came from."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from posterity.io.logs.reader import Dataset
+from posterity.io.logs.reading import Account
+from posterity.io.logs.rules import RewardRule
+from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.spaces import FiniteSpace
-
-
-@dataclass
-class Account:
-    """What became of a table's rows: each is used, or counted under one reason."""
-
-    rows: int
-    unused: dict[str, int] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-    def set_aside(self, usable: np.ndarray, faulty: np.ndarray, reason: str) -> np.ndarray:
-        """Count the usable rows that are faulty, and return the mask of the rest."""
-        if count := np.count_nonzero(usable & faulty):
-            self.unused[reason] = self.unused.get(reason, 0) + int(count)
-        return usable & ~faulty
-
-    def to_dict(self) -> dict[str, Any]:
-        used = self.rows - sum(self.unused.values())
-        return {"read": self.rows, "used": used, "unused": dict(self.unused)}
-
-
-class RewardRule(NamedTuple):
-    """Rewards that the user states apart from the log."""
-
-    reward: Callable[[int, int, int], float]  # of a state, action and outcome, each an index
-    needs_outcome: bool
+from posterity.mdp.trajectories import Trajectories
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +34,12 @@ class Log:
     starts: np.ndarray  # the first state of each episode
     account: Account
     reward_rule: RewardRule | None = None
+
+    @classmethod
+    def of(cls, data: Dataset) -> "Log":
+        t = data.trajectories
+        columns = t.subjects, t.episodes, t.steps, t.states, t.actions, t.rewards, t.outcomes
+        return cls(t.space, *columns, t.probabilities, t.starts, data.account, data.reward_rule)
 
     def __len__(self) -> int:
         return len(self.state)
@@ -95,3 +79,24 @@ class Log:
     def __repr__(self) -> str:
         states, actions = self.space.shape
         return f"Log({len(self):,} transitions, {states:,} states, {actions:,} actions)"
+
+
+class ContinuousLog(NamedTuple):
+    space: ColumnSpace
+    transitions: Trajectories
+    subject: np.ndarray
+    episode: np.ndarray
+    follows: np.ndarray
+    account: Account
+
+    @classmethod
+    def of(cls, data: Dataset) -> "ContinuousLog":
+        t = data.trajectories
+        follows = (np.diff(t.episodes) == 0) & (np.diff(t.steps) == 1)
+        follows &= (t.next_states[:-1] == t.states[1:]).all(axis=1)
+        plain = Trajectories(t.space, *t)
+        return cls(t.space, plain, t.subjects, t.episodes, np.append(False, follows), data.account)
+
+    @property
+    def firsts(self) -> np.ndarray:
+        return np.flatnonzero(np.diff(self.episode, prepend=-1))

@@ -1,0 +1,322 @@
+"""`read_log`: a table in, `Trajectories` out, for finite states, measured states and games.
+
+The table's columns become arrays, the rows are put in order of subject and time, and each row is
+linked to the state that followed. Every row is then a step, or is counted with the reason why not.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from posterity._core.errors import InputError
+from posterity.io.columns import flags, numbers
+from posterity.io.logs.labels import (
+    StateColumns,
+    as_declared,
+    read_states,
+    refuse_continuous,
+    sorted_labels,
+)
+from posterity.io.logs.reading import Account, GameReading, Reading, open_log
+from posterity.io.logs.rules import RewardRule, allowed_mask, reward_rule
+from posterity.io.logs.steps import (
+    find_steps,
+    following,
+    has_reward,
+    is_decision,
+    is_known,
+    is_terminal,
+    nearest_groups,
+    with_endings_in_proportion,
+)
+from posterity.io.logs.timeline import Timeline, timeline
+from posterity.io.table import Table
+from posterity.mdp.columns import LARGEST, ColumnSpace, Variables
+from posterity.mdp.continuous import known_rewards
+from posterity.mdp.labels import Labels
+from posterity.mdp.spaces import FiniteSpace, GameSpace
+from posterity.mdp.trajectories import MAX_REWARD, Trajectories
+
+_FOR_FINITE_STATES = ("bins", "terminal_states", "reward_table", "allowed", "states")
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """A log, as it was read.
+
+    Attributes:
+        trajectories: its whole steps. They may hold actions that the space does not allow. An
+            episode is an index into their `starts`.
+        incomplete: its other decisions, each with a state and an action. A reward that the log
+            lacks is NaN, and a next state that it lacks is −1 or NaN.
+        account: what became of each row.
+        reading: how it was read, with every column that was found.
+        reward_rule: with finite states, the rewards if the user stated them apart from the log.
+    """
+
+    trajectories: Trajectories
+    incomplete: Trajectories
+    account: Account
+    reading: Reading
+    reward_rule: RewardRule | None = None
+
+    def allowed_steps(self) -> Trajectories:
+        """The steps that a posterior learns from: with finite states, those of allowed actions."""
+        steps = self.trajectories
+        if not isinstance(steps.space, FiniteSpace):
+            return steps
+        return Trajectories(steps.space, *steps).rows(steps.space.allowed.ravel()[steps.pairs])
+
+
+def read_log(
+    source: Any, reading: Reading, horizon: int = 0, variables: Variables | None = None
+) -> Dataset:
+    """Read a file or a data frame.
+
+    Args:
+        reading: which column is which. A `GameReading` makes the actions joint.
+        horizon: if there is one, a row that can only be its last step needs no next state.
+        variables: if given, the state's columns are real numbers. Lags are taken from each
+            subject's earlier rows.
+    """
+    for name in _FOR_FINITE_STATES if variables else ():
+        if getattr(reading, name):
+            raise InputError(f"{name} is for finite states, so leave it out with this model.")
+    with open_log(source, reading) as (table, reading):
+        account = Account(len(table))
+        if variables is None:
+            labelled = read_states(table, reading)
+            states = labelled.columns
+        else:
+            states = _read_measurements(table, reading)
+        actions, chosen = _read_actions(table, reading, are_checked=variables is None)
+        rewards, marks, probabilities = _read_outcomes(table, reading, len(chosen))
+        timing = reading
+        if horizon == 1 and not reading.reward_on_arrival:  # then order and gaps do not matter
+            timing = replace(
+                reading, max_gap=np.inf, time=reading.time if reading.subject else None
+            )
+        contents = [*states, chosen, *rewards.T, marks, probabilities]
+        line = timeline(table, timing, contents, account)
+    if timing.time is None and horizon != 1 and not line.is_last.all():
+        raise InputError("A subject has several rows, so name the column of their times.")
+
+    space: FiniteSpace | ColumnSpace
+    if variables is None:
+        space = _finite_space(labelled, actions, reading, account)
+        now, *given = (column[line.rows] for column in states)
+    else:
+        space = ColumnSpace.of(variables, actions[0])
+        now, *given = np.hsplit(np.transpose(states)[line.rows], 2 if reading.next_state else 1)
+    rows = Trajectories(
+        space,
+        now,
+        chosen[line.rows],
+        rewards[line.rows],
+        given[0] if given else following(now, line, np.nan if variables else -1),
+        marks[line.rows],
+        subjects=line.subject,
+        probabilities=probabilities[line.rows] if reading.probability else None,
+    )
+    link = _link_measured if variables else _link_finite
+    return _dataset(*link(rows, line, timing, account, horizon), reading, account)
+
+
+def _read_measurements(table: Table, reading: Reading) -> list[np.ndarray]:
+    columns = numbers(table, *reading.state, *reading.next_state)
+    too_large = np.flatnonzero((np.abs(columns) > LARGEST).any(axis=0))
+    table.refuse_rows(too_large, f"a state beyond ±{LARGEST:g}", "Rescale it.")
+    return columns
+
+
+def _read_actions(
+    table: Table, reading: Reading, are_checked: bool
+) -> tuple[list[Labels], np.ndarray]:
+    """Each player's actions, and each row's index: in a game, that of the joint action."""
+    actions, choices = [], []
+    for own in reading.for_each_player():
+        if are_checked and own.actions is None:
+            refuse_continuous(table, own.action, "Group its values into a few actions")
+        labels, (chosen,) = as_declared("action", own.actions, *sorted_labels(table, own.action))
+        actions.append(labels)
+        choices.append(chosen)
+    if not isinstance(reading, GameReading):
+        return actions, choices[0]
+    counts = GameSpace.of(1, actions, players=reading.players).action_counts
+    joint = np.ravel_multi_index(choices, counts, mode="clip")
+    return actions, np.where(np.min(choices, axis=0) < 0, -1, joint)
+
+
+def _read_outcomes(table: Table, reading: Reading, size: int) -> tuple[np.ndarray, ...]:
+    """The rewards `[row, column]`, the marks of endings, and the probabilities of the actions."""
+    names = sorted(set(filter(None, (*reading.reward_columns, reading.probability))))
+    read = dict(zip(names, numbers(table, *names), strict=True))
+    rewards = np.reshape([read[name] for name in reading.reward_columns], (-1, size)).T
+    probabilities = read.get(reading.probability or "", np.broadcast_to(np.nan, size))
+    table.refuse_rows(
+        np.flatnonzero((probabilities <= 0) | (probabilities > 1)),
+        "an impossible probability",
+        "Give the chance with which the row's action was chosen: above 0, and at most 1.",
+        show=reading.probability,
+    )
+    too_large = np.flatnonzero((np.abs(rewards) > MAX_REWARD).any(axis=1))
+    table.refuse_rows(too_large, "a reward beyond ±1e100", "Rescale the rewards.")
+    marks = flags(table, reading.terminated) if reading.terminated else np.zeros(size, bool)
+    return rewards, marks, probabilities
+
+
+def _finite_space(
+    states: StateColumns, actions: list[Labels], reading: Reading, account: Account
+) -> FiniteSpace:
+    labels, terminal, _, unseen = states
+    account.notes += [f"The terminal state {name!r} never occurs." for name in unseen]
+    allowed = [
+        allowed_mask(own, labels, choices, terminal, account)
+        for own, choices in zip(reading.for_each_player(), actions, strict=True)
+    ]
+    if isinstance(reading, GameReading):
+        return GameSpace.of(labels, actions, terminal, allowed, reading.players)
+    return FiniteSpace.of(labels, actions[0], terminal, allowed[0])
+
+
+def _link_finite(
+    rows: Trajectories, line: Timeline, reading: Reading, account: Account, horizon: int
+) -> tuple[Trajectories, np.ndarray]:
+    """The rows with where each led, and which of them are whole steps."""
+    is_marked, is_final = rows.terminated, _is_final(rows, line, horizon)
+    if horizon > 1:  # only in states met at no other step, as in a trial with stages
+        is_final = is_final & ~np.isin(rows.states, rows.states[~_at_last_step(line, horizon)])
+    rows, used = find_steps(rows, line, reading, account, is_final)
+    if not (reading.next_state or reading.reward_on_arrival):
+        # The row after an ending begins a new episode, so it is not where the ending led.
+        is_unseen = rows.terminated & ~is_terminal(rows.space, rows.next_states)
+        rows = replace(rows, next_states=np.where(is_unseen, -1, rows.next_states))
+    if horizon > 1:
+        rows, used = _without_time_limit(rows, used, horizon, account)
+    if (used & rows.terminated & is_marked).any():
+        group = np.where(is_decision(rows), rows.pairs, -1)
+        used = with_endings_in_proportion(rows, used, group, is_marked, account)
+    return rows, used
+
+
+def _is_final(rows: Trajectories, line: Timeline, horizon: int) -> np.ndarray | bool:
+    """Rows that a subject ends with, at a horizon's last step."""
+    if horizon <= 1:
+        return horizon == 1
+    return _at_last_step(line, horizon) & line.is_last & ~is_known(rows.next_states)
+
+
+def _at_last_step(line: Timeline, horizon: int) -> np.ndarray:
+    first = np.flatnonzero(np.roll(line.is_last, 1))
+    return np.arange(len(line.rows)) - first[line.subject] == horizon - 1
+
+
+def _without_time_limit(
+    rows: Trajectories, used: np.ndarray, horizon: int, account: Account
+) -> tuple[Trajectories, np.ndarray]:
+    """Endings that come at the horizon's last step, without fail, are no risk at earlier steps."""
+    is_last = rows.steps == horizon - 1
+    last, earlier = used & is_last, used & ~is_last
+    reaches_terminal = is_terminal(rows.space, rows.next_states)
+    unnamed = rows.terminated & ~reaches_terminal
+    if not (rows.terminated[last].all() and unnamed[last].any()):
+        return rows, used
+    if (rows.next_states[last] >= 0).all() and not unnamed[earlier].any():
+        return replace(rows, terminated=reaches_terminal), used
+    reason = (
+        "a horizon's last step, which hides what follows (to use it, put the step in the state)"
+    )
+    recurs = np.isin(rows.states, rows.states[earlier])
+    return rows, account.set_aside(used, last & recurs, reason)
+
+
+def _link_measured(
+    rows: Trajectories, line: Timeline, reading: Reading, account: Account, horizon: int
+) -> tuple[Trajectories, np.ndarray]:
+    """As `_link_finite`. An ending whose next state was not seen keeps its own in that place."""
+    space, values, is_marked = rows.space, rows.states, rows.terminated
+    rows, used = find_steps(rows, line, reading, account, _is_final(rows, line, horizon))
+    begins_anew = not (reading.next_state or reading.reward_on_arrival)
+    is_unseen = rows.terminated & (begins_anew | ~is_known(rows.next_states))
+    after = np.where(is_unseen[:, None], values, rows.next_states)
+    goes_on = is_decision(rows) & ~(line.is_last | line.before_gap | rows.terminated)
+    follows = np.roll(goes_on, 1) & (np.roll(after, 1, axis=0) == values).all(axis=1)
+
+    lags = range(1, space.variables.lags + 1)
+    earlier = [np.roll(values, lag, axis=0) for lag in lags]
+    earlier_actions = [np.roll(space.codes[rows.actions], lag) for lag in lags]
+    states = np.column_stack([values, *earlier, *earlier_actions])
+    lacks_lags = np.zeros(rows.size, bool)
+    for lag in lags:
+        lacks_lags |= ~np.roll(follows, lag - 1)
+    states[lacks_lags] = np.nan
+    used = account.set_aside(used, lacks_lags, "the earlier rows for its lags are lacking")
+    if not used.any():
+        raise InputError(f"No step of the log has {len(lags)} before it. Use fewer lags.")
+    actions = rows.actions.astype(np.int64)
+    rows = replace(
+        rows, states=states, actions=actions, next_states=space.advance(states, actions, after)
+    )
+
+    went_on = is_decision(rows) & ~rows.terminated & has_reward(rows)
+    endings = used & rows.terminated & is_marked
+    if endings.any() and (went_on & ~used).any():
+        group = nearest_groups(rows, went_on, endings)
+        used = with_endings_in_proportion(rows, used, group, endings, account)
+
+    # An episode starts with its first whole step, since the rows before it may lack their lags.
+    assert rows.episodes is not None
+    is_start = np.zeros(rows.size, bool)
+    is_start[np.flatnonzero(used)[np.diff(rows.episodes[used], prepend=-1) > 0]] = True
+    return replace(rows, episodes=np.cumsum(is_start) - 1, starts=states[is_start]), used
+
+
+def _dataset(rows: Trajectories, used: np.ndarray, reading: Reading, account: Account) -> Dataset:
+    """Part the whole steps from the other decisions, and fill in their rewards."""
+    space, rule = rows.space, None
+    is_incomplete = is_decision(rows) & ~used
+    if reading.reward_columns:
+        rewards = rows.rewards.reshape(rows.size, *space.reward_shape)
+    else:
+        rewards = np.zeros((rows.size, *space.reward_shape))
+    rows = replace(rows, rewards=rewards)
+    steps = rows.rows(used)
+    if isinstance(space, ColumnSpace):
+        if not reading.reward_columns:
+            transitions = steps.states, steps.actions, steps.next_states
+            steps = replace(steps, rewards=known_rewards(reading.reward, space, *transitions))
+        return Dataset(steps, rows.rows(is_incomplete), account, reading)
+
+    if not (reading.reward_columns or isinstance(space, GameSpace)):
+        rule = reward_rule(reading, space)
+        steps = replace(steps, rewards=_ruled_rewards(steps, rule))
+    if steps.probabilities is not None:
+        steps = replace(steps, probabilities=_filled_probabilities(steps, account))
+    is_unnamed = steps.outcomes == len(space.states)
+    steps = replace(steps, next_states=np.where(is_unnamed, -1, steps.next_states))
+    return Dataset(steps, rows.rows(is_incomplete), account, reading, rule)
+
+
+def _filled_probabilities(steps: Trajectories, account: Account) -> np.ndarray:
+    assert steps.probabilities is not None
+    missing = np.isnan(steps.probabilities)
+    if not missing.any():
+        return steps.probabilities
+    account.notes.append(
+        f"{missing.sum():,} rows have no probability, so their action's share of the state's "
+        "rows stands in."
+    )
+    frequency = np.bincount(steps.pairs)[steps.pairs] / np.bincount(steps.states)[steps.states]
+    return np.where(missing, frequency, steps.probabilities)
+
+
+def _ruled_rewards(steps: Trajectories, rule: RewardRule) -> np.ndarray:
+    """The rule is called once for each distinct state, action and next state."""
+    ended = len(steps.space.states)
+    shape = (*steps.space.shape, ended + 1)
+    arrival = np.where(steps.next_states < 0, ended, steps.next_states)
+    cells = np.ravel_multi_index((steps.states, steps.actions, arrival), shape)
+    distinct, places = np.unique(cells, return_inverse=True)
+    cases = zip(*(index.tolist() for index in np.unravel_index(distinct, shape)), strict=True)
+    return np.array([rule.reward(*case) for case in cases])[places]
