@@ -34,9 +34,9 @@ from .inference.draws import Draws as Draws
 from .inference.games import infer_game as infer_game
 from .inference.infer import infer as infer
 from .inference.result import Inference as Inference
-from .io.games import read_game as read_game
-from .io.model_files import read_model as read_model
-from .io.model_files import write_model as write_model
+from .io.models import read_game as read_game
+from .io.models import read_model as read_model
+from .io.models import write_model as write_model
 from .mdp.columns import Variables as Variables
 from .mdp.continuous import ContinuousMDP as ContinuousMDP
 from .mdp.finite import MDP as MDP

@@ -6,7 +6,6 @@ import typer
 
 from posterity.cli import flags
 from posterity.cli.output import note, number, print_json, print_table, say, say_wrapped
-from posterity.io.imports import imported
 
 if TYPE_CHECKING:
     from posterity.experiments.contracted import Contraction
@@ -125,6 +124,7 @@ def check(
 
 def _prior(name: str) -> Any:
     from posterity.agents.sampling import named_prior
+    from posterity.io.sources import imported
 
     return imported("prior", name) if "." in name else named_prior(name)
 

@@ -125,7 +125,7 @@ def number_pair(flag: str, text: str | None) -> tuple[float, float] | None:
 
 def chosen_model(model: str, start: str | None) -> "MDP":
     """The one model that MODEL and --start name."""
-    from posterity.io.model_files import starting_from
+    from posterity.io.models import starting_from
     from posterity.io.sources import resolve_model
 
     mdp = resolve_model(model)

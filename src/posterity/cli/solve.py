@@ -88,11 +88,11 @@ def _print_solution(solution: "Solution") -> None:
 def _solve_game(
     game: "Game", chosen: Objective | None, start: str | None, out: Path | None, as_json: bool
 ) -> None:
-    from posterity.io.games import game_starting_from
+    from posterity.io.models import starting_from
     from posterity.solvers.exact import solve
 
     if start is not None:
-        game = game_starting_from(game, start)
+        game = starting_from(game, start)
     equilibrium = solve(game, chosen or game.objective)
     if out is not None:
         from posterity.io.policies import equilibrium_frame

@@ -14,7 +14,7 @@ from posterity.experiments.naming import named_agent, named_environment, with_op
 from posterity.experiments.running.conduct import GRID, conduct
 from posterity.experiments.running.design import Design
 from posterity.io.files import PathLike, read_toml, readable_file
-from posterity.io.model_files import starting_from
+from posterity.io.models import starting_from
 from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective, UntilTerminal
 

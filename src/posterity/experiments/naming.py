@@ -11,8 +11,7 @@ from posterity._core.options import parse_options
 from posterity.agents.registry import recipe
 from posterity.environments.builtins import is_built_in
 from posterity.io.files import user_path
-from posterity.io.imports import imported, is_dotted
-from posterity.io.sources import resolve_environment
+from posterity.io.sources import imported, is_dotted, resolve_environment
 
 _MODEL_FILES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".npz")
 

@@ -1,132 +1,99 @@
-"""From a file or a data frame to a `Table` of the wanted columns.
-
-Columns enter SQL by position and values as parameters, so no text of the user's becomes a query.
-"""
+"""From a file or a data frame to a `Table` of the wanted columns."""
 
 import contextlib
-import glob
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import duckdb
-
 from posterity._core.errors import InputError
+from posterity._core.types import TableLike
+from posterity.io.delimited import scan_text
 from posterity.io.files import readable_file
-from posterity.io.header import check_quotes, find_header, positions_of, row_numbers
-from posterity.io.table import Table
-
-PARQUET_SUFFIXES = (".parquet", ".pq")
-_OFFLINE: dict[str, Any] = {
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "python_enable_replacements": False,
-    "temp_directory": "",  # private data is never spilled to disk
-}
-_SAVE_AS_CSV = "Save it as CSV in UTF-8, or as Parquet."
-
-Locate = Callable[[Sequence[Any]], dict[str, int]]
+from posterity.io.table import Content, Database, Scan, Table, positions_of
 
 
 @contextlib.contextmanager
 def open_table(
-    source: Any, required: Sequence[str], optional: Sequence[str] = ()
+    source: TableLike, required: Sequence[str], optional: Sequence[str] = ()
 ) -> Iterator[Table]:
-    """Read these columns of a CSV, TSV or Parquet file, or of a pandas or Polars frame."""
-    is_file = isinstance(source, str | os.PathLike)
-    name = os.fspath(source) if is_file else "The table"
-
-    def locate(names: Sequence[Any]) -> dict[str, int]:
-        positions = positions_of(names, required, optional, name)
-        return positions or positions_of(names, optional, (), name)  # which then names them
-
-    with duckdb.connect(config=_OFFLINE) as database:
-        database.execute("SET enable_progress_bar = false")
-        table = Table(database, name)
-        try:
-            if not is_file:
-                _load_frame(table, source, locate)
-            elif Path(source).suffix.lower() in PARQUET_SUFFIXES:
-                _load_parquet(table, readable_file(source), locate)
-            else:
-                _load_text(table, readable_file(source), required or optional, locate)
-        except UnicodeDecodeError:
-            raise InputError(f"{name} is not UTF-8 text. {_SAVE_AS_CSV}") from None
-        except duckdb.Error as error:
-            raise InputError(f"{name} cannot be read. {_cause(error)} {_SAVE_AS_CSV}") from None
+    """Read these columns of a file, or of a pandas or Polars frame."""
+    with _open_scan(source, required or optional) as (database, name, scan):
+        positions = positions_of(scan.names, required, optional, name)
+        positions = positions or positions_of(scan.names, optional, (), name)  # which names them
+        table = Table(database, name, scan, positions)
         if not len(table):
             raise InputError(f"{name} has no rows below its header.")
         yield table
 
 
-def column_names(source: Any, known: Sequence[str]) -> list[str]:
-    """All the names in the header that holds the `known` ones, or none if it cannot be read."""
-    if not isinstance(source, str | os.PathLike):
-        return list(map(str, getattr(source, "columns", ())))
-    with contextlib.suppress(UnicodeDecodeError, duckdb.Error):  # `open_table` will say why
-        if Path(source).suffix.lower() not in PARQUET_SUFFIXES:
-            return find_header(readable_file(source), known).names
-        with duckdb.connect(config=_OFFLINE) as database:
-            return database.read_parquet(glob.escape(str(readable_file(source)))).columns
-    return []
+def column_names(source: TableLike, known: Sequence[str]) -> list[str]:
+    """All the names in the header that holds the `known` ones."""
+    with _open_scan(source, known) as (_, _, scan):
+        return list(map(str, scan.names))
 
 
-def _load_text(table: Table, file: Path, required: Sequence[str], locate: Locate) -> None:
-    header = find_header(file, required)
-    positions = locate(header.names)
-    check_quotes(file, header, table.name)
-    width = max(at for at, name in enumerate(header.names) if name.strip()) + 1
-    # One spare column catches a row that a stray separator has shifted.
-    columns = {f"c{at}": "VARCHAR" for at in range(len(header.names) + 1)}
-    table.separator = header.separator
-    table.row_numbers = lambda: row_numbers(file, header)
-    table.load(
-        """read_csv($path, columns = $columns, delim = $separator, skip = $skip, header = false,
-            auto_detect = false, quote = '"', escape = '"', null_padding = true, parallel = false,
-            strict_mode = false, compression = 'none', hive_partitioning = false)""",
-        positions,
-        {
-            "path": glob.escape(str(file)),
-            "columns": columns,
-            "separator": header.separator,
-            "skip": header.rows_above + 1,
-        },
-        spare=range(width, len(columns)),
-    )
+@contextlib.contextmanager
+def _open_scan(source: TableLike, known: Sequence[str]) -> Iterator[tuple[Database, str, Scan]]:
+    import duckdb
+
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The table"
+    database, scan = Database(), None
+    try:
+        if not isinstance(source, str | os.PathLike):
+            scan = _scan_frame(database, source)
+        elif Path(source).suffix.lower() in (".parquet", ".pq"):
+            scan = _scan_parquet(database, Content(readable_file(source)))
+        else:
+            scan = scan_text(database, Content(readable_file(source)), name, known)
+        yield database, name, scan
+    except duckdb.Error as error:  # its message may quote whole rows
+        cause = scan and scan.explain(str(error))
+        raise InputError(cause or f"{name} cannot be read. Save it again.") from None
+    finally:
+        database.connection.close()
 
 
-def _load_parquet(table: Table, file: Path, locate: Locate) -> None:
-    scan = "read_parquet($path, hive_partitioning = false, can_have_nan = true)"
-    path = {"path": glob.escape(str(file))}
-    names = [row[0] for row in table.database.execute(f"DESCRIBE FROM {scan}", path).fetchall()]
-    table.load(scan, locate(names), path)
+def _scan_parquet(database: Database, content: Content) -> Scan:
+    path = database.path_of(content)
+    rows = f"read_parquet({path}, hive_partitioning = false, can_have_nan = true)"
+    names = [name for name, *_ in database.rows(f"DESCRIBE FROM {rows}")]
+    return Scan(names, lambda positions: _select(positions, rows))
 
 
-def _load_frame(table: Table, frame: Any, locate: Locate) -> None:
-    if _is_frame(frame, "pandas"):
-        if named := [name for name in frame.index.names if name and name not in frame.columns]:
-            frame = frame.reset_index(named)
-        positions = locate(list(frame.columns))
-        columns = frame.iloc[:, list(positions.values())].set_axis(range(len(positions)), axis=1)
-        for at in range(len(positions)):
-            columns[at] = _in_plain_type(columns[at])
-    elif _is_frame(frame, "polars"):
-        positions = locate(frame.columns)
-        chosen = frame.select(frame.to_series(at).alias(name) for name, at in positions.items())
-        # Given the frame itself, DuckDB would ask for PyArrow.
-        columns = SimpleNamespace(__arrow_c_stream__=chosen.__arrow_c_stream__)
-    else:
+def _select(positions: Sequence[int], rows: str) -> str:
+    cells = (f"#{at + 1} AS c{place}" for place, at in enumerate(positions))
+    return f"SELECT {', '.join(cells)} FROM {rows}"
+
+
+def _scan_frame(database: Database, frame: Any) -> Scan:
+    is_pandas = _is_frame(frame, "pandas")
+    if not (is_pandas or _is_frame(frame, "polars")):
         raise InputError(
             f"Give a file's path, or a pandas or Polars DataFrame, not a {type(frame).__name__}."
         )
-    # A type guessed from a sample of Python objects would fail on the odd one out, unnamed.
-    table.database.execute("SET pandas_analyze_sample = 0")
-    table.database.register("frame", columns)
-    table.load("frame", {name: at for at, name in enumerate(positions)})
+    if is_pandas and (named := [n for n in frame.index.names if n and n not in frame.columns]):
+        frame = frame.reset_index(named)
+
+    def select(positions: Sequence[int]) -> str:
+        if is_pandas:
+            columns = frame.iloc[:, list(positions)].set_axis(range(len(positions)), axis=1)
+            for place in range(len(positions)):
+                columns[place] = _in_plain_type(columns[place])
+        else:
+            chosen = frame.select(
+                frame.to_series(at).alias(f"c{place}") for place, at in enumerate(positions)
+            )
+            # Given the frame itself, DuckDB would ask for PyArrow.
+            columns = SimpleNamespace(__arrow_c_stream__=chosen.__arrow_c_stream__)
+        # A type guessed from a sample of Python objects would fail on the odd one out, unnamed.
+        database.connection.execute("SET pandas_analyze_sample = 0")
+        database.connection.register("frame", columns)
+        return _select(range(len(positions)), "frame")
+
+    return Scan(list(frame.columns), select)
 
 
 def _in_plain_type(column: Any) -> Any:
@@ -140,10 +107,3 @@ def _in_plain_type(column: Any) -> Any:
 
 def _is_frame(source: Any, library: str) -> bool:
     return library in sys.modules and isinstance(source, sys.modules[library].DataFrame)
-
-
-def _cause(error: duckdb.Error) -> str:
-    """DuckDB's message, without its advice on options that are not the user's to set."""
-    message = re.split(r"\n\s*(?:\n|Possible|file =|The search space)", str(error))[0]
-    lines = message.partition("Error: ")[2].splitlines()
-    return " ".join(f"{line.strip()[:200].rstrip('.')}." for line in lines[:4] if line.strip())

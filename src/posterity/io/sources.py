@@ -1,8 +1,11 @@
-"""What the text that names an environment stands for: a built-in, a file or a Gymnasium id."""
+"""What a name stands for: a built-in environment, a file, a Gymnasium id or a user's own object."""
 
+import importlib
 import os
 import re
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,8 +14,7 @@ from posterity._core.errors import InputError
 from posterity._core.options import parse_options
 from posterity.environments.builtins import BUILT_IN, environment, environment_per_run, is_built_in
 from posterity.environments.games import built_in_game
-from posterity.io.games import holds_game, read_game
-from posterity.io.model_files import read_model
+from posterity.io.models import holds_game, read_game, read_model
 from posterity.mdp.continuous import ContinuousMDP
 from posterity.mdp.finite import MDP
 from posterity.mdp.game import Game
@@ -90,3 +92,18 @@ def _from_gymnasium_id(text: str) -> "MDP | gymnasium.Env[Any, Any]":
             f"{text!r} is not a file, nor a built-in ({', '.join(BUILT_IN)}). {error}"
         ) from None
     return from_gymnasium(env) if has_model(env) else env
+
+
+def is_dotted(name: Any) -> bool:
+    return isinstance(name, str) and "." in name and all(map(str.isidentifier, name.split(".")))
+
+
+def imported(kind: str, name: str, folder: Path = Path()) -> Any:
+    """The object named as module.name. The module may be a file in `folder`."""
+    module, _, attribute = name.rpartition(".")
+    if (place := str(folder.absolute())) not in sys.path:
+        sys.path.append(place)
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except Exception as error:  # the user's module may fail in any way
+        raise InputError(f"Cannot import the {kind} {name}: {error}.") from None

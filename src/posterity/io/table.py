@@ -1,16 +1,133 @@
-"""The wanted columns of a user's table, held in DuckDB."""
+"""The wanted columns of a user's table, held in DuckDB, and how they are found by name.
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+Columns enter SQL by position, and text through `quoted`, so nothing of the user's becomes a query.
+"""
 
-import duckdb
+import glob
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
 import numpy as np
 
 from posterity._core.errors import InputError
 
+MAX_TITLE_ROWS = 100
 _ROWS_NAMED = 5
 _SPACES = "' \t\r\n\u00a0\u200b\ufeff'"
+_OFFLINE: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "temp_directory": "",  # private data is never spilled to disk
+}
+
+
+class Content(NamedTuple):
+    """A file's bytes: on disk, or in memory once they have been unpacked or decoded."""
+
+    place: Path | bytes
+
+    def open(self) -> IO[bytes]:
+        return self.place.open("rb") if isinstance(self.place, Path) else io.BytesIO(self.place)
+
+
+class Database:
+    """A DuckDB connection in memory, which never reaches the network or writes a file."""
+
+    def __init__(self) -> None:
+        import duckdb
+
+        self.connection = duckdb.connect(config=_OFFLINE)
+        self.connection.execute("SET enable_progress_bar = false")
+
+    def rows(self, query: str) -> list[tuple[Any, ...]]:
+        return self.connection.execute(query).fetchall()
+
+    def path_of(self, content: Content) -> str:
+        """SQL for the path by which DuckDB reads this content."""
+        if isinstance(content.place, Path):
+            return quoted(glob.escape(str(content.place)))
+        from fsspec import AbstractFileSystem
+
+        scheme = f"content{len(self.connection.list_filesystems())}"
+
+        class Memory(AbstractFileSystem):
+            protocol = scheme
+            cachable = False
+
+            def info(self, path: str, **_: Any) -> dict[str, Any]:
+                return {"name": path, "size": content.open().seek(0, io.SEEK_END), "type": "file"}
+
+            def _open(self, *_: Any, **__: Any) -> IO[bytes]:
+                return content.open()
+
+        self.connection.register_filesystem(Memory())
+        return f"'{scheme}://table'"
+
+
+class Scan(NamedTuple):
+    """What the reader of a format has found, before it reads the rows."""
+
+    names: Sequence[Any]
+    select: Callable[[Sequence[int]], str]  # a query for the columns at these places, as c0, c1, …
+    first_row: int = 1  # its number, as a spreadsheet shows it
+    separator: str | None = None
+    explain: Callable[[str], str | None] = lambda message: None  # DuckDB's error, in our words
+
+
+class Header(NamedTuple):
+    names: list[str]
+    rows_above: int
+    matches: int  # how many of the wanted names it holds
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        return self.matches, -self.rows_above, len(self.names)
+
+
+def find_header(rows: Iterable[Sequence[Any]], known: Sequence[str]) -> Header:
+    """The first row that holds the most of the known names."""
+    wanted = set(map(_key, known))
+    headers = (
+        Header(list(map(str, row)), above, len(wanted & set(map(_key, row))))
+        for above, row in enumerate(rows)
+        if any(str(cell).strip() for cell in row)
+    )
+    return max(headers, key=lambda header: header.rank, default=Header([], 0, 0))
+
+
+def positions_of(
+    names: Sequence[Any], required: Sequence[str], optional: Sequence[str], source: str
+) -> dict[str, int]:
+    """Where each wanted column is. Letter case, spaces, hyphens and underscores do not count."""
+    positions = {}
+    for wanted in (*required, *optional):
+        found = [at for at, name in enumerate(names) if _key(name) == _key(wanted)]
+        if len(found) > 1:
+            found = [at for at in found if names[at] == wanted] or found
+        if len(found) > 1:
+            raise InputError(f"{source} has {len(found)} columns named {wanted!r}. Keep one.")
+        if found:
+            positions[wanted] = found[0]
+    if missing := [name for name in required if name not in positions]:
+        shown = ", ".join(repr(str(name)[:40]) for name in names[:20]) or "none"
+        raise InputError(
+            f"{source} has no column {' or '.join(map(repr, missing))}. It needs a header row "
+            f"with {', '.join(required)}; its columns are: {shown}."
+        )
+    return positions
+
+
+def _key(name: Any) -> str:
+    return re.sub(r"[\s_\ufeff-]", "", str(name)).casefold()
+
+
+def quoted(text: str) -> str:
+    """Text as an SQL literal."""
+    return "'" + text.replace("'", "''") + "'"
 
 
 class Table:
@@ -20,42 +137,30 @@ class Table:
     types. Make one with `open_table`.
     """
 
-    def __init__(self, database: duckdb.DuckDBPyConnection, name: str) -> None:
-        self.database = database
-        self.name = name
-        self.separator: str | None = None
-        self.row_numbers: Callable[[], Iterator[int]] = lambda: itertools.count(1)
-        self._columns: dict[str, str] = {}
-        self._types: dict[str, str] = {}
-
-    def load(
-        self,
-        scan: str,
-        positions: dict[str, int],
-        parameters: dict[str, Any] | None = None,
-        spare: Iterable[int] = (),
+    def __init__(
+        self, database: Database, name: str, scan: Scan, positions: dict[str, int]
     ) -> None:
-        """Fill `cells` from a scan. Its columns at `spare` have no name, and must be empty."""
-        described = self.database.execute(f"DESCRIBE FROM {scan}", parameters).fetchall()
+        self.database = database.connection
+        self.name = name
+        self.separator = scan.separator
+        self._first_row = scan.first_row
         self._columns = {name: f"c{at}" for at, name in enumerate(positions)}
-        self._types = {name: described[at][1] for name, at in positions.items()}
-        cells = [
-            f"{_cleaned(f'#{at + 1}', self._types[name])} AS {self.column(name)}"
-            for name, at in positions.items()
-        ]
-        surplus = ", ".join([*(_cleaned(f"#{at + 1}", "VARCHAR") for at in spare), "NULL"])
+        query = scan.select(list(positions.values()))
+        kinds = {column: kind for column, kind, *_ in database.rows(f"DESCRIBE {query}")}
+        self._types = {name: kinds[column] for name, column in self._columns.items()}
+        cells = ", ".join(f"{_cleaned(column, kind)} AS {column}" for column, kind in kinds.items())
         filled = " OR ".join(f"{column} IS NOT NULL" for column in self._columns.values())
         self.database.execute(
-            f"""CREATE TABLE cells AS FROM (
-                SELECT row_number() OVER () - 1 AS position, {", ".join(cells)},
-                    coalesce({surplus}) IS NOT NULL AS too_long
-                FROM {scan}
-            ) WHERE {filled}""",
-            parameters,
+            f"""CREATE TABLE cells AS
+            FROM (SELECT row_number() OVER () - 1 AS position, {cells} FROM ({query}))
+            WHERE {filled}"""
         )
-        self.refuse(
-            "too_long", "more cells than the header", "Put quotes around a cell with a separator."
-        )
+        if "surplus" in kinds:
+            self.refuse(
+                "surplus IS NOT NULL",
+                "more cells than the header",
+                "Put quotes around a cell with a separator.",
+            )
 
     def __len__(self) -> int:
         return self.count("true")
@@ -101,11 +206,9 @@ class Table:
         cell = "NULL" if show is None else f"left({self.column(show)}::VARCHAR, 40)"
         query = f"SELECT position, {cell} FROM cells WHERE {condition} ORDER BY 1 LIMIT ?"
         cells = dict(self.database.execute(query, [_ROWS_NAMED]).fetchall())
-        numbered = zip(range(max(cells) + 1), self.row_numbers(), strict=False)
         rows = ", ".join(
-            f"{number}" if show is None else f"{number} ({cells[position]!r})"
-            for position, number in numbered
-            if position in cells
+            f"{self._first_row + position}" + ("" if show is None else f" ({text!r})")
+            for position, text in cells.items()
         )
         more = f" and {count - len(cells):,} more" if count > len(cells) else ""
         raise InputError(
@@ -126,6 +229,8 @@ def _is_text(kind: str) -> bool:
 
 
 def _cleaned(column: str, kind: str) -> str:
+    if column == "surplus":
+        return f"CASE WHEN surplus != '' THEN nullif(trim(surplus, {_SPACES}), '') END"
     if _is_text(kind):
         text = f"{column}::VARCHAR"
         # Trimming every cell would take four times as long as reading it.

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from posterity._core.errors import InputError
-from posterity.io.games import players_named
 from posterity.io.loading import column_names, open_table
+from posterity.io.models import players_named
 from posterity.io.table import Table
 from posterity.mdp.labels import Labels, as_list
 from posterity.mdp.spaces import by_player

@@ -33,6 +33,11 @@ def read(source):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.encode("utf-16"),
+        ("Année\n" + CLEAN).encode("cp1252"),
+        ("Title\n" + CLEAN).replace("\n", "\r\r\n"),
+        'site name,dose\n  "None",0.5\nNA,   "1,250.25"\n',
+        pytest.param(f"site name,dose,note\nNone,0.5,{'x' * 140_000}\nNA,1250.25,\n", id="long"),
         CLEAN.replace("\n", "\r\n", 1),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " | "),
@@ -75,8 +80,7 @@ def test_frames_and_parquet_read_like_a_file(tmp_path):
         ("site name,dose,dose\na,1,2\n", "2 columns named 'dose'"),
         ("site name,dose\n,\n", "no rows"),
         ("", "no column"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        ("site name,dose\ncafé,1\n".encode("latin-1"), "not UTF-8"),
+        ("site name,dose\ncafé,1\n".encode() + b"b\xff,2\n", "byte in line 3"),
     ],
 )
 def test_a_fault_is_named(save, text, message):

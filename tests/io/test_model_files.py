@@ -6,6 +6,7 @@ from scipy import sparse
 
 import posterity as po
 from posterity.io.archive import read_archive, write_archive
+from posterity.io.models import VERSION
 from posterity.io.sources import resolve_environment, resolve_model
 
 COLUMNS = ["state", "action", "next_state", "probability", "reward", "terminated"]
@@ -120,7 +121,7 @@ def test_plain_arrays(tmp_path):
 def test_newer_and_damaged_models_are_refused(tmp_path):
     path = tmp_path / "model.npz"
     po.write_model(po.riverswim(40), path)
-    version, document, arrays = read_archive(path, "model", 1)
+    version, document, arrays = read_archive(path, "model", VERSION)
     outside = arrays | {"transitions_indices": arrays["transitions_indices"] + 1000}
     for saved, message in [
         ((version + 1, document, arrays), "Upgrade"),

@@ -1,0 +1,184 @@
+"""Delimited text, such as CSV. DuckDB is the only parser.
+
+Its sniffer is misled by title rows and decimal commas, so the separator is the one under which some
+row holds the wanted columns' names.
+"""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from posterity._core.errors import InputError
+from posterity.io.table import MAX_TITLE_ROWS, Content, Database, Header, Scan, find_header, quoted
+
+_SEPARATORS = ",;\t| "
+_ENCODINGS = ("utf_16", "utf_8", "cp1252")  # the first needs a byte-order mark
+_BLOCK = 2**22
+_MAX_ROW_BYTES = 2**24
+_MAX_COLUMNS = 20_000
+_NON_ASCII_LINE = re.compile(rb"[\x80-\xff][^\r\n]{0,999}")
+_NOT_CLOSED = (
+    "{} has a quote in row {} that does not close at the end of its cell. Close it, or remove it."
+)
+
+
+def scan_text(database: Database, content: Content, name: str, known: Sequence[str]) -> Scan:
+    """The rows below the header, which is the row that holds most of the `known` names."""
+    content = tidy_text(content, name)
+    header, separator, width = _header(database, content, known)
+
+    def select(positions: Sequence[int]) -> str:
+        body = _without_quoted_title(database, content, header, separator, width)
+        _refuse_open_quote(body, name, separator)
+        cells = [f"f{at} AS c{place}" for place, at in enumerate(positions)]
+        # A cell beyond the last name shows that a stray separator has shifted its row.
+        named = max(at for at, text in enumerate(header.names) if text.strip()) + 1
+        surplus = ", ".join(f"f{at}" for at in range(named, width))
+        rows = _read_csv(
+            database.path_of(body), separator, width, f"skip = {header.rows_above + 1}"
+        )
+        return f"SELECT {', '.join(cells)}, concat({surplus}) AS surplus FROM {rows}"
+
+    def explain(message: str) -> str | None:
+        if not (row := re.search(r"Error on Line: (\d+)", message)):
+            return None
+        if "Expected Number of Columns" in message:
+            return (
+                f"{name} has more cells than the header in row {row[1]}. Put quotes around a cell "
+                "with a separator."
+            )
+        if "unterminated quote" in message:
+            return _NOT_CLOSED.format(name, row[1])
+        return (
+            f"{name} cannot be read at row {row[1]}. A row may take {_MAX_ROW_BYTES >> 20} MiB, "
+            "and its quotes must close."
+        )
+
+    return Scan(header.names, select, header.rows_above + 2, separator, explain)
+
+
+def _header(database: Database, content: Content, known: Sequence[str]) -> tuple[Header, str, int]:
+    """The header, its separator, and more columns than any of the first rows has."""
+    with content.open() as file:
+        lines = file.read(_BLOCK).split(b"\n", 2 * MAX_TITLE_ROWS)[: 2 * MAX_TITLE_ROWS]
+    path, found = database.path_of(content), []
+    for separator in _SEPARATORS:
+        most = max(line.count(separator.encode()) for line in lines)
+        if most or not found:
+            width = min(most, _MAX_COLUMNS) + 2
+            first = _first_rows(database, path, separator, width, MAX_TITLE_ROWS + 1)
+            header = find_header(first, known)
+            found.append((header, separator, width))
+            if header.matches == len(known) > 1:
+                break
+    return max(found, key=lambda one: (one[0].matches, one[1] != " ", one[0].rank))
+
+
+def _first_rows(
+    database: Database, path: str, separator: str, width: int, count: int
+) -> list[list[str]]:
+    """Read leniently, since a title is free text."""
+    rows = database.rows(
+        f"FROM {_read_csv(path, separator, width, 'strict_mode = false')} LIMIT {count}"
+    )
+    return [[cell for cell in row if cell is not None] for row in rows]
+
+
+def _without_quoted_title(
+    database: Database, content: Content, header: Header, separator: str, width: int
+) -> Content:
+    """A stray quote in a row that DuckDB skips would hide the rows after it."""
+    with content.open() as file:
+        if b'"' not in b"".join(file.readline() for _ in range(header.rows_above)):
+            return content
+        title = _first_rows(
+            database, database.path_of(content), separator, width, header.rows_above
+        )
+        for _ in range(sum(cell.count("\n") for row in title for cell in row)):
+            file.readline()
+        return Content(b" \n" * header.rows_above + file.read().replace(b"\r\n", b"\n"))
+
+
+def _read_csv(path: str, separator: str, width: int, options: str) -> str:
+    """Every cell as text. One that a short row lacks is NULL."""
+    columns = {f"f{at}": "VARCHAR" for at in range(width)}
+    return f"""read_csv({path}, columns = {columns}, delim = {quoted(separator)}, quote = '"',
+        escape = '"', header = false, auto_detect = false, null_padding = true, nullstr = '\x01',
+        parallel = false, compression = 'none', hive_partitioning = false,
+        max_line_size = {_MAX_ROW_BYTES}, buffer_size = {2 * _MAX_ROW_BYTES}, {options})"""
+
+
+def _refuse_open_quote(content: Content, name: str, separator: str) -> None:
+    """If the last quote opens a cell, DuckDB drops the rest of the file without a word."""
+    last = None
+    with content.open() as file:
+        for block in _blocks(file):
+            if (at := block.replace(b'""', b"__").rfind(b'"')) >= 0:
+                line = block[block.rfind(b"\n", 0, at) + 1 : at + 2]
+                last = file.tell() - len(block) + at, line
+        start = re.escape(separator).encode()
+        if last and re.fullmatch(rb'(.*%b)? ?"[^%b\r\n]' % (start, start), last[1], re.DOTALL):
+            file.seek(0)
+            raise InputError(_NOT_CLOSED.format(name, file.read(last[0]).count(b"\n") + 1))
+
+
+def tidy_text(content: Content, name: str) -> Content:
+    """The text as UTF-8 that DuckDB reads row for row: the file itself, or a copy in memory."""
+    with content.open() as file:
+        encoding = encoding_of(file)
+        file.seek(0)
+        line_end = b"\r\n" if file.readline(_BLOCK).endswith(b"\r\n") else b"\n"
+        try:
+            if encoding == "utf_8" and all(_is_tidy(block, line_end) for block in _blocks(file)):
+                return content
+            file.seek(0)
+            copy = io.BytesIO()
+            for block in [file.read()] if encoding == "utf_16" else _blocks(file):
+                copy.write(_tidied(block.decode(encoding).encode()))
+        except UnicodeDecodeError as error:
+            end = file.tell() - len(error.object) + error.start
+            file.seek(0)
+            line = _tidied(file.read(end).decode(encoding, "replace").encode()).count(b"\n") + 1
+            raise InputError(
+                f"{name} has a byte in line {line} that is not text. Correct it, or save the file "
+                "as UTF-8, UTF-16 or Windows-1252."
+            ) from None
+    return Content(copy.getvalue())
+
+
+def encoding_of(file: IO[bytes]) -> str:
+    """Judged where ASCII first ends, so that one bad byte later on cannot garble all the rest."""
+    block = next((block for block in _blocks(file) if not block.isascii()), b"")
+    if not (line := _NON_ASCII_LINE.search(block)):
+        return "utf_8"
+    from charset_normalizer import from_bytes
+
+    sample = block[:2] if line.start() == 0 and block[0] >= 0xFE else line[0]
+    matches = from_bytes(sample, cp_isolation=list(_ENCODINGS), threshold=float("inf"))
+    return min((match.encoding for match in matches), key=_ENCODINGS.index, default="utf_8")
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    """The whole file, in pieces that end with a line."""
+    file.seek(0)
+    return iter(lambda: file.read(_BLOCK) + file.readline(), b"")
+
+
+def _is_tidy(block: bytes, line_end: bytes) -> bool:
+    block.decode()
+    tidied = _tidied(block)
+    return block == (tidied if line_end == b"\n" else tidied.replace(b"\n", line_end))
+
+
+def _tidied(block: bytes) -> bytes:
+    """One kind of line end, no NUL, and at most one space before a cell's opening quote."""
+    block = block.replace(b"\0", b"")
+    if b"\r" in block:
+        block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if b'"' in block and b'  "' in block:
+        block = re.sub(rb'(?m)(^|[,;\t|]) {2,}"', rb'\1"', block)
+    # DuckDB skips an empty line, which would put out the numbers of the rows after it.
+    if block.startswith(b"\n") or b"\n\n" in block:
+        block = re.sub(rb"(?m)^\n", b" \n", block)
+    return block
