@@ -62,7 +62,8 @@ def _header(database: Database, content: Content, known: Sequence[str]) -> tuple
     """The header, its separator, and more columns than any of the first rows has."""
     with content.open() as file:
         lines = file.read(_BLOCK).split(b"\n", 2 * MAX_TITLE_ROWS)[: 2 * MAX_TITLE_ROWS]
-    path, found = database.path_of(content), []
+    path = database.path_of(content)
+    found: list[tuple[Header, str, int]] = []
     for separator in _SEPARATORS:
         most = max(line.count(separator.encode()) for line in lines)
         if most or not found:
