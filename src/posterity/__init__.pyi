@@ -58,10 +58,10 @@ from .posteriors.parametric.prior import Parametric as Parametric
 from .posteriors.posterior import Posterior as Posterior
 from .posteriors.rewards import Beta as Beta
 from .posteriors.rewards import NormalGamma as NormalGamma
-from .solvers.continuous.choice import plan as plan
-from .solvers.continuous.fitted_q import FittedQ as FittedQ
+from .solvers.approximate import plan as plan
 from .solvers.exact import evaluate as evaluate
 from .solvers.exact import solve as solve
+from .solvers.fitted_q import FittedQ as FittedQ
 from .solvers.games.profile import Equilibrium as Equilibrium
 from .solvers.games.profile import Profile as Profile
 from .solvers.solution import Evaluation as Evaluation

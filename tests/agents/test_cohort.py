@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import posterity as po
 from posterity.cli.app import run
 from posterity.experiments.papers import glucose as table_two
-from posterity.solvers.continuous.fitted_values import FittedValues
+from posterity.solvers.fitted_values import FittedValues
 
 GLUCOSE = po.glucose(horizon=20)
 TOLD = {"states": GLUCOSE.states, "actions": 2, "objective": GLUCOSE.objective, "rng": 0}

@@ -17,8 +17,8 @@ from posterity.mdp.continuous import Policy, pick
 from posterity.mdp.objectives import Discounted, Objective, discount_of
 from posterity.mdp.trajectories import CohortStep
 from posterity.posteriors.regression import DrawnModel, RegressionPosterior
-from posterity.solvers.continuous.fitted_values import lookahead
-from posterity.solvers.continuous.protocols import SimulationPlanner
+from posterity.solvers.approximate import SimulationPlanner
+from posterity.solvers.fitted_values import lookahead
 
 _STEPS = 2  # a further place in `progress`, since a step may bring any number of rows
 _STARTS = 256

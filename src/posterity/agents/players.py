@@ -22,8 +22,7 @@ from posterity.mdp.spaces import GameSpace
 from posterity.mdp.trajectories import Transition
 from posterity.posteriors.games import RunningGamePosterior
 from posterity.solvers.games.equilibria import solve_game
-from posterity.solvers.games.profile import Equilibrium
-from posterity.solvers.games.responses import facing
+from posterity.solvers.games.profile import Equilibrium, facing
 
 _REDRAWS = 3
 

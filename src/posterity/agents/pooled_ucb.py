@@ -30,8 +30,8 @@ from posterity.posteriors.counts import (
     Counts,
     read_estimate,
 )
-from posterity.solvers.horizon import stage_policy
-from posterity.solvers.upper_bounds import (
+from posterity.solvers.bellman import stage_policy
+from posterity.solvers.optimistic import (
     Bounds,
     Outlook,
     empty_bounds,
@@ -93,7 +93,9 @@ def _plan(rule: SolveBounds, pooled: PooledEstimates) -> None:
     reach = len(values) + math.sqrt(steps)
     if not rule.has_horizon and discount == 1:
         discount = 1 - 1 / reach
-    steps_left = len(rule.policy) - 1 if rule.has_horizon else discount / (1 - discount)
+    steps_left = discount / (1 - discount) if discount < 1 else np.inf
+    if rule.has_horizon:
+        steps_left = min(steps_left, len(rule.policy) - 1)
     unseen_worth = min(math.log(steps + 1), steps_left) if _has_unseen_state(pooled) else 0.0
     highest = _refresh(rule, counts, bounds, unseen_worth)
     outlook = Outlook(discount, highest, counts.totals[CAN_END] > 0, 1 / (steps + 1))

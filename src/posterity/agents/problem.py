@@ -22,7 +22,13 @@ from posterity.environments.stepping import CohortEnvironment, model_environment
 from posterity.mdp.columns import ColumnSpace, is_continuous
 from posterity.mdp.continuous import ContinuousMDP
 from posterity.mdp.finite import MDP
-from posterity.mdp.objectives import AverageReward, Objective, checked_objective, horizon_of
+from posterity.mdp.objectives import (
+    AverageReward,
+    Objective,
+    checked_objective,
+    discount_of,
+    horizon_of,
+)
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.tabular import reachable
 from posterity.mdp.task import Task, checked_range
@@ -204,4 +210,5 @@ def _gaps(mdp: MDP, objective: Objective) -> tuple[np.ndarray, str | None]:
         values = (solution.values + solution.gain - solution.gains)[:, None]
     gaps = np.where(usable, values - q, 0)
     gaps[np.abs(gaps) <= _TIE * np.abs(values).max()] = 0
+    gaps *= discount_of(objective) ** np.arange(len(gaps))[:, None, None]
     return gaps, None

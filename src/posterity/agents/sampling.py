@@ -46,11 +46,10 @@ from posterity.posteriors.tabular import (
     TabularPosterior,
     TabularPrior,
 )
+from posterity.solvers.approximate import checked_planner
 from posterity.solvers.average import NEARLY_UNDISCOUNTED
-from posterity.solvers.continuous.choice import checked_planner
 from posterity.solvers.discounted import policy_iteration, unset_policy
-from posterity.solvers.objectives import planner_for
-from posterity.solvers.planner import Planner, solve_afresh
+from posterity.solvers.planners import Planner, planner_for, solve_afresh
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

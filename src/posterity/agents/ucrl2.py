@@ -16,9 +16,8 @@ from posterity.mdp.task import Task
 from posterity.mdp.trajectories import Transition
 from posterity.posteriors.counts import CAN_END, MEAN, STEPS, VISITS, Arrays, Counts, read_estimate
 from posterity.solvers.discounted import unset_policy
-from posterity.solvers.objectives import planner_for
 from posterity.solvers.optimistic import OptimisticRows, extended_value_iteration
-from posterity.solvers.planner import Planner
+from posterity.solvers.planners import Planner, planner_for
 
 # Osband, Russo and Van Roy's radius lacks the factor S, and so lacks Jaksch's guarantee.
 _RADII = {

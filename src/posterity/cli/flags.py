@@ -16,7 +16,9 @@ HorizonFlag = Annotated[
 ]
 DiscountFlag = Annotated[
     float | None,
-    typer.Option("--discount", metavar="G", help="Objective: the total, discounted by G a step."),
+    typer.Option(
+        "--discount", metavar="G", help="Objective: discount by G a step. It may join --horizon."
+    ),
 ]
 AverageFlag = Annotated[
     bool, typer.Option("--average", help="Objective: the reward per step in the long run.")
@@ -58,7 +60,7 @@ SchedulerFlag = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on the Dask cluster of this scheduler.")
 ]
 
-_OBJECTIVE_FLAGS = "--horizon H, --discount G, --average or --until-terminal"
+_OBJECTIVE_FLAGS = "--horizon H, --discount G or both, --average or --until-terminal"
 
 
 def chosen_objective(

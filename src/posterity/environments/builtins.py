@@ -10,7 +10,8 @@ from scipy import sparse
 from posterity._core.errors import InputError, one_of, positive_number, whole_number
 from posterity._core.options import call_with_options, parse_options
 from posterity._core.randomness import generator
-from posterity.environments import chains, grids, operations
+from posterity._core.types import Seed
+from posterity.environments import small_models
 from posterity.environments.families import glucose, river, toy
 from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import AverageReward, Horizon
@@ -26,7 +27,13 @@ def riverswim(states: int = 6, unreachable: int = 0) -> MDP:
 
     Swimming left always works, and pays .005 at the first state. Swimming right is slow, and pays
     1 at the last. The horizon is 4 steps for each move across the river: 20 for 6 states.
-    `unreachable` adds states that nothing leads to, which tempt an agent to search for ever.
+    `unreachable` adds states that nothing leads to, for which an agent may search for ever.
+
+    Example:
+        >>> import posterity as po
+        >>> river = po.riverswim()
+        >>> river, river.objective
+        (MDP(6 states, 2 actions), Horizon(steps=20))
     """
     states = whole_number("states", states, least=2, most=1_000_000)
     size = states + whole_number("unreachable", unreachable, least=0, most=1_000_000)
@@ -45,7 +52,7 @@ def riverswim(states: int = 6, unreachable: int = 0) -> MDP:
     return MDP(transitions, rewards, actions=["left", "right"], objective=Horizon(4 * (states - 1)))
 
 
-def deepsea(size: int = 8, seed: Any = 0) -> MDP:
+def deepsea(size: int = 8, seed: Seed = 0) -> MDP:
     """DeepSea (Osband et al. 2019) on its reachable cells, numbered row by row.
 
     Each step descends a row, and moves left for free or right at a cost of .01/`size`. Only going
@@ -65,7 +72,7 @@ def deepsea(size: int = 8, seed: Any = 0) -> MDP:
 
 
 def random_mdp(
-    states: int = 10, actions: int = 5, concentration: float | None = None, seed: Any = 0
+    states: int = 10, actions: int = 5, concentration: float | None = None, seed: Seed = 0
 ) -> MDP:
     """Dirichlet(`concentration`) rows, 1/S by default, and Bernoulli rewards with uniform means.
 
@@ -86,7 +93,7 @@ def random_mdp(
     return MDP(transitions, rewards, reward_noise="bernoulli", objective=Horizon(20))
 
 
-def one_goal(seed: Any = 0) -> MDP:
+def one_goal(seed: Seed = 0) -> MDP:
     """Dirichlet(.3) rows on 10 states. Only the last pays, so all the noise is in the moves."""
     rewards = np.zeros((10, 5))
     rewards[-1] = 1
@@ -108,32 +115,46 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "river": river,
     "glucose": glucose,
     "one-goal": one_goal,
-    "lake": grids.lake,
-    "maze": grids.maze,
-    "rooms": grids.rooms,
-    "marsh": grids.marsh,
-    "door": chains.door,
-    "lottery": chains.lottery,
-    "chain": chains.chain,
-    "lock": chains.lock,
-    "gambler": chains.gambler,
-    "inventory": operations.inventory,
-    "queue": operations.queue,
-    "repair": operations.repair,
-    "clinic": operations.clinic,
-    "booking": operations.booking,
-    "fishery": operations.fishery,
-    "battery": operations.battery,
-    "habit": operations.habit,
+    "lake": small_models.lake,
+    "maze": small_models.maze,
+    "rooms": small_models.rooms,
+    "marsh": small_models.marsh,
+    "door": small_models.door,
+    "lottery": small_models.lottery,
+    "chain": small_models.chain,
+    "lock": small_models.lock,
+    "gambler": small_models.gambler,
+    "inventory": small_models.inventory,
+    "queue": small_models.queue,
+    "repair": small_models.repair,
+    "clinic": small_models.clinic,
+    "booking": small_models.booking,
+    "fishery": small_models.fishery,
+    "battery": small_models.battery,
+    "habit": small_models.habit,
 }
 
 
 def is_built_in(name: str) -> bool:
+    """Whether text such as "random:states=100" names a built-in environment."""
     return name.partition(":")[0].strip().lower() in BUILT_IN
 
 
 def environment(name: str, **options: Any) -> Any:
-    """A built-in by name, such as "riverswim" or "random:states=100,actions=10"."""
+    """A built-in environment by name.
+
+    Args:
+        name: such as "riverswim" or, with options, "random:states=100,actions=10".
+        options: those of the named environment.
+
+    Returns:
+        An `MDP`, or for "glucose" a `ContinuousMDP`. It has an objective of its own.
+
+    Example:
+        >>> import posterity as po
+        >>> po.environment("random:states=100", actions=10)
+        MDP(100 states, 10 actions)
+    """
     if not isinstance(name, str):
         raise InputError(f"An environment's name is text, not {name!r}.")
     name, written = parse_options(name)

@@ -1,10 +1,9 @@
 """Li and Laber's (2019) examples: the toy, their RiverSwim, and patients with type 1 diabetes."""
 
-from typing import Any
-
 import numpy as np
 
 from posterity._core.errors import one_of, probability
+from posterity._core.types import Start
 from posterity.mdp.columns import ColumnSpace, Variables
 from posterity.mdp.continuous import ContinuousMDP
 from posterity.mdp.finite import MDP
@@ -12,6 +11,7 @@ from posterity.mdp.objectives import Discounted, Horizon
 
 
 def toy_model(theta1: float, theta2: float) -> tuple[np.ndarray, np.ndarray]:
+    """The transitions and rewards of `toy`, as a parametric prior takes them."""
     to_second = np.array([[1 - theta2, theta2], [1 - theta1, theta1]])
     return np.stack([1 - to_second, to_second], axis=2), np.array([[2, 1.5], [0.5, 1]])
 
@@ -23,6 +23,7 @@ def toy(theta1: float = 0.2, theta2: float = 0.4) -> MDP:
 
 
 def river_model(theta: float, slips: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """The transitions and rewards of `river`, as a parametric prior takes them."""
     here = np.eye(6)
     left, right = here[[0, 0, 1, 2, 3, 4]], here[[1, 2, 3, 4, 5, 5]]
     rewards = np.zeros((6, 2))
@@ -31,7 +32,7 @@ def river_model(theta: float, slips: bool = True) -> tuple[np.ndarray, np.ndarra
     return np.stack([left, swim], axis=1), rewards
 
 
-def river(theta: float = 0.5, start: Any = 1, failure: str = "slip") -> MDP:
+def river(theta: float = 0.5, start: Start = 1, failure: str = "slip") -> MDP:
     """Li and Laber's RiverSwim, on states 1 to 6, with a discount of .99.
 
     A move right works with probability `theta`. If it fails the swimmer slips left, which is what

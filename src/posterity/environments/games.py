@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from posterity._core.errors import InputError, finite_number, one_of, positive_number, whole_number
+from posterity._core.errors import InputError, one_of, positive_number, probability, whole_number
 from posterity._core.options import call_with_options, parse_options
 from posterity._core.randomness import generator
+from posterity._core.types import Seed
 from posterity.environments.builtins import MAX_DENSE_CELLS
 from posterity.mdp.game import COOPERATIVE, GENERAL_SUM, KINDS, ZERO_SUM, Game
 from posterity.mdp.objectives import Discounted
@@ -77,11 +77,10 @@ def _soccer_label(a: int, b: int, ball: int) -> str:
 def coordination(left: float = 0.5, right: float = 0.5) -> Game:
     """Two hunters, who catch something only if they go the same way. The discount is .9.
 
-    `left` and `right` are the chances of a catch, which pays each 1 at the next step. By default
-    the two ways tie.
+    `left` and `right` are the probabilities of a catch, which pays each 1 at the next step. By
+    default the two ways tie.
     """
-    if not all(0 <= finite_number("A chance of a catch", p) <= 1 for p in (left, right)):
-        raise InputError(f"left and right are chances, from 0 to 1, not {left} and {right}.")
+    left, right = probability("left", left), probability("right", right)
     catches = np.array([np.diag([left, right]), np.zeros((2, 2))])
     rewards = np.zeros((2, 2, 2, 2))
     rewards[:, 1] = 1
@@ -100,7 +99,7 @@ def random_game(
     players: int = 2,
     kind: str = GENERAL_SUM,
     concentration: float = 1.0,
-    seed: Any = 0,
+    seed: Seed = 0,
 ) -> Game:
     """Dirichlet(`concentration`) rows, rewards uniform on (0, 1), and a discount of .95.
 

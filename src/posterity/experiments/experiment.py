@@ -115,16 +115,17 @@ def _product(table: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _objective(settings: Mapping[str, Any]) -> Objective | None:
     chosen: list[Objective] = []
-    for key, make in (("horizon", Horizon), ("discount", Discounted)):
-        if key in settings:
-            chosen.append(make(settings[key]))
+    if "horizon" in settings:
+        chosen.append(Horizon(settings["horizon"], settings.get("discount", 1.0)))
+    elif "discount" in settings:
+        chosen.append(Discounted(settings["discount"]))
     for key, objective in (("average", AverageReward()), ("until_terminal", UntilTerminal())):
         if not isinstance(settings.get(key, False), bool):
             raise InputError(f"{key} must be true or false, without quotes.")
         if settings.get(key):
             chosen.append(objective)
     if len(chosen) > 1:
-        raise InputError(f"Give only one of {', '.join(_OBJECTIVES)}.")
+        raise InputError(f"Give only one of {', '.join(_OBJECTIVES)}, or a horizon and a discount.")
     return chosen[0] if chosen else None
 
 
@@ -144,5 +145,5 @@ def _naming(label: str) -> Iterator[None]:
     except InputError as error:
         message = str(error)
         if message.startswith("There is no objective"):
-            message = f"The answer depends on the objective. Give one of {', '.join(_OBJECTIVES)}."
+            message = f"The answer depends on the objective. Give one of {', '.join(_OBJECTIVES)}, or a horizon and a discount."
         raise InputError(f"In {label}: {message}") from None

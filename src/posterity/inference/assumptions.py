@@ -158,7 +158,8 @@ def _smoothness(mdp: MDP, objective: Objective) -> Finding:
     rewards = np.append(mdp.mean_rewards[mdp.allowed], [0.0] * bool(mdp.terminal.any()))
     paper = f"Assumption 2.3's γC₁C₂λ < 1 {'holds' if product < 1 else 'fails'}, at {product:.4g}"
     if isinstance(objective, Horizon):
-        slope = np.ptp(rewards) * objective.steps * (objective.steps - 1) / 2
+        steps = np.arange(objective.steps)
+        slope = np.ptp(rewards) * (steps @ discount**steps)
     elif discount < 1:
         slope = discount * np.ptp(rewards) / (1 - discount) ** 2
     else:

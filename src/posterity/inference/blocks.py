@@ -25,8 +25,7 @@ from posterity.posteriors.tabular import (
     draw_models,
     empty_draws,
 )
-from posterity.solvers.objectives import evaluator_for, planner_for
-from posterity.solvers.planner import Planner
+from posterity.solvers.planners import Planner, evaluator_for, planner_for
 
 _PAIRS_IN_A_BLOCK = 25_000  # over its draws: a few milliseconds
 _LARGEST_BLOCK = 250

@@ -20,8 +20,7 @@ from posterity.mdp.policies import Policies, players_policies
 from posterity.posteriors.games import MultiplayerPosterior, RunningGamePosterior
 from posterity.posteriors.posterior import Posterior
 from posterity.solvers.games.equilibria import solve_game
-from posterity.solvers.games.profile import Equilibrium, Profile
-from posterity.solvers.games.responses import Coalition
+from posterity.solvers.games.profile import Coalition, Equilibrium, Profile
 
 GAME_DRAWS = 1000
 _DRAW_TOLERANCE = 1e-9
@@ -156,7 +155,7 @@ def _withheld(
 ) -> dict[str, str]:
     space, needed = posterior.task.space, trust.VISITS_FOR_VALUES
     ever = [policy[:, : len(start)].max(axis=0, keepdims=True) for policy in followed]
-    used = Coalition(space, ()).chances(ever)[:, 0] > 0
+    used = Coalition(space, ()).probabilities(ever)[:, 0] > 0
     dynamics, allowed = posterior.parts[0], space.allowed
     at_equilibrium = trust.too_thin(dynamics, start, allowed, needed)
     if failed > trust.MOST_FAILED:

@@ -13,7 +13,7 @@ from posterity.mdp.objectives import Objective, checked_objective
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.regression import RegressionPosterior
 from posterity.posteriors.tabular import TabularPosterior
-from posterity.solvers.continuous.protocols import SimulationPlanner
+from posterity.solvers.approximate import SimulationPlanner
 
 
 def infer(

@@ -25,8 +25,8 @@ from posterity.posteriors.conjugate import Fitted, square_root
 from posterity.posteriors.parametric.prior import AtomPosterior
 from posterity.posteriors.regression import DrawnModel, Function, RegressionPosterior, sorted_inputs
 from posterity.posteriors.tabular import RunningPosterior, draw_models, empty_draws
-from posterity.solvers.continuous.fitted_values import FittedValues
 from posterity.solvers.exact import evaluate, solve
+from posterity.solvers.fitted_values import FittedValues
 
 _TIE = 1e-10  # a regret this small beside the value is rounding
 

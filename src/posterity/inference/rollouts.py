@@ -21,10 +21,9 @@ from posterity.inference.draws import Draws
 from posterity.inference.result import Inference, value_by_repeating
 from posterity.inference.trust import too_few_uses
 from posterity.mdp.continuous import Chooser, Policy, Simulator, chooser, returns
-from posterity.mdp.objectives import Discounted, Horizon, Objective, discount_of
+from posterity.mdp.objectives import Discounted, Horizon, Objective, discount_of, steps_that_matter
 from posterity.posteriors.regression import RegressionPosterior
-from posterity.solvers.continuous.choice import checked_planner
-from posterity.solvers.continuous.protocols import steps_that_matter
+from posterity.solvers.approximate import checked_planner
 
 DRAWS = 200
 PATHS = 400

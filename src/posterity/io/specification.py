@@ -17,7 +17,7 @@ from posterity.posteriors.gaussian_process import GaussianProcess
 from posterity.posteriors.increments import Increments
 from posterity.posteriors.linear import Linear
 from posterity.posteriors.rewards import Beta, KnownRewards, NormalGamma
-from posterity.solvers.continuous.fitted_q import FittedQ
+from posterity.solvers.fitted_q import FittedQ
 
 # The keys, and these classes' field names, are stored in files. A renaming must leave them be.
 _STORABLE: dict[str, type] = {

@@ -1,14 +1,17 @@
 """A finite Markov decision process, or a batch of them."""
 
 import copy
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from posterity._core.arrays import frozen, numeric, thawed
 from posterity._core.errors import InputError, whole_number
+from posterity._core.types import Label, LabelSet, Matrix, Range, Start
 from posterity.mdp import validation
 from posterity.mdp.labels import Labels
 from posterity.mdp.objectives import Objective, checked_objective
@@ -16,16 +19,17 @@ from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.tabular import Tabular, as_rows
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import MAX_REWARD
-from posterity.mdp.validation import start_distribution
 
 
 class MDP:
-    """A finite MDP. Its arrays are checked, copied and read-only.
+    """A finite Markov decision process. Its arrays are checked, copied and read-only.
 
     Args:
-        transitions: probabilities `[s, a, s']`, with a leading axis for a batch of models, or a
-            SciPy sparse matrix whose row `s * A + a` is that of state s and action a.
-        rewards: mean rewards `[s, a]`, or by outcome and laid out like the transitions.
+        transitions: probabilities `[s, a, s']`, with a leading axis for a batch of models; a SciPy
+            sparse matrix whose row `s * A + a` is that of state s and action a; or a list of
+            sparse matrices `[s, s']`, one for each action.
+        rewards: mean rewards `[s, a]`, or by outcome and laid out like the transitions. A reward
+            of −∞ marks an action as not allowed.
         start: a state, or a distribution as a vector or a dict. By default, the first state that
             is not terminal.
         terminal: the states in which an episode ends. They are worth 0, and their rows are ignored.
@@ -35,30 +39,48 @@ class MDP:
             noise, as a number or `[s, a]`.
         objective: the objective to use where none is given.
         time_limit: the step at which a simulated episode is cut short, unless a horizon says.
+        layout: "action-first" for transitions `[a, s, s']`, as MDPtoolbox has them. Rewards are
+            then `[s]`, `[s, a]` or `[a, s, s']`. The default is "state-first", except for a list
+            of sparse matrices. The model's own arrays are always state-first.
+
+    Example:
+        >>> import posterity as po
+        >>> wait = [[0.1, 0.9, 0], [0.1, 0, 0.9], [0.1, 0, 0.9]]
+        >>> cut = [[1, 0, 0]] * 3
+        >>> forest = po.MDP([wait, cut], [[0, 0], [0, 1], [4, 2]], layout="action-first")
+        >>> po.solve(forest, po.Discounted(0.9)).values.round(3).tolist()
+        [26.244, 29.484, 33.484]
+
+    References:
+        Puterman (1994), Markov Decision Processes, chapter 2.
     """
 
     def __init__(
         self,
-        transitions: Any,
-        rewards: Any,
-        start: Any = None,
+        transitions: Matrix | Sequence[Matrix],
+        rewards: Matrix | Sequence[Matrix],
+        start: Start | None = None,
         *,
-        terminal: Any = (),
-        allowed: Any = None,
-        states: Any = None,
-        actions: Any = None,
-        reward_noise: Any = None,
+        terminal: Label | Iterable[Label] = (),
+        allowed: ArrayLike | None = None,
+        states: LabelSet | None = None,
+        actions: LabelSet | None = None,
+        reward_noise: Literal["bernoulli"] | ArrayLike | None = None,
         objective: Objective | None = None,
         time_limit: int | None = None,
+        layout: Literal["state-first", "action-first"] | None = None,
     ) -> None:
+        transitions, rewards = validation.state_first(transitions, rewards, layout)
         self.transitions = validation.transition_array(transitions)
         size = self.transitions.shape[-1]
         choices = self.transitions.shape[-2] // (size if self.is_sparse else 1)
         self.space = FiniteSpace.of(
             _labels("state", states, size), _labels("action", actions, choices), terminal, allowed
         )
+        rewards = validation.reward_array(rewards, self.transitions, self.space)
+        self.space = validation.without_forbidden(self.space, rewards, self.transitions)
         self.transitions = validation.normalised(self.transitions, self.space)
-        self.rewards = validation.reward_array(rewards, self.transitions, self.space)
+        self.rewards = validation.possible_rewards(rewards, self.transitions, self.space)
         self.mean_rewards = frozen(self._mean_rewards())
         self._check_rewards(
             -MAX_REWARD,
@@ -72,15 +94,17 @@ class MDP:
 
     @property
     def states(self) -> Labels:
+        """The labels of the states."""
         return self.space.states
 
     @property
     def actions(self) -> Labels:
+        """The labels of the actions."""
         return self.space.actions
 
     @property
     def terminal(self) -> np.ndarray:
-        """A mask `[s]`."""
+        """A mask `[s]` of the states in which an episode ends."""
         return self.space.terminal
 
     @property
@@ -90,10 +114,12 @@ class MDP:
 
     @property
     def is_sparse(self) -> bool:
+        """Whether the transitions are a SciPy sparse matrix."""
         return sparse.issparse(self.transitions)
 
     @property
     def is_bernoulli(self) -> bool:
+        """Whether each reward is drawn as 0 or 1."""
         return isinstance(self.reward_noise, str)
 
     @property
@@ -122,10 +148,11 @@ class MDP:
             return (min(low, 0.0), max(high, 0.0)) if low else (0.0, 1.0)
         return low, high
 
-    def objective_or_own(self, objective: Any) -> Objective:
+    def objective_or_own(self, objective: Objective | None) -> Objective:
+        """`objective` or, if that is None, the model's own."""
         return checked_objective(self.objective if objective is None else objective)
 
-    def task(self, objective: Objective, reward_range: Any = None) -> Task:
+    def task(self, objective: Objective, reward_range: Range | None = None) -> Task:
         """What an agent is told. It reads the rewards only if it is said to know them."""
         bounds = checked_range(reward_range) or self.reward_range
         return Task(self.space, objective, bounds, self.mean_rewards)
@@ -211,7 +238,7 @@ def checked_model(mdp: Any) -> MDP:
 
 
 def model_over(space: FiniteSpace, transitions: Any, rewards: Any, **options: Any) -> MDP:
-    """A model with the labels, terminal states and allowed actions of `layout`."""
+    """A model with the labels, terminal states and allowed actions of `space`."""
     known: dict[str, Any] = {"terminal": space.terminal, "allowed": space.allowed}
     return MDP(transitions, rewards, states=space.states, actions=space.actions, **known, **options)
 
@@ -254,7 +281,7 @@ def mdp_from_outcomes(
     origins, _, successors, probabilities, rewards, ends = (part[possible] for part in outcomes)
     if start is None:
         start = np.arange(size) == allowed.any(axis=1).argmax()
-    start = start_distribution(start, space)
+    start = validation.start_distribution(start, space)
     terminal = np.bincount(outcomes.state, minlength=size) == 0
     terminal[successors[ends]] = True
     terminal[successors[~ends]] = terminal[origins[~ends | (rewards != 0)]] = False

@@ -1,14 +1,17 @@
 """A finite Markov game: an MDP over joint actions, with a reward for each player."""
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from posterity._core.arrays import frozen, numeric
 from posterity._core.errors import InputError
+from posterity._core.types import Label, LabelSet, Matrix, Range, Start
 from posterity.mdp import validation
 from posterity.mdp.finite import MDP, model_over
 from posterity.mdp.labels import Labels
@@ -35,19 +38,30 @@ class Game:
         players: labels. By default, 0, 1, 2, …
         actions: for each player, a list of labels.
         allowed: for each player, a mask `[s, a]`.
+
+    Example:
+        >>> import numpy as np
+        >>> import posterity as po
+        >>> wins = np.array([[[1, -1], [-1, 1]]])  # matching pennies: one state, two actions each
+        >>> pennies = po.Game(np.ones((1, 2, 2, 1)), [wins, -wins])
+        >>> pennies.kind, po.solve(pennies, po.Horizon(1)).policies[0].round(3).tolist()
+        ('zero-sum', [[[0.5, 0.5]]])
+
+    References:
+        Shapley (1953), Stochastic games. Li and Laber (2019), section 4.
     """
 
     def __init__(
         self,
-        transitions: Any,
-        rewards: Any,
-        start: Any = None,
+        transitions: Matrix,
+        rewards: ArrayLike,
+        start: Start | None = None,
         *,
-        terminal: Any = (),
-        allowed: Any = None,
-        states: Any = None,
-        players: Any = None,
-        actions: Any = None,
+        terminal: Label | Iterable[Label] = (),
+        allowed: Sequence[ArrayLike] | Mapping[Any, ArrayLike] | None = None,
+        states: LabelSet | None = None,
+        players: LabelSet | None = None,
+        actions: Sequence[LabelSet] | Mapping[Any, LabelSet] | None = None,
         objective: Objective | None = None,
     ) -> None:
         rewards = numeric("rewards", rewards)
@@ -79,24 +93,29 @@ class Game:
 
     @property
     def players(self) -> Labels:
+        """The labels of the players."""
         return self.space.players
 
     @property
     def states(self) -> Labels:
+        """The labels of the states."""
         return self.space.states
 
     @property
     def actions(self) -> tuple[Labels, ...]:
+        """The labels of each player's actions."""
         return tuple(own.actions for own in self.space.own)
 
     @property
     def transitions(self) -> Any:
+        """`[s, a1, …, aK, s']`, or a sparse matrix with a row for each state and joint action."""
         if sparse.issparse(self.matrix):
             return self.matrix
         return self.matrix.reshape(len(self.states), *self.space.action_counts, -1)
 
     @property
     def rewards(self) -> np.ndarray:
+        """The mean rewards `[k, s, a1, …, aK]`."""
         return self.payoffs.reshape(len(self.players), -1, *self.space.action_counts)
 
     @cached_property
@@ -104,18 +123,22 @@ class Game:
         """One of cooperative, zero-sum and general-sum."""
         return kind_of(self.payoffs[:, self.space.allowed], any(self.space.terminal))
 
-    def mdp(self, player: Any = 0) -> MDP:
+    def mdp(self, player: Label = 0) -> MDP:
         """The MDP over joint actions, with one player's rewards."""
         joint, is_sparse = self.space, sparse.issparse(self.matrix)
         transitions = self.matrix if is_sparse else self.matrix.reshape(*joint.shape, -1)
         rewards = self.payoffs[self.players.locate(player)]
         return model_over(joint, transitions, rewards, start=self.start, objective=self.objective)
 
-    def objective_or_own(self, objective: Any) -> GameObjective:
+    def objective_or_own(self, objective: Objective | None) -> GameObjective:
+        """`objective` or, if that is None, the game's own."""
         return game_objective(self.objective if objective is None else objective)
 
     def task(
-        self, objective: GameObjective, reward_range: Any = None, kind: str | None = None
+        self,
+        objective: GameObjective,
+        reward_range: ArrayLike | None = None,
+        kind: str | None = None,
     ) -> Task[GameSpace]:
         """What the players are told. They read the rewards only if they are said to know them."""
         if reward_range is None:

@@ -16,11 +16,11 @@ class ObjectiveSettings(Settings):
     until_terminal: StrictBool = False
 
     def objective(self) -> Objective | None:
-        """The objective that the settings name, if any."""
+        """The objective that the settings name, if any. A horizon may have a discount."""
         named: list[Objective] = []
         if self.horizon is not None:
-            named.append(Horizon(self.horizon))
-        if self.discount is not None:
+            named.append(Horizon(self.horizon, 1.0 if self.discount is None else self.discount))
+        elif self.discount is not None:
             named.append(Discounted(self.discount))
         if self.average:
             named.append(AverageReward())

@@ -80,12 +80,15 @@ def _stages(evidence: Evidence, policy: Shares) -> Iterator[_Stage]:
     for stage in reversed(range(evidence.horizon)):
         shares = policy.of_rows(evidence, stage)
         values[stage] = _rewards(evidence, shares, _unknown(evidence, shares), stage)
-        values[stage, :-1] += evidence.by_state(shares * values[stage + 1][log.outcome])
+        values[stage, :-1] += evidence.discount * evidence.by_state(
+            shares * values[stage + 1][log.outcome]
+        )
     occupancy = np.append(log.start, 0)
     for stage in range(evidence.horizon):
         shares = policy.of_rows(evidence, stage)
         yield _Stage(shares, _unknown(evidence, shares), occupancy, *values[stage : stage + 2])
         occupancy = np.bincount(log.outcome, shares * occupancy[log.state], len(occupancy))
+        occupancy = evidence.discount * occupancy
 
 
 def _chain(evidence: Evidence, shares: np.ndarray) -> Chain:

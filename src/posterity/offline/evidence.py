@@ -86,6 +86,8 @@ class Evidence:
         """The least and most that a state could be worth, going by the rewards seen."""
         if self.horizon:
             steps: float = self.horizon - stage
+            if self.discount < 1:
+                steps = (1 - self.discount**steps) / (1 - self.discount)
         else:
             steps = 1 / (1 - self.discount) if self.discount < 1 else self._long_episode
         going, ending = self._reward_ranges

@@ -64,13 +64,14 @@ def headline(document: Document) -> str:
 
 
 def _measure(objective: str) -> str:
+    objective, _, discount = objective.partition(", ")
     kind, _, amount = objective.partition(" ")
     return {
         "discount": "the expected total reward (discounted)",
         "horizon": "the expected reward" + (f" over {amount} steps" if amount != "1" else ""),
         "until": "the expected total reward of an episode",
         "average": "the long-run reward per step",
-    }[kind]
+    }[kind] + (" (discounted)" if discount else "")
 
 
 def quantities(document: Document) -> list[Quantity]:

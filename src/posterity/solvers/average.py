@@ -1,7 +1,11 @@
 """Average reward: multichain policy iteration (Puterman 1994, section 9.2).
 
+A policy's gain g and bias h solve g = Pg and g + h = r + Ph, with the long-run mean of h equal to
+0. Its chain may be periodic or have several recurrent classes. A terminal state has g = h = 0, so
+where the chain is sure to end, h is the expected total reward.
+
 An action replaces the current one if it leads to a higher gain or, failing that anywhere, keeps
-the gain and has a higher bias. It stops when none does by more than rounding.
+the gain and has a higher bias. Iteration stops when none does by more than rounding.
 """
 
 from typing import NamedTuple
@@ -9,17 +13,22 @@ from typing import NamedTuple
 import numpy as np
 
 from posterity._core.jit import kernel
-from posterity._core.loops import fill, largest_size
+from posterity._core.loops import copy_into, fill, largest_size
 from posterity.mdp.tabular import Tabular
 from posterity.solvers import elimination
 from posterity.solvers.discounted import iteration_limit, policy_iteration
-from posterity.solvers.long_run import bias_from, gain_and_bias
+from posterity.solvers.elimination import Factors
+from posterity.solvers.sweeps import sweep
 
 NEARLY_UNDISCOUNTED = 1 - 1e-6
 _ROUNDING = 1e-12  # relative
 _TIE = 1e-11  # relative to the rewards, as is the next
 _TOO_COARSE = 1e-6
-_SECOND_LOOK_COST = 1e9  # multiplications
+_MAX_RECHECK_COST = 1e9  # multiplications
+_RARE_PIN = 100.0  # a pin is moved to a state of its class that is visited this much more often
+_APART = 1e-3  # biases that differ by this share can simply be subtracted
+_SAME_GAIN = 1e-9
+_CANCELLED = 1e-13  # a mean this small beside its terms is 0
 
 
 class AveragePlanner(NamedTuple):
@@ -62,7 +71,7 @@ def _difference(first: float, second: float) -> float:
 
 @kernel
 def _gain_drift(model: Tabular, state: int, action: int, gains: np.ndarray) -> float:
-    """(Pg − g)(s), term by term so that a tiny chance of another gain is not rounded away."""
+    """(Pg − g)(s), term by term so that a tiny probability of another gain is not rounded away."""
     row = state * model.rewards.shape[1] + action
     drift, size = 0.0, 0.0
     start, stop = model.rows.extent(row)
@@ -103,11 +112,11 @@ def _raise_bias_closely(
         return changed, resolved
 
     envelope = elimination.envelope_of(model, policy)
-    if states * (envelope.elimination_cost + envelope.sweep_cost) > _SECOND_LOOK_COST:
+    if states * (envelope.elimination_cost + envelope.sweep_cost) > _MAX_RECHECK_COST:
         return False, False
     factors, local = elimination.empty_factors(envelope), np.empty(states)
     for origin in range(states):
-        bias_from(model, policy, factors, origin, gains, bias, local, sizes)
+        _relative_bias(model, policy, factors, origin, gains, bias, local, sizes)
         changed, resolved = _raise_bias(model, policy, gains, gains_differ, local, sizes, unclear)
         if changed or resolved:
             break
@@ -156,3 +165,160 @@ def _raise_bias(
             elif not advantage + rounding <= _TOO_COARSE * scale:
                 unclear[row], resolved = True, False
     return changed, resolved
+
+
+@kernel(allocates=True)
+def gain_and_bias(
+    model: Tabular, policy: np.ndarray, gains: np.ndarray, bias: np.ndarray
+) -> tuple[bool, bool]:
+    """Return whether they were found, and whether they are certain: underflow closed no class."""
+    states = len(policy)
+    envelope = elimination.envelope_of(model, policy)
+    fill(bias, 0.0)
+    swept, gain = sweep(model, policy, 1.0, envelope, 0.0, bias, gains)
+    if swept:
+        for state in range(states):
+            negligible = abs(gain) <= _CANCELLED * abs(bias[state])
+            gains[state] = gain if policy[state] >= 0 and not negligible else 0.0
+        return True, True
+    if envelope.cells > elimination.MAX_CELLS:
+        return False, False
+
+    factors = elimination.empty_factors(envelope)
+    visits, class_pins, work = np.empty(states), np.empty(states), np.empty((3, states))
+    for _ in range(states):
+        elimination.factorise(model, policy, 1.0, factors)
+        _visits_between_pins(model, policy, factors, visits, class_pins)
+        if not _move_rare_pins(factors.pinned, visits, class_pins):
+            break
+    elimination.policy_rewards(model, policy, bias)
+    _long_run_mean(factors, visits, class_pins, bias, gains, work)
+    for state in range(states):
+        bias[state] = 0.0 if factors.pinned[state] else bias[state] - gains[state]
+    elimination.substitute(factors, bias)
+    _long_run_mean(factors, visits, class_pins, bias, work[2], work)
+    for state in range(states):
+        bias[state] -= work[2, state]
+        if not np.isfinite(bias[state]):
+            return False, False
+    return True, not _exit_underflows(model, policy, factors.pinned, gains)
+
+
+@kernel(allocates=True)
+def _exit_underflows(
+    model: Tabular, policy: np.ndarray, pinned: np.ndarray, gains: np.ndarray
+) -> bool:
+    """Whether a class looked closed only because the way to another gain underflows."""
+    seen, waiting, count = np.empty(len(policy), np.bool_), np.empty(len(policy), np.int64), 0
+    for state in range(len(policy)):
+        seen[state], waiting[count] = pinned[state], state
+        count += pinned[state]
+    while count:
+        count -= 1
+        state = waiting[count]
+        row = state * model.rewards.shape[1] + policy[state]
+        start, stop = model.rows.extent(row)
+        for position in range(start, stop):
+            successor, probability = model.rows.entry(row, position)
+            if probability > 0:
+                if abs(gains[successor] - gains[state]) > _SAME_GAIN * abs(gains[state]):
+                    return True
+                if not seen[successor] and policy[successor] >= 0:
+                    seen[successor], waiting[count] = True, successor
+                    count += 1
+    return False
+
+
+@kernel
+def _relative_bias(
+    model: Tabular,
+    policy: np.ndarray,
+    factors: Factors,
+    origin: int,
+    gains: np.ndarray,
+    bias: np.ndarray,
+    differences: np.ndarray,
+    sizes: np.ndarray,
+) -> None:
+    """Write h − h(origin), and the size of the terms that each was summed from.
+
+    States that are seldom left share a huge bias, which rounds away the differences among them.
+    Those are found again as the sum of r − g until the chain is at `origin` or has left.
+    """
+    for state in range(len(policy)):
+        apart = abs(bias[state] - bias[origin]) > _APART * abs(bias[origin])
+        factors.pinned[state] = apart or state == origin
+    elimination.factorise(model, policy, 1.0, factors)
+    for state in range(len(policy)):
+        differences[state] = bias[state] - bias[origin]
+        sizes[state] = abs(bias[state]) + abs(bias[origin]) if state != origin else 0.0
+        if policy[state] >= 0 and not factors.pinned[state]:
+            reward, ending = model.rewards[state, policy[state]], 0.0
+            row = state * model.rewards.shape[1] + policy[state]
+            start, stop = model.rows.extent(row)
+            for position in range(start, stop):
+                successor, probability = model.rows.entry(row, position)
+                if policy[successor] < 0:
+                    ending -= probability * bias[origin]
+            differences[state] = reward - gains[state] + ending
+            sizes[state] = abs(reward) + abs(gains[state]) + abs(ending)
+    elimination.substitute(factors, differences)
+    elimination.substitute(factors, sizes)
+
+
+@kernel
+def _visits_between_pins(
+    model: Tabular, policy: np.ndarray, factors: Factors, visits: np.ndarray, class_pins: np.ndarray
+) -> None:
+    """Give each recurrent state its visits in a round trip from its pin, and that pin."""
+    fill(visits, 0.0)
+    for state in range(len(policy)):
+        class_pins[state] = state if factors.pinned[state] else 0.0
+        if factors.pinned[state]:
+            row = state * model.rewards.shape[1] + policy[state]
+            start, stop = model.rows.extent(row)
+            for position in range(start, stop):
+                successor, probability = model.rows.entry(row, position)
+                visits[successor] += probability
+    elimination.substitute_transposed(factors, visits)
+    elimination.substitute(factors, class_pins)
+
+
+@kernel
+def _move_rare_pins(pinned: np.ndarray, visits: np.ndarray, class_pins: np.ndarray) -> bool:
+    """A bias measured from a rare state is a long sum that cancels, so pin a common one."""
+    most = _RARE_PIN
+    for state in range(len(visits)):
+        most = max(most, visits[state])
+    moved = False
+    for state in range(len(visits)):
+        pin = int(class_pins[state] + 0.5)
+        if visits[state] > max(_RARE_PIN, most / 2) and pinned[pin]:
+            pinned[pin], pinned[state], moved = False, True, True
+    return moved
+
+
+@kernel
+def _long_run_mean(
+    factors: Factors,
+    visits: np.ndarray,
+    class_pins: np.ndarray,
+    quantity: np.ndarray,
+    means: np.ndarray,
+    work: np.ndarray,
+) -> None:
+    """From each state, the long-run mean of `quantity` along the chain."""
+    lengths, sizes = work[0], work[1]
+    fill(means, 0.0)
+    copy_into(lengths, means)
+    copy_into(sizes, means)
+    for state in range(len(visits)):
+        if visits[state] > 0:
+            pin = int(class_pins[state] + 0.5)
+            means[pin] += visits[state] * quantity[state]
+            sizes[pin] += visits[state] * abs(quantity[state])
+            lengths[pin] += visits[state]
+    for state in range(len(visits)):
+        counts = factors.pinned[state] and abs(means[state]) > _CANCELLED * sizes[state]
+        means[state] = means[state] / lengths[state] if counts else 0.0
+    elimination.substitute(factors, means)

@@ -1,16 +1,25 @@
-"""The Bellman backup, which skips the actions that cannot be best.
+"""The Bellman backup, and backward induction for a finite horizon.
 
-If no value rose by more than d between two sweeps, no Q-value rose by more than γd (Hastings and
-van Nunen, 1977). So each action keeps its last Q-value less the total rise at the time, its
-*ceiling*, and is looked at again only when ceiling + rise passes the best. The result is exact.
+A backup is V(s) ← max_a r(s, a) + γ Σ P(s' | s, a) V(s'). Backward induction makes one for each
+step, from V_H = 0.
+
+The backup skips actions that cannot be best. If no value rose by more than d between two backups,
+no Q-value rose by more than γd (Hastings and van Nunen 1977). So each action keeps its last Q-value
+less the total rise at the time, its *ceiling*, and is looked at again only when ceiling + rise
+passes the best. The result is exact.
 
 A policy holds −1 in a terminal state.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
+from posterity._core.errors import whole_number
 from posterity._core.jit import kernel
 from posterity.mdp.tabular import Tabular
+
+MAX_STAGE_PAIRS = 500_000_000
 
 TIE = 1e-13  # relative to the values: an action must win by this to replace the current one
 
@@ -75,3 +84,50 @@ def backup(
                         best, choice, changed = q, action, True
         improved[state], backed_up[state] = choice, best
     return rise, changed
+
+
+class HorizonPlanner(NamedTuple):
+    policy: np.ndarray
+    values: np.ndarray  # [stage, s], and a last row of zeros
+    ceilings: np.ndarray
+    discount: float
+
+    def solve(self, model: Tabular) -> bool:
+        _backward_induction(model, self.discount, self.policy, self.values, self.ceilings)
+        return True
+
+
+def stage_policy(horizon: int, states: int, actions: int) -> np.ndarray:
+    """Room for a policy `[stage, s]`, unless the problem is over the limit."""
+    whole_number("Horizon × states × actions", horizon * states * actions, most=MAX_STAGE_PAIRS)
+    return np.zeros((horizon, states), np.int32)
+
+
+def horizon_planner(horizon: int, discount: float, states: int, actions: int) -> HorizonPlanner:
+    return HorizonPlanner(
+        stage_policy(horizon, states, actions),
+        np.zeros((horizon + 1, states)),
+        np.empty((states, actions)),
+        discount,
+    )
+
+
+@kernel
+def _backward_induction(
+    model: Tabular, discount: float, policy: np.ndarray, values: np.ndarray, ceilings: np.ndarray
+) -> None:
+    last = len(policy) - 1
+    first_backup(model, ceilings, policy[last], values[last])
+    rise = 0.0
+    for stage in range(last - 1, -1, -1):
+        rise, _ = backup(
+            model,
+            discount,
+            values[stage + 2],
+            values[stage + 1],
+            rise,
+            ceilings,
+            policy[stage + 1],
+            policy[stage],
+            values[stage],
+        )

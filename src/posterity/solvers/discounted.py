@@ -35,7 +35,7 @@ def unset_policy(states: int) -> np.ndarray:
 
 @kernel(inline=True)
 def iteration_limit(states: int) -> int:
-    """Far more than policy iteration takes: a chain may turn one state at a time."""
+    """Far more than policy iteration takes: a chain may switch one state at a time."""
     return 1000 + 10 * states
 
 
@@ -53,7 +53,7 @@ def policy_iteration(
             policy[state] = greedy[state]
     fill(earlier, 0.0)
 
-    rise, shrink, last_turned = 0.0, _ROUGH, states
+    rise, shrink, last_switched = 0.0, _ROUGH, states
     for iteration in range(iteration_limit(states)):
         envelope = elimination.envelope_of(model, policy)
         swept, _ = sweep(model, policy, discount, envelope, shrink, values, backed_up)
@@ -69,24 +69,27 @@ def policy_iteration(
         )
         if not (changed or (swept and shrink > 0)):
             return True
-        turned = 0
+        switched = 0
         for state in range(states):
-            turned += policy[state] != greedy[state]
+            switched += policy[state] != greedy[state]
             policy[state] = greedy[state]
-        # Falling at this rate, would the number of states that turn be under one next time?
-        shrink, last_turned = 0.0 if turned * turned < max(last_turned, 1) else _ROUGH, turned
+        # Falling at this rate, would the number of states that switch be under one next time?
+        shrink, last_switched = (
+            0.0 if switched * switched < max(last_switched, 1) else _ROUGH,
+            switched,
+        )
         copy_into(earlier, values)
         copy_into(values, backed_up)
         if iteration >= _USUAL_ITERATIONS and not swept:
-            _improve_in_place(model, discount, iteration, policy, values)
+            _gauss_seidel_sweep(model, discount, iteration, policy, values)
     return False
 
 
 @kernel
-def _improve_in_place(
+def _gauss_seidel_sweep(
     model: Tabular, discount: float, lap: int, policy: np.ndarray, values: np.ndarray
 ) -> None:
-    """A Gauss–Seidel lap, which turns many states of a long chain where a backup turns one."""
+    """It improves many states of a long chain, where a backup improves one."""
     states, actions = model.rewards.shape
     tie = TIE * largest_size(values)
     for index in range(states):

@@ -1,6 +1,7 @@
 """`solve` and `evaluate`: exact answers for a known model, or an error."""
 
-from typing import Any, overload
+from collections.abc import Sequence
+from typing import overload
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from posterity._core.arrays import thawed
 from posterity._core.errors import ConvergenceError, InputError
 from posterity._core.jit import kernel
 from posterity._core.loops import copy_rows
+from posterity._core.types import PolicyLike
 from posterity._core.work import Job
 from posterity.mdp.finite import MDP, checked_model
 from posterity.mdp.game import Game
@@ -16,8 +18,7 @@ from posterity.mdp.policies import policy_probabilities
 from posterity.mdp.tabular import DenseRows, Tabular
 from posterity.solvers.games.equilibria import evaluate_game, solve_game
 from posterity.solvers.games.profile import Equilibrium, Profile
-from posterity.solvers.objectives import evaluator_for, planner_for
-from posterity.solvers.planner import Planner, solve_afresh
+from posterity.solvers.planners import Planner, evaluator_for, planner_for, solve_afresh
 from posterity.solvers.solution import Evaluation, Solution
 
 _LONG_SOLVE = 10_000  # state-action pairs
@@ -29,14 +30,35 @@ def solve(mdp: MDP, objective: Objective | None = None) -> Solution: ...
 def solve(
     mdp: Game, objective: Objective | None = None, *, near: Profile | None = None
 ) -> Equilibrium: ...
-def solve(mdp: Any, objective: Objective | None = None, *, near: Profile | None = None) -> Any:
-    """Find an optimal policy and its values, for one model or each of a batch.
+def solve(
+    mdp: MDP | Game, objective: Objective | None = None, *, near: Profile | None = None
+) -> Solution | Equilibrium:
+    """Find an optimal policy and its values or, for a game, a Nash equilibrium.
 
-    For a game, find a Nash equilibrium. `near` is one of a similar game, to follow from there.
+    The answer is exact up to rounding. There is no method to choose.
+
+    Args:
+        mdp: a model, a batch of models, or a game.
+        objective: by default, the model's own.
+        near: for a game, an equilibrium of a similar game, from which to search.
+
+    Returns:
+        A `Solution`, or for a game an `Equilibrium`.
 
     Raises:
         ConvergenceError: if rounding, or the size of the model, leaves the answer uncertified.
         InputError: if the best total until a terminal state is not finite from the start.
+
+    Example:
+        >>> import posterity as po
+        >>> transitions = [[[0.8, 0.2], [1.0, 0.0]], [[0.0, 1.0], [0.9, 0.1]]]
+        >>> machine = po.MDP(transitions, [[10, 7], [0, -5]], actions=["run", "repair"])
+        >>> solution = po.solve(machine, po.Discounted(0.9))
+        >>> solution.to_dict()["policy"], round(float(solution.value), 2)
+        ({0: 'run', 1: 'repair'}, 75.23)
+
+    References:
+        Puterman (1994), Markov Decision Processes, chapters 4, 6, 7 and 9.
     """
     if isinstance(mdp, Game):
         return solve_game(mdp, objective, near, progress=None)
@@ -52,16 +74,32 @@ def solve(mdp: Any, objective: Objective | None = None, *, near: Profile | None 
 
 
 @overload
-def evaluate(mdp: MDP, policy: Any, objective: Objective | None = None) -> Evaluation: ...
+def evaluate(mdp: MDP, policy: PolicyLike, objective: Objective | None = None) -> Evaluation: ...
 @overload
-def evaluate(mdp: Game, policy: Any, objective: Objective | None = None) -> Profile: ...
-def evaluate(mdp: Any, policy: Any, objective: Objective | None = None) -> Any:
-    """Find the values of one policy, in one model or each of a batch.
+def evaluate(
+    mdp: Game, policy: PolicyLike | Sequence[PolicyLike], objective: Objective | None = None
+) -> Profile: ...
+def evaluate(
+    mdp: MDP | Game, policy: PolicyLike | Sequence[PolicyLike], objective: Objective | None = None
+) -> Evaluation | Profile:
+    """Find the values of one policy, exactly up to rounding.
 
-    `policy` is action indices `[s]`, probabilities `[s, a]`, either of those for each step of a
-    horizon, or a dict from each state to an action or to `{action: probability}`. Until a terminal
-    state, a policy that gains or loses for ever is worth ±∞. For a game, give a policy for each
-    player, in a list or a dict.
+    Args:
+        mdp: a model, a batch of models, or a game.
+        policy: action indices `[s]`, probabilities `[s, a]`, either of those for each step of a
+            horizon, or a dict from each state to an action or to `{action: probability}`. For a
+            game, one for each player, in a list or a dict.
+        objective: by default, the model's own.
+
+    Returns:
+        An `Evaluation`, or for a game a `Profile`. Until a terminal state, a policy that gains or
+        loses for ever is worth ±∞.
+
+    Example:
+        >>> import posterity as po
+        >>> always_left = dict.fromkeys(range(6), "left")
+        >>> round(float(po.evaluate(po.riverswim(), always_left, po.Horizon(20)).value), 3)
+        0.1
     """
     if isinstance(mdp, Game):
         return evaluate_game(mdp, policy, objective)

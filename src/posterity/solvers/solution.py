@@ -13,7 +13,14 @@ from posterity.mdp.spaces import AddedEnd
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The values of a policy. Each array has a leading axis if the model is a batch."""
+    """The values of a policy, as `evaluate` returns them.
+
+    Arrays are indexed by step t, state s and action a, after a leading axis if the model is a
+    batch.
+
+    Attributes:
+        mdp, objective: what the policy is judged in, and by.
+    """
 
     mdp: MDP
     objective: Objective
@@ -25,7 +32,7 @@ class Evaluation:
         return self.values_at(0)
 
     def values_at(self, step: int) -> np.ndarray:
-        """`[s]`: the values once `step` steps have gone. Only a horizon's change."""
+        """`[s]`: the values of what is left after `step` steps. They change only with a horizon."""
         return self._planned[..., step if isinstance(self.objective, Horizon) else 0, :]
 
     @property
@@ -34,7 +41,7 @@ class Evaluation:
         return self._planned[..., 1, :] if isinstance(self.objective, AverageReward) else None
 
     @property
-    def gain(self) -> Any:
+    def gain(self) -> float | np.ndarray | None:
         """The long-run reward per step from the start. Only for average reward."""
         return None if self.gains is None else self.value
 
@@ -61,7 +68,14 @@ class Evaluation:
 
 @dataclass(frozen=True, eq=False)
 class Solution(Evaluation):
-    """An optimal policy and its values."""
+    """An optimal policy and its values, as `solve` returns them.
+
+    Example:
+        >>> import posterity as po
+        >>> solution = po.solve(po.riverswim(), po.AverageReward())
+        >>> solution.policy.tolist(), round(float(solution.gain), 4)
+        ([1, 1, 1, 1, 1, 1], 0.4286)
+    """
 
     policy: np.ndarray = field(repr=False)
     """Action indices `[s]`, or `[t, s]` for a horizon. 0 in a terminal state."""

@@ -9,7 +9,7 @@ from posterity.solvers.elimination import MAX_CELLS, Envelope, policy_rewards
 _SETTLED = 2e-14  # the residual, relative to the values, at which they are exact
 _EVEN = 0.1
 _FEWEST_SWEEPS = 10
-_LAPS_IN_PLACE, _LONGEST_STRIDE = 3, 100
+_GAUSS_SEIDEL_SWEEPS, _LONGEST_HOLDING_TIME = 3, 100
 _MAX_COST, _MOST_SWEEPS = 1e12, 50_000  # where elimination is out of reach
 
 
@@ -36,7 +36,7 @@ def sweep(
 
     In a closed chain the part of the residual that all states share is known to be a constant
     reward, so it is set aside; convergence then depends on how fast the chain mixes, not on γ.
-    A chain that may end has the same done for it by `_drain_slow_mode`.
+    A chain that may end has the same done for it by `_deflate`.
     Returns whether the budget sufficed, and that constant: with γ = 1, the gain.
     """
     states = len(policy)
@@ -52,8 +52,8 @@ def sweep(
     for state in range(states):
         mode[state], loses = policy[state] >= 0, loses or rewards[state] < 0
     # In place, rewards that cancel for ever would settle at some other constant than the bias.
-    may_hurry = not envelope.is_closed and (discount < 1 or not loses)
-    strides = _strides(model, policy, discount) if may_hurry else decay
+    gauss_seidel = not envelope.is_closed and (discount < 1 or not loses)
+    holding_times = _holding_times(model, policy, discount) if gauss_seidel else decay
     for count in range(budget):
         low, high, size = np.inf, -np.inf, 0.0
         for state in range(states):
@@ -83,19 +83,21 @@ def sweep(
                 if policy[state] >= 0:
                     later = _expect(model, policy, packed, state, mode)
                     decay[state] = mode[state] - discount * later
-            drained = _drain_slow_mode(policy, damping, residuals, mode, decay, values)
-            for _ in range(_LAPS_IN_PLACE if may_hurry and not drained else 0):
+            deflated = _deflate(policy, damping, residuals, mode, decay, values)
+            for _ in range(_GAUSS_SEIDEL_SWEEPS if gauss_seidel and not deflated else 0):
                 for state in range(states):
                     if policy[state] >= 0:
                         later = discount * _expect(model, policy, packed, state, values)
-                        values[state] += strides[state] * (rewards[state] + later - values[state])
+                        values[state] += holding_times[state] * (
+                            rewards[state] + later - values[state]
+                        )
     return False, 0.0
 
 
 @kernel(allocates=True)
-def _strides(model: Tabular, policy: np.ndarray, discount: float) -> np.ndarray:
-    """How long each state holds the chain, by which a Gauss–Seidel lap stretches its step."""
-    strides = np.empty(len(policy))
+def _holding_times(model: Tabular, policy: np.ndarray, discount: float) -> np.ndarray:
+    """How long each state holds the chain, by which a Gauss–Seidel sweep scales its step."""
+    holding_times = np.empty(len(policy))
     for state in range(len(policy)):
         stays = 0.0
         if policy[state] >= 0:
@@ -104,8 +106,8 @@ def _strides(model: Tabular, policy: np.ndarray, discount: float) -> np.ndarray:
             for position in range(start, stop):
                 successor, probability = model.rows.entry(row, position)
                 stays += probability if successor == state else 0.0
-        strides[state] = 1 / max(1 - discount * stays, 1 / _LONGEST_STRIDE)
-    return strides
+        holding_times[state] = 1 / max(1 - discount * stays, 1 / _LONGEST_HOLDING_TIME)
+    return holding_times
 
 
 @kernel(allocates=True)
@@ -138,7 +140,7 @@ def _expect(
 
 
 @kernel
-def _drain_slow_mode(
+def _deflate(
     policy: np.ndarray,
     damping: float,
     residuals: np.ndarray,

@@ -21,7 +21,7 @@ from posterity.mdp.continuous import Policy
 from posterity.mdp.objectives import Discounted, Horizon, Objective
 from posterity.mdp.trajectories import History, Trajectories
 from posterity.posteriors.linear import Linear
-from posterity.solvers.continuous.fitted_q import FittedQ
+from posterity.solvers.fitted_q import FittedQ
 
 RUNS = 50
 

@@ -1,4 +1,7 @@
-"""What `solve` and `evaluate` return for a game."""
+"""A policy for each player of a game: its values, and whether it is an equilibrium.
+
+Both come from best responses. While some players keep to their policies, the rest face an MDP.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -7,14 +10,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
+from posterity._core.arrays import thawed
+from posterity._core.errors import ConvergenceError
+from posterity._core.types import Label
 from posterity.mdp.game import Game, GameObjective
-from posterity.mdp.objectives import Horizon
+from posterity.mdp.objectives import Horizon, horizon_of
 from posterity.mdp.policies import Policies
-from posterity.mdp.spaces import AddedEnd
-from posterity.solvers.games.responses import best_values
+from posterity.mdp.spaces import AddedEnd, GameSpace
+from posterity.mdp.tabular import Tabular, as_rows
+from posterity.solvers.planners import Planner, planner_for
 
-TOLERANCE = 1e-10  # of the most that a player's value could be
+_TOLERANCE = 1e-10  # of the most that a player's value could be
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,8 @@ class Check:
 
     holds: bool
     violation: float = 0.0
-    player: Any = None
-    state: Any = None
+    player: Label = None
+    state: Label = None
 
     def __bool__(self) -> bool:
         return self.holds
@@ -32,7 +40,24 @@ class Check:
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """A policy for each player of a game. For a horizon, values are those at the first step."""
+    """A policy for each player of a game, as `evaluate` returns it.
+
+    Arrays are indexed by player k, state s and action a. For a horizon, values are those at the
+    first step.
+
+    Attributes:
+        game, objective: what the policies are judged in, and by.
+        staged: each player's probabilities `[stage, s, a]`, with one stage if they never change.
+
+    Example:
+        >>> import posterity as po
+        >>> apart = po.evaluate(po.coordination(), [[0, 0], [1, 1]])  # one goes left, one right
+        >>> apart.value.tolist(), bool(apart.nash)
+        ([0.0, 0.0], False)
+
+    References:
+        Li and Laber (2019), section 4.
+    """
 
     game: Game
     objective: GameObjective
@@ -51,12 +76,12 @@ class Profile:
 
     @cached_property
     def values(self) -> np.ndarray:
-        """`[k, s]`."""
+        """`[k, s]`: each player's value from each state."""
         return best_values(self.game, self.objective, self.staged, (), self.game.payoffs)
 
     @property
     def value(self) -> np.ndarray:
-        """`[k]`: from the start."""
+        """`[k]`: each player's value from the start."""
         return self.values @ self.game.start
 
     @cached_property
@@ -114,11 +139,13 @@ class Profile:
         game = self.game
         return {
             player: {
-                state: {action: p for action, p in zip(actions, chances, strict=True) if p > 0}
-                for state, chances in zip(
+                state: {
+                    action: p for action, p in zip(actions, probabilities, strict=True) if p > 0
+                }
+                for state, probabilities in zip(
                     game.states, policy[min(step, len(policy) - 1)].tolist(), strict=True
                 )
-                if any(chances)
+                if any(probabilities)
             }
             for player, actions, policy in zip(game.players, game.actions, self.staged, strict=True)
         }
@@ -133,8 +160,9 @@ class Profile:
 
     def _check(self, excess: np.ndarray) -> Check:
         objective = self.objective
-        steps = objective.steps if isinstance(objective, Horizon) else 1 / (1 - objective.discount)
-        rounding = TOLERANCE * steps * np.abs(self.game.payoffs).max(axis=(1, 2))
+        steps = 1 / (1 - objective.discount) if objective.discount < 1 else np.inf
+        steps = min(steps, horizon_of(objective) or steps)
+        rounding = _TOLERANCE * steps * np.abs(self.game.payoffs).max(axis=(1, 2))
         excess = np.where(excess <= rounding[:, None], 0, excess)
         if not excess.any():
             return Check(True)
@@ -144,9 +172,109 @@ class Profile:
 
 @dataclass(frozen=True, eq=False)
 class Equilibrium(Profile):
-    """A certified Nash equilibrium. `selection` is the rule that chose it from any others."""
+    """A Nash equilibrium, certified by each player's best response. `solve` returns it.
+
+    Attributes:
+        selection: the rule that chose it from any other equilibria.
+
+    Example:
+        >>> import posterity as po
+        >>> equilibrium = po.solve(po.coordination(left=0.2, right=0.6))
+        >>> equilibrium.labelled()[0]["hunt"]
+        {'right': 1.0}
+    """
 
     selection: str
 
     def to_dict(self) -> dict[str, Any]:
+        """As for a `Profile`, with the `selection`."""
         return super().to_dict() | {"selection": self.selection}
+
+
+class Coalition:
+    """The `free` players, who choose together. The policies of these players are not read."""
+
+    def __init__(self, space: GameSpace, free: Sequence[int]) -> None:
+        self._space = space
+        self._others = [k for k in range(len(space.action_counts)) if k not in free]
+        self._choices = np.zeros(space.choices.shape[1], np.intp)  # its part of each joint action
+        for player in free:
+            self._choices = self._choices * space.action_counts[player] + space.choices[player]
+        # [its choice, i]: the joint actions that each choice is part of
+        self._members = self._choices.argsort(kind="stable").reshape(self._choices[-1] + 1, -1)
+        self.allowed: Any = space.allowed[:, self._members].any(axis=2)
+
+    def probabilities(self, policies: Policies, stage: int = 0) -> np.ndarray:
+        """`[s, choice, i]`: the probability of each joint action, given the coalition's choice."""
+        probabilities = np.ones((len(self.allowed), *self._members.shape))
+        for player in self._others:
+            policy = policies[player][min(stage, len(policies[player]) - 1)]
+            probabilities *= policy[:, self._space.choices[player, self._members]]
+        return probabilities
+
+    def expect(self, probabilities: np.ndarray, payoffs: np.ndarray) -> np.ndarray:
+        """From `[..., s, j]` to `[..., s, choice]`."""
+        return np.ascontiguousarray((payoffs[..., self._members] * probabilities).sum(axis=-1))
+
+    def matrix(self, probabilities: np.ndarray, joint_matrix: Any) -> Any:
+        """The transitions, with a row for each state and choice."""
+        states, choices, size = probabilities.shape
+        if not sparse.issparse(joint_matrix):
+            rows = joint_matrix.reshape(states, -1, states)[:, self._members]
+            return np.ascontiguousarray((probabilities[:, :, None] @ rows).reshape(-1, states))
+        columns = np.arange(states)[:, None] * self._members.size + self._members.ravel()
+        entries = probabilities.ravel(), columns.ravel(), np.arange(0, probabilities.size + 1, size)
+        return sparse.csr_array(entries, (states * choices, probabilities.size)) @ joint_matrix
+
+
+def best_values(
+    game: Game,
+    objective: GameObjective,
+    policies: Policies,
+    free: Sequence[int],
+    payoffs: np.ndarray,
+) -> np.ndarray:
+    """`[n, s]`: the most of each of `payoffs[n, s, j]` that the `free` players can get.
+
+    With no one free, these are the values of the policies.
+    """
+    coalition = Coalition(game.space, free)
+    if isinstance(objective, Horizon):
+        values = np.zeros(payoffs.shape[:2])
+        for stage in reversed(range(objective.steps)):
+            q = coalition.expect(
+                coalition.probabilities(policies, stage),
+                backup(game, payoffs, objective.discount * values),
+            )
+            values = q.max(axis=2, where=coalition.allowed, initial=-np.inf)
+            values[:, game.space.terminal] = 0
+        return values
+    probabilities = coalition.probabilities(policies)
+    rows = as_rows(coalition.matrix(probabilities, game.matrix))
+    models = (Tabular(rows, r, coalition.allowed) for r in coalition.expect(probabilities, payoffs))
+    return np.array([planned(model, objective).values[0] for model in models])
+
+
+def facing(game: Game, policies: Policies, free: Sequence[int]) -> Game:
+    """The game that is left to the `free` players by the others' stationary policies."""
+    coalition = Coalition(game.space, free)
+    probabilities = coalition.probabilities(policies)
+    payoffs = coalition.expect(probabilities, game.payoffs[list(free)])
+    matrix = coalition.matrix(probabilities, game.matrix)
+    return Game.of(game.space.among(free), matrix, payoffs, game.start)
+
+
+def backup(game: Game, payoffs: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """`[n, s, j]`: the payoffs, plus the expectation of the values `later[n, s']`."""
+    return payoffs + (game.matrix @ later.T).T.reshape(payoffs.shape)
+
+
+def planned(model: Tabular, objective: GameObjective) -> Planner:
+    """A planner that has solved the model."""
+    planner = planner_for(objective, *model.rewards.shape)
+    if not planner.solve(model._replace(allowed=thawed(model.allowed))):
+        raise ConvergenceError(
+            "Could not certify a best response: some states take too long to reach one another. "
+            "Use a horizon, or a discount further from 1."
+        )
+    return planner

@@ -13,7 +13,7 @@ from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.linear import Linear, NamedFeatures
-from posterity.solvers.continuous.protocols import plan_index
+from posterity.solvers.fitted_values import plan_index
 from posterity.study.continuous.states import ContinuousStates, state_rows
 from posterity.study.design import Design
 from posterity.study.learning import Learned, stored_recipe
@@ -84,7 +84,7 @@ def learn_linear(design: Design, news: News, rng: np.random.Generator) -> Learne
     by_step = [plan_index(design.horizon, step, count) for step in steps]
     drawn: Any = itertools.islice(planned, design.document["draws"])
     coefficients = np.stack([policy.coefficients[by_step] for _, policy in drawn], axis=1)
-    plans = {"coefficients": coefficients, **central.survey.basis._asdict()}
+    plans = {"coefficients": coefficients, **central.approximator.basis._asdict()}
     return Learned(plans, {}, posterior.transitions)
 
 

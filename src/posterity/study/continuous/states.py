@@ -7,7 +7,7 @@ import numpy as np
 
 from posterity._core.errors import InputError
 from posterity.mdp.columns import ColumnSpace, Variables
-from posterity.solvers.continuous.basis import Basis
+from posterity.solvers.fitted_values import Basis
 from posterity.study.store import Arrays
 
 _DOUBLES = "<f8"

@@ -1,17 +1,22 @@
 """Fitted Q iteration (Ernst, Geurts and Wehenkel 2005), with any scikit-learn regressor."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from posterity._core.errors import InputError, whole_number
 from posterity._core.randomness import generator
-from posterity.mdp.columns import ColumnSpace
+from posterity._core.types import LabelSet, Seed
+from posterity.mdp.columns import ColumnSpace, Variables
 from posterity.mdp.continuous import Policy, Simulator, continuing_rollout
 from posterity.mdp.objectives import Objective, checked_objective, discount_of, horizon_of
 from posterity.mdp.trajectories import Trajectories
-from posterity.solvers.continuous.protocols import plan_index
+from posterity.solvers.fitted_values import plan_index
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 MAX_TUPLES = 10_000_000
 _PATH_LENGTH = 30
@@ -19,6 +24,8 @@ _PATH_LENGTH = 30
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RegressorPolicy(Policy):
+    """Greedy in Q-values that regressors predict."""
+
     space: ColumnSpace
     regressors: list[Any]  # of Q, by the steps left − 1
     horizon: int
@@ -36,9 +43,20 @@ class FittedQ:
         regressor: it is cloned for each fit. By default a random forest of `trees` trees.
         iterations: how many steps the policy looks ahead.
         tuples: how many transitions are simulated, by random actions.
+        trees: the size of the default forest.
+
+    Example:
+        >>> import posterity as po
+        >>> planner = po.FittedQ(iterations=3, tuples=500)
+        >>> policy = po.plan(po.glucose(), po.Discounted(0.9), planner=planner)
+        >>> policy([300, 0, 0, 300, 0, 0, 0])
+        1
+
+    References:
+        Ernst, Geurts and Wehenkel (2005), Tree-based batch mode reinforcement learning.
     """
 
-    regressor: Any = None
+    regressor: "BaseEstimator | None" = None
     iterations: int = 5
     tuples: int = 2100
     trees: int = 10
@@ -50,8 +68,13 @@ class FittedQ:
             raise InputError(f"regressor must be one of scikit-learn's, not {self.regressor!r}.")
 
     def plan(
-        self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any = None
+        self,
+        model: Simulator,
+        objective: Objective,
+        rng: np.random.Generator,
+        earlier: Policy | None = None,
     ) -> RegressorPolicy:
+        """A policy from transitions simulated in `model`. It makes no use of `earlier`."""
         steps = min(horizon_of(objective) or _PATH_LENGTH, _PATH_LENGTH)
         paths, actions = -(-self.tuples // steps), len(model.space.actions)
         tuples = continuing_rollout(
@@ -63,18 +86,26 @@ class FittedQ:
 
     def fit(
         self,
-        state: Any,
-        action: Any,
-        reward: Any,
-        next_state: Any,
-        terminated: Any = False,
+        state: ArrayLike,
+        action: ArrayLike,
+        reward: ArrayLike,
+        next_state: ArrayLike,
+        terminated: ArrayLike = False,
         *,
-        states: Any,
-        actions: Any,
+        states: Variables | LabelSet,
+        actions: LabelSet,
         objective: Objective,
-        rng: Any = 0,
+        rng: Seed = 0,
     ) -> RegressorPolicy:
-        """A policy straight from logged transitions, with no model."""
+        """A policy straight from logged transitions, with no model.
+
+        Args:
+            state, action, reward, next_state, terminated: a row for each transition.
+            states: the variables, as for `ContinuousMDP`.
+            actions: their labels, or their number.
+            objective: what the policy is to maximise.
+            rng: the seed of the regressors.
+        """
         space = ColumnSpace.of(states, actions)
         logged = space.trajectories(state, action, reward, next_state, terminated)
         return self.from_transitions(space, logged, checked_objective(objective), generator(rng))
@@ -86,6 +117,7 @@ class FittedQ:
         objective: Objective,
         rng: np.random.Generator,
     ) -> RegressorPolicy:
+        """As `fit`, from transitions that are already encoded."""
         horizon, regressors = horizon_of(objective), list[Any]()
         inputs, targets = _inputs(space, tuples.states, tuples.actions), tuples.rewards
         for _ in range(min(self.iterations, horizon or self.iterations)):

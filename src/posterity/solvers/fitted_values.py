@@ -1,22 +1,22 @@
-"""The default planner: fitted value iteration, on the states that good policies visit.
+"""The default planner for continuous states: fitted value iteration (Munos and Szepesvári 2008).
 
-A round follows the last policy, with noise, to find states. It measures distance between them by
-how that policy's values change, so that directions which do not matter cost nothing. It then backs
-values up through the simulator, with the same luck for every action, and fits them in a basis.
-The fit is one fixed matrix, so a similar model is solved again in a few milliseconds.
+Each round samples states by following the last policy, with noise. It measures distance between
+them by how that policy's values change, so that directions which do not matter cost nothing. It
+then backs values up through the simulator, with common random numbers for the actions, and fits
+them in a basis of normalised radial functions, or *bumps*, and a plane. The fit is one fixed
+matrix, so a similar model is solved again in a few milliseconds.
 """
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import linalg
 
 from posterity._core.blas import one_blas_thread
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.continuous import Policy, Simulator, continuing_rollout, returns
-from posterity.mdp.objectives import Objective, discount_of, horizon_of
-from posterity.solvers.continuous.basis import Basis, basis_for
-from posterity.solvers.continuous.protocols import plan_index, steps_that_matter
+from posterity.mdp.objectives import Objective, discount_of, horizon_of, steps_that_matter
 
 MAX_LOOKAHEAD = 300
 _FEWEST_BUMPS, _MOST_BUMPS = 64, 256
@@ -27,13 +27,57 @@ _MOST_TRIAL_PATHS = 500
 _OUTCOMES = 4  # simulated for each state and action, in a thorough plan
 _KEPT = 1 / 3  # of the last round's states, so that a policy's old mistakes are not forgotten
 _LONGEST_HOLD = 30.0  # steps, on average, of one random action
-_TREMBLES = (0.0, 0.5)  # chances of a random action to plan for
+_EPSILONS = (0.0, 0.5)  # probabilities of a random action to plan for
 _SHARPNESS = 1.3  # above 1, weak directions fade faster than their gradients do
 _FLOOR = 0.02  # the least weight of a direction, beside the strongest's
 
+_NEIGHBOUR = 3  # a bump's width is set by the distance to this nearest other
+_WIDTH = 1.5
+_RIDGE = 3e-4
+_FARTHEST = 1e3  # widths; beyond it single precision cannot tell the bumps apart
+_FAINTEST = -30.0  # on the log scale: smaller numbers are slow to compute with
 
-class Survey(NamedTuple):
-    """The part of a plan that a similar model can share."""
+
+class Basis(NamedTuple):
+    """Bumps that sum to one, and a plane.
+
+    Single precision doubles the speed, and its rounding is far below the error of the fit.
+    """
+
+    centre: np.ndarray
+    metric: np.ndarray  # [column, direction], in widths
+    bumps: np.ndarray  # [direction and a constant, bump]: the log of each bump is linear
+    spreads: np.ndarray  # of the states in each direction
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        """`[function, state]`."""
+        directions, count = len(self.spreads), self.bumps.shape[1]
+        values = np.empty((count + directions + 1, len(states)), np.float32)
+        heights, plane = values[:count], values[count:]
+        plane[:-1] = (self.metric.T @ (states - self.centre).T).clip(-_FARTHEST, _FARTHEST)
+        plane[-1] = 1
+        np.matmul(self.bumps.T, plane, out=heights)
+        heights -= heights.max(axis=0)
+        np.exp(np.maximum(heights, _FAINTEST, out=heights), out=heights)
+        heights *= 1 / heights.sum(axis=0)
+        plane[:-1] /= self.spreads[:, None]
+        return values
+
+    def projector(self, states: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The matrix that takes values at `states` to their weighted least-squares fit.
+
+        A bump's coefficient is shrunk to the mean of the values under it, not to 0.
+        """
+        values, count = self(states).astype(float), self.bumps.shape[1]
+        weighted = values * weights
+        gram = weighted @ values.T
+        ridge = _RIDGE * gram.diagonal()[:count].mean()
+        weighted[:count] *= 1 + ridge / weighted[:count].sum(axis=1, keepdims=True)
+        return (linalg.inv(gram + ridge * np.eye(len(gram))) @ weighted).astype(np.float32)
+
+
+class Approximator(NamedTuple):
+    """The sampled states, and the fit of values at them. A similar model can share it."""
 
     states: np.ndarray
     basis: Basis
@@ -43,16 +87,18 @@ class Survey(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FittedPolicy(Policy):
+    """Greedy in Q-values that are linear in a basis."""
+
     space: ColumnSpace
-    survey: Survey
-    tremble: float
+    approximator: Approximator
+    epsilon: float
     coefficients: np.ndarray  # of Q, as [steps left − 1, action, function]
     horizon: int
 
     def q(self, states: np.ndarray, stage: int = 0) -> np.ndarray:
         """`[action, state]`, in units of the largest reward."""
         index = plan_index(self.horizon, stage, len(self.coefficients))
-        return self.coefficients[index] @ self.survey.basis(states)
+        return self.coefficients[index] @ self.approximator.basis(states)
 
     def choose(self, states: np.ndarray, stage: int) -> np.ndarray:
         return self.q(states, stage).argmax(axis=0)
@@ -60,7 +106,7 @@ class FittedPolicy(Policy):
 
 @dataclass(frozen=True)
 class FittedValues:
-    """It has nothing to tune."""
+    """Fitted value iteration. It has nothing to tune."""
 
     @one_blas_thread
     def plan(
@@ -81,16 +127,16 @@ class FittedValues:
             return max(policies[::-1], key=score) if len(policies) > 1 else policies[0]
 
         if earlier is None:
-            earlier = _solve(model, objective, _survey(model, steps, None, rng), 0.0, rng)
+            earlier = _solve(model, objective, _new_approximator(model, steps, None, rng), 0.0, rng)
             rounds = 3 + steps // 100
         else:
             rounds = 1 + steps // 100
         found = []
         for _ in range(rounds):
-            survey = _survey(model, steps, earlier, rng)
-            # Beside a cliff, a plan for a trembling hand keeps a margin for the errors of the fit.
-            trembles = _TREMBLES if survey.can_end else (0.0,)
-            earlier = best([_solve(model, objective, survey, t, rng) for t in trembles])
+            approximator = _new_approximator(model, steps, earlier, rng)
+            # Where episodes can end, planning for random slips leaves a margin for errors of fit.
+            epsilons = _EPSILONS if approximator.can_end else (0.0,)
+            earlier = best([_solve(model, objective, approximator, t, rng) for t in epsilons])
             found.append(earlier)
         return best(found)
 
@@ -98,51 +144,59 @@ class FittedValues:
     def replan(
         self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any
     ) -> FittedPolicy:
-        return _solve(model, objective, earlier.survey, earlier.tremble, rng, outcomes=1)
+        return _solve(model, objective, earlier.approximator, earlier.epsilon, rng, outcomes=1)
+
+
+def plan_index(horizon: int, stage: int, count: int) -> int:
+    """Which to follow of `count` plans for 1, 2, … steps left. The last serves for any more."""
+    return min(max(horizon - stage, 1), count) - 1 if horizon else count - 1
 
 
 def lookahead(objective: Objective) -> int:
+    """The number of backups in a plan."""
     return steps_that_matter(objective, 0.05, MAX_LOOKAHEAD)
 
 
 def _solve(
     model: Simulator,
     objective: Objective,
-    survey: Survey,
-    tremble: float,
+    approximator: Approximator,
+    epsilon: float,
     rng: np.random.Generator,
     outcomes: int = _OUTCOMES,
 ) -> FittedPolicy:
-    """Backward induction, for an agent whose later actions are random with chance `tremble`."""
-    rewards, successors = _expectations(model, survey, outcomes, rng)
-    discount, projector = discount_of(objective), survey.projector
+    """Backward induction, where later actions are random with probability `epsilon`."""
+    rewards, successors = _expectations(model, approximator, outcomes, rng)
+    discount, projector = discount_of(objective), approximator.projector
     q = np.empty((lookahead(objective), *rewards.shape), np.float32)
     q[0] = rewards
     for left in range(1, len(q)):
         values = q[left - 1].max(axis=0)
-        if tremble:
-            values += tremble * (q[left - 1].mean(axis=0) - values)
+        if epsilon:
+            values += epsilon * (q[left - 1].mean(axis=0) - values)
         ahead = (projector @ values) @ successors
         # Held within the values that were fitted, errors cannot feed on themselves.
         np.minimum(np.maximum(ahead, min(values.min(), 0)), max(values.max(), 0), out=ahead)
         q[left] = rewards + discount * ahead
     q = q if horizon_of(objective) else q[-1:]
     coefficients = (q.reshape(-1, q.shape[2]) @ projector.T).reshape(*q.shape[:2], -1)
-    return FittedPolicy(model.space, survey, tremble, coefficients, horizon_of(objective))
+    return FittedPolicy(model.space, approximator, epsilon, coefficients, horizon_of(objective))
 
 
 def _expectations(
-    model: Simulator, survey: Survey, outcomes: int, rng: np.random.Generator
+    model: Simulator, approximator: Approximator, outcomes: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of the reward `[action, state]`, and of the next basis `[action, function, state]`."""
-    actions, (functions, count) = len(model.space.actions), survey.projector.shape
+    actions, (functions, count) = len(model.space.actions), approximator.projector.shape
     rewards = np.zeros((actions, count))
     successors = np.zeros((actions, functions, count), np.float32)
     for seed in rng.integers(2**63, size=outcomes):
         for action in range(actions):
-            step = model.step(survey.states, np.full(count, action), np.random.default_rng(seed))
+            step = model.step(
+                approximator.states, np.full(count, action), np.random.default_rng(seed)
+            )
             rewards[action] += step.rewards
-            later = survey.basis(step.next_states)
+            later = approximator.basis(step.next_states)
             if step.terminated.any():
                 later *= ~step.terminated
             successors[action] += later
@@ -150,17 +204,17 @@ def _expectations(
     return (rewards / (np.abs(rewards).max() or 1)).astype(np.float32), successors
 
 
-def _survey(
+def _new_approximator(
     model: Simulator, steps: int, earlier: FittedPolicy | None, rng: np.random.Generator
-) -> Survey:
+) -> Approximator:
     paths = max(_PATHS, 2 * _FEWEST_BUMPS * _STATES_PER_BUMP // steps)
-    random = _restless_actions(len(model.space.actions), paths, steps, rng)
-    strays = rng.random((steps, paths)) < rng.random(paths) ** 2
+    random = _sticky_actions(len(model.space.actions), paths, steps, rng)
+    explores = rng.random((steps, paths)) < rng.random(paths) ** 2
 
     def choose(states: np.ndarray, stage: int) -> np.ndarray:
         if earlier is None:
             return random[stage]
-        return np.where(strays[stage], random[stage], earlier.choose(states, 0))
+        return np.where(explores[stage], random[stage], earlier.choose(states, 0))
 
     visited = continuing_rollout(model, choose, paths, steps, rng)
     # Early steps are favoured: paths are most varied there, and soon settle down.
@@ -175,14 +229,16 @@ def _survey(
     states = states[: bumps * _STATES_PER_BUMP]
     weights = np.ones(len(states))
     if earlier is not None:
-        kept = rng.permutation(earlier.survey.states)[: int(_KEPT * len(states))]
+        kept = rng.permutation(earlier.approximator.states)[: int(_KEPT * len(states))]
         states[len(states) - len(kept) :] = kept
         weights = _weights(earlier.q(states).max(axis=0).astype(float))
     basis = basis_for(states, metric, bumps, rng)
-    return Survey(states, basis, basis.projector(states, weights), bool(visited.terminated.any()))
+    return Approximator(
+        states, basis, basis.projector(states, weights), bool(visited.terminated.any())
+    )
 
 
-def _restless_actions(actions: int, paths: int, steps: int, rng: np.random.Generator) -> np.ndarray:
+def _sticky_actions(actions: int, paths: int, steps: int, rng: np.random.Generator) -> np.ndarray:
     """`[step, path]`. Some paths hold each action for long, and so get far from the start."""
     changes = rng.random((steps, paths)) < _LONGEST_HOLD ** -rng.random(paths)
     last_change = np.maximum.accumulate(changes * np.arange(steps)[:, None])
@@ -215,3 +271,31 @@ def _weights(values: np.ndarray) -> np.ndarray:
     """Fit errors relative to a state's shortfall, or disasters would take all the accuracy."""
     shortfalls = np.maximum(np.quantile(values, 0.95) - values, 0)
     return (1 + shortfalls / (shortfalls.mean() or 1)) ** -2
+
+
+def basis_for(
+    states: np.ndarray, metric: np.ndarray, count: int, rng: np.random.Generator
+) -> Basis:
+    """Up to `count` bumps, spread over `states` as distance is measured by `metric`."""
+    centre = states.mean(axis=0)
+    points = (states - centre) @ metric
+    peaks = points[_kmeans_seeds(points, count, rng)]
+    squares = (peaks**2).sum(axis=1)
+    apart = np.sort(squares[:, None] + squares - 2 * peaks @ peaks.T, axis=1)
+    typical = max(np.median(apart[:, min(_NEIGHBOUR, len(peaks) - 1)]), 1e-5 * squares.max())
+    width = _WIDTH * np.sqrt(typical) or 1.0
+    bumps = np.vstack([peaks.T / width, -squares / (2 * width**2)]).astype(np.float32)
+    spreads = np.maximum(points.std(axis=0) / width, 1).astype(np.float32)
+    return Basis(centre, metric / width, bumps, spreads)
+
+
+def _kmeans_seeds(points: np.ndarray, count: int, rng: np.random.Generator) -> list[int]:
+    """The seeding of k-means++, which reaches into the tails."""
+    chosen, nearest, by_direction = [0], np.full(len(points), np.inf), points.T.copy()
+    for share in rng.random(count - 1):
+        distances = ((by_direction - by_direction[:, chosen[-1], None]) ** 2).sum(axis=0)
+        totals = np.minimum(nearest, distances, out=nearest).cumsum()
+        if totals[-1] == 0:
+            break
+        chosen.append(int(totals.searchsorted(share * totals[-1])))
+    return chosen

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import optimize, sparse
 
 import posterity as po
-from posterity.solvers.games import equilibria, path
+from posterity.solvers.games import equilibria, logit
 
 KNOWN = json.loads(Path(__file__).with_name("known_games.json").read_text())
 quick = settings(max_examples=40, deadline=None, derandomize=True)
@@ -140,7 +140,7 @@ def test_barred_actions_and_terminal_states(kind, objective):
 
 
 def test_sparse_games_give_the_same_answer(monkeypatch):
-    monkeypatch.setattr(path, "_DENSE_UP_TO", 0)
+    monkeypatch.setattr(logit, "_DENSE_UP_TO", 0)
     game = po.random_game(6, concentration=0.2, seed=3)
     thin = po.Game(sparse.csr_array(game.matrix), game.rewards)
     np.testing.assert_allclose(po.solve(thin, game.objective).values, po.solve(game).values)

@@ -1,1 +1,0 @@
-"""Planners that need only a simulator and a finite set of actions."""
