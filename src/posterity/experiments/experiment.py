@@ -145,5 +145,5 @@ def _naming(label: str) -> Iterator[None]:
     except InputError as error:
         message = str(error)
         if message.startswith("There is no objective"):
-            message = f"The answer depends on the objective. Give one of {', '.join(_OBJECTIVES)}, or a horizon and a discount."
+            message = f"The answer depends on the objective. Give one of {', '.join(_OBJECTIVES)}."
         raise InputError(f"In {label}: {message}") from None

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from posterity._core.arrays import frozen, numeric
 from posterity._core.errors import InputError
-from posterity._core.types import Label, LabelSet, Matrix, Range, Start
+from posterity._core.types import Label, LabelSet, Matrix, Start
 from posterity.mdp import validation
 from posterity.mdp.finite import MDP, model_over
 from posterity.mdp.labels import Labels
