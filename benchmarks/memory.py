@@ -6,8 +6,7 @@ import sys
 
 import posterity as po
 from posterity.agents.footprint import problem_size
-from posterity.experiments.compare import designed
-from posterity.experiments.running.design import curves_size
+from posterity.experiments.runs import comparison_spec, curves_size
 
 JOBS = 2
 CASES = [
@@ -27,9 +26,9 @@ def measure(env: str, agent: str, options: dict) -> None:
     idle = peak()
     po.compare(env, agent, jobs=JOBS, **options).to_dict()
     most = peak()
-    design = designed(env, agent, None, **options)
-    running = curves_size([design]) + design.footprint.shared + JOBS * design.footprint.threads[0]
-    problem = problem_size(design.setting.problem(0).mdp, design.heading.objective)
+    spec = comparison_spec(env, agent, None, **options)
+    running = curves_size([spec]) + spec.memory.shared + JOBS * spec.memory.per_run[0]
+    problem = problem_size(spec.source.problem(0).mdp, spec.metadata.objective)
     estimate = max(running, problem.peak) / 1e6
     print(f"{env}, {agent}: {estimate:.0f} MB estimated, {most - idle:.0f} used, {most:.0f} in all")
 

@@ -19,13 +19,13 @@ from .environments.games import soccer as soccer
 from .environments.gym import from_gymnasium as from_gymnasium
 from .environments.gym import to_gymnasium as to_gymnasium
 from .experiments.compare import compare as compare
+from .experiments.compare import load_results as load_results
 from .experiments.comparison import Comparison as Comparison
-from .experiments.comparisons import Comparisons as Comparisons
-from .experiments.contracted import Contraction as Contraction
+from .experiments.comparison import Comparisons as Comparisons
+from .experiments.contraction import Contraction as Contraction
 from .experiments.contraction import contraction as contraction
 from .experiments.experiment import run_experiment as run_experiment
-from .experiments.papers import reproduce as reproduce
-from .experiments.running.conduct import load_results as load_results
+from .experiments.reproduce import reproduce as reproduce
 from .experiments.suite import suite as suite
 from .inference.assumptions import check_assumptions as check_assumptions
 from .inference.distance import distance_weights as distance_weights

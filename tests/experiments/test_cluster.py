@@ -12,7 +12,7 @@ import pytest
 
 import posterity as po
 from posterity.cli.app import run
-from posterity.experiments.running import provenance
+from posterity.experiments import provenance
 
 distributed = pytest.importorskip("distributed")
 

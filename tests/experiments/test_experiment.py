@@ -104,7 +104,7 @@ def test_regret_may_be_withheld_in_one_environment_alone():
         ({"step": 5}, "no setting 'step'"),
         ({"format": 2}, "Upgrade"),
         ({"agents": []}, "List the agents"),
-        ({"agents": [3]}, "needs a name"),
+        ({"agents": [3]}, r"agents\[1\] must be a table"),
         ({"agents": ["psrl", "psrl"]}, "Two agents"),
         ({"agents": [{"name": "ucrl2", "delta": 0.1}]}, "options = "),
         ({"agents": [{"name": "ucrl2", "options": {"delta": [0.1, 2]}}]}, "In ucrl2:delta=2"),

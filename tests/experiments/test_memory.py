@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 
 import posterity as po
-from posterity import _memory
+from posterity._core import memory
 from posterity._core.work import Job
 from posterity.agents.footprint import problem_size
 from posterity.cli.app import run
-from posterity.experiments.compare import designed
-from posterity.experiments.running.design import curves_size
+from posterity.experiments.runs import comparison_spec, curves_size
 
 
 def peak_of(work):
@@ -33,8 +32,8 @@ def peak_of(work):
 def test_the_estimate_is_near_the_measured_peak(model, agent, horizon, options):
     objective = po.Horizon(horizon)
     po.compare(model, agent, po.Horizon(2), steps=1, runs=1)
-    design = designed(model, agent, objective, **options)
-    running = curves_size([design]) + design.footprint.shared + design.footprint.threads[0]
+    spec = comparison_spec(model, agent, objective, **options)
+    running = curves_size([spec]) + spec.memory.shared + spec.memory.per_run[0]
     estimate = max(running, problem_size(model, objective).peak)
     peak = peak_of(lambda: po.compare(model, agent, objective, jobs=1, **options).to_dict())
     assert 0.9 * peak < estimate < 2.2 * peak
@@ -71,8 +70,8 @@ def test_too_large_a_job_is_refused_with_its_estimate(line, part, project, monke
 
 def test_fewer_threads_run_where_memory_holds_no_more(monkeypatch):
     model, asked, run_threads = po.riverswim(5000), [], Job.run
-    design = designed(model, "psrl", po.Horizon(2), steps=1, runs=8)
-    room = curves_size([design]) + design.footprint.shared + 3.5 * design.footprint.threads[0]
+    spec = comparison_spec(model, "psrl", po.Horizon(2), steps=1, runs=8)
+    room = curves_size([spec]) + spec.memory.shared + 3.5 * spec.memory.per_run[0]
     monkeypatch.setenv("POSTERITY_MEMORY_GB", str(room / 1e9))
     monkeypatch.setattr(Job, "run", lambda *given: (asked.append(given[-1]), run_threads(*given)))
     po.compare(model, "psrl", po.Horizon(2), steps=1, runs=8, jobs=64)
@@ -81,8 +80,8 @@ def test_fewer_threads_run_where_memory_holds_no_more(monkeypatch):
 
 @pytest.mark.skipif(not Path("/proc/self/cgroup").exists(), reason="for Linux")
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(_memory, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_CONTROL_GROUPS", tmp_path)
     (tmp_path / "memory.max").write_text("max\n")
-    assert _memory.room_for(1e9) > 1000
+    assert memory.room_for(1e9) > 1000
     (tmp_path / "memory.max").write_text("1000\n")
-    assert _memory.room_for(1e9) == 1000
+    assert memory.room_for(1e9) == 1000

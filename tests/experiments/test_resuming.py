@@ -10,8 +10,8 @@ import pytest
 
 import posterity as po
 from posterity.cli.app import run
-from posterity.experiments.running import provenance, store
-from posterity.experiments.running.provenance import fingerprint
+from posterity.experiments import provenance, store
+from posterity.experiments.provenance import fingerprint
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -160,7 +160,7 @@ def test_a_killed_command_resumes_and_two_at_once_share_the_work(capsys):
             assert first.poll() is None
             time.sleep(0.02)
         first.kill()
-    done, _ = store.progress_of(store.load_tallies("out")[1])
+    done, _ = store.RunStore.read("out").progress()
     assert 0 < done < 30
     Path("begun").unlink()
     rivals = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]

@@ -7,7 +7,7 @@ A schema is a subclass of `Settings`. `checked` fills it from a document, or rai
 import difflib
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -48,6 +48,7 @@ class Settings(BaseModel):
     """A table of settings. Keys may be in any case, with - for _. Unknown keys are refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    hint: ClassVar[str] = ""  # what to add when a key is unknown
 
     @model_validator(mode="before")
     @classmethod
@@ -61,12 +62,10 @@ class Settings(BaseModel):
             if key in settings:
                 raise InputError(f"{key} is given twice.")
             if key not in known and cls.model_config["extra"] == "forbid":
-                hint = "".join(
-                    f" Did you mean {close}?" for close in difflib.get_close_matches(key, known, 1)
-                )
-                raise InputError(
-                    f"There is no setting {written!r}.{hint} The settings are: {', '.join(known)}."
-                )
+                close = difflib.get_close_matches(key, known, 1)
+                hint = f"Did you mean {close[0]}?" if close else cls.hint
+                fault = f"There is no setting {written!r}. {hint}".rstrip()
+                raise InputError(f"{fault} The settings are: {', '.join(known)}.")
             settings[key] = value
         return settings
 

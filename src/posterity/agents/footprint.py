@@ -30,6 +30,23 @@ def problem_size(mdp: MDP, objective: Objective) -> ProblemSize:
     )
 
 
+class MemoryUse(NamedTuple):
+    """What a comparison needs, beyond the models that the user already holds."""
+
+    shared: int  # by the threads of a process
+    per_run: list[int]  # for each agent
+
+
+def memory_use(
+    mdp: MDP | None, objective: Objective, is_per_run: bool, learner_sizes: list[int]
+) -> MemoryUse:
+    size = ProblemSize(0, 0, 0) if mdp is None else problem_size(mdp, objective)
+    if not is_per_run:
+        return MemoryUse(size.kept, learner_sizes)
+    own = size.model + max(size.model, size.peak)  # a model is there twice while it is checked
+    return MemoryUse(size.kept + size.model, [own + learner for learner in learner_sizes])
+
+
 def learner_size(learner: Any, mdp: MDP | None, objective: Objective, steps: int) -> int:
     """Its arrays, and what they grow by. An agent in plain Python cannot be measured."""
     size = sum(_array_sizes(learner).values())

@@ -14,7 +14,7 @@ from posterity._core.memory import require_memory
 from posterity._core.options import fixed_arguments
 from posterity._core.randomness import stream
 from posterity.agents.footprint import problem_size
-from posterity.agents.loop import Checked, Recorder, Run
+from posterity.agents.loop import Checked, Recorder, Run, new_metrics
 from posterity.agents.registry import spec_for
 from posterity.agents.spec import AgentSpec
 from posterity.environments.adapters import BoxEnvironment, GymEnvironment, check_grid
@@ -35,15 +35,16 @@ from posterity.mdp.task import Task, checked_range
 from posterity.posteriors.tabular import TabularPosterior
 from posterity.solvers.exact import solve
 
-# A run has one stream for each, and they are the same for every agent, so that runs pair up.
+# A run has a random stream for each. All agents get the same ones: common random numbers.
 _AGENT, _ENVIRONMENT, _MODEL, MEASURING = range(4)
 _TIE = 1e-10  # a gap this small beside the values is rounding
 _NO_GAPS = np.zeros((0, 1, 1))
-_UNKNOWN = "The environment's model is unknown, so there is no optimum to measure from."
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """What every run on one model shares."""
+
     task: Task[Any]
     new_environment: Callable[[], Any]
     gaps: np.ndarray  # empty where regret is withheld
@@ -58,6 +59,11 @@ class Problem:
         ):
             prior.check_model(self.mdp)
 
+    def trial_run(self, spec: AgentSpec) -> Run:
+        """A run that is started only to check that the agent fits, and to inspect its learner."""
+        self.check_prior(spec)
+        return self.start_run(spec, new_metrics(self.gaps, np.ones(1, np.int64)), 0, 0)
+
     def start_run(self, spec: AgentSpec, recorder: Recorder, seed: int, run: int) -> Run:
         """Call `check_prior` first, once for all the runs."""
         task, spec, rng = self.task, spec_for(spec, self.task.space), stream(seed, run, _AGENT)
@@ -70,49 +76,55 @@ class Problem:
         )
 
 
-def problems(
-    env: Any, objective: Any, reward_range: Any, seed: int, runs: int, grid: Any = None
-) -> Callable[[int], Problem]:
+class ProblemSource:
     """The problem of each run, from any of the ways of giving an environment."""
 
-    def problem_of(made: Any, remake: Callable[[], Any]) -> Problem:
-        if is_continuous(getattr(made, "observation_space", None)):
-            return box_problem(made, remake, objective, reward_range, grid)
-        if grid is not None:
+    def __init__(
+        self, env: Any, objective: Objective | None, reward_range: Any, grid: Any, seed: int
+    ) -> None:
+        self._keyword = _seed_keyword(env) if callable(env) else None
+        if callable(env) and not self._keyword and isinstance(made := env(), MDP):
+            env = made  # once, so that every worker has the same
+        self.env, self.reward_range, self.grid = env, reward_range, grid
+        self._objective, self._seed = objective, seed
+        self._is_batch = isinstance(env, MDP) and env.batch_size is not None
+        self.is_per_run = self._is_batch or bool(self._keyword)  # each run has its own model
+        self._first: Problem | None = None
+
+    def problem(self, run: int) -> Problem:
+        if run and self.is_per_run:
+            return self._new_problem(run)
+        if self._first is None:
+            self._first = self._new_problem(0)
+        return self._first
+
+    def release(self) -> None:
+        """Free the memory of the first problem. It is worked out again when it is needed."""
+        self._first = None
+
+    def _new_problem(self, run: int) -> Problem:
+        env = self._make(run) if callable(self.env) or self._is_batch else self.env
+        make, objective, bounds = partial(self._make, run), self._objective, self.reward_range
+        if is_continuous(getattr(env, "observation_space", None)):
+            return gym_problem(env, make, objective, bounds, self.grid)
+        if self.grid is not None:
             raise InputError("actions is a grid for a Gymnasium environment with Box observations.")
-        if isinstance(made, ContinuousMDP):
-            return cohort_problem(made, objective, reward_range)
-        if isinstance(made, MDP):
-            return model_problem(made, objective, reward_range)
+        if isinstance(env, ContinuousMDP):
+            return cohort_problem(env, objective, bounds)
+        if isinstance(env, MDP):
+            return model_problem(env, objective, bounds)
         from posterity.environments.gym import checked_env, from_gymnasium, has_model
 
-        if has_model(checked_env(made)):
-            return model_problem(from_gymnasium(made), objective, reward_range)
-        return gym_problem(made, remake, objective, reward_range)
+        if has_model(checked_env(env)):
+            return model_problem(from_gymnasium(env), objective, bounds)
+        return gym_problem(env, make, objective, bounds, None)
 
-    if isinstance(env, MDP) and env.batch_size is not None:
-        if runs > env.batch_size:
-            raise InputError(
-                f"Each run takes one of {env.batch_size} models, so {runs} are too many."
-            )
-        return lambda run: model_problem(env[run], objective, reward_range)
-    if callable(env) and (keyword := _seed_keyword(env)):
-
-        def make(run: int) -> Any:
-            return env(**{keyword: stream(seed, run, _MODEL)})
-
-        return lambda run: problem_of(make(run), partial(make, run))
-    shared = (
-        problem_of(env(), env) if callable(env) else problem_of(env, lambda: copy.deepcopy(env))
-    )
-    return lambda _: shared
-
-
-def is_per_run(env: Any) -> bool:
-    """Whether each run has a model of its own."""
-    if isinstance(env, MDP):
-        return env.batch_size is not None
-    return callable(env) and _seed_keyword(env) is not None
+    def _make(self, run: int) -> Any:
+        if self._is_batch:
+            return self.env[run]
+        if self._keyword:
+            return self.env(**{self._keyword: stream(self._seed, run, _MODEL)})
+        return self.env() if callable(self.env) else copy.deepcopy(self.env)
 
 
 def _seed_keyword(make: Callable[..., Any]) -> str | None:
@@ -139,21 +151,6 @@ def model_problem(mdp: MDP, objective: Objective | None, reward_range: Any = Non
     return Problem(task, environment.restarted, gaps, withheld, mdp, repr(mdp))
 
 
-def gym_problem(
-    env: Any, make_env: Callable[[], Any], objective: Any, reward_range: Any
-) -> Problem:
-    space = FiniteSpace.of(env.observation_space, env.action_space)
-    objective = checked_objective(objective)
-    return Problem(
-        Task(space, objective, checked_range(reward_range)),
-        lambda: GymEnvironment(make_env(), space, horizon_of(objective)),
-        _NO_GAPS,
-        _UNKNOWN,
-        None,
-        _gym_name(env),
-    )
-
-
 def cohort_problem(mdp: ContinuousMDP, objective: Objective | None, reward_range: Any) -> Problem:
     objective = mdp.objective_or_own(objective)
     return Problem(
@@ -166,24 +163,26 @@ def cohort_problem(mdp: ContinuousMDP, objective: Objective | None, reward_range
     )
 
 
-def box_problem(
+def gym_problem(
     env: Any, make_env: Callable[[], Any], objective: Any, reward_range: Any, grid: Any
 ) -> Problem:
-    space = ColumnSpace.of(env.observation_space, env.action_space if grid is None else grid)
+    """For a Gymnasium environment whose model is unknown. Each run steps one from `make_env`."""
+    space: FiniteSpace | ColumnSpace
+    if is_continuous(env.observation_space):
+        space = ColumnSpace.of(env.observation_space, env.action_space if grid is None else grid)
+        check_grid(space.actions, env.action_space)
+    else:
+        space = FiniteSpace.of(env.observation_space, env.action_space)
+    adapter = BoxEnvironment if isinstance(space, ColumnSpace) else GymEnvironment
     objective = checked_objective(objective)
-    check_grid(space.actions, env.action_space)
     return Problem(
         Task(space, objective, checked_range(reward_range)),
-        lambda: BoxEnvironment(make_env(), space, horizon_of(objective)),
+        lambda: adapter(make_env(), space, horizon_of(objective)),
         _NO_GAPS,
-        _UNKNOWN,
+        "The environment's model is unknown, so there is no optimum to measure from.",
         None,
-        _gym_name(env),
+        env.spec.id if env.spec else type(env.unwrapped).__name__,
     )
-
-
-def _gym_name(env: Any) -> str:
-    return env.spec.id if env.spec else type(env.unwrapped).__name__
 
 
 def _gaps(mdp: MDP, objective: Objective) -> tuple[np.ndarray, str | None]:

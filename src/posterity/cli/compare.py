@@ -54,26 +54,26 @@ def compare(
     objective = flags.chosen_objective(horizon, discount, average, until_terminal)
     bounds = flags.number_pair("--reward-range", reward_range)
 
-    from posterity.experiments.compare import designed
-    from posterity.experiments.running.conduct import ONE, conduct
+    from posterity.experiments.compare import run_comparisons
+    from posterity.experiments.runs import comparison_spec
 
     environment = flags.chosen_environment(env, start, objective)
-    specs = None if agents is None else chosen_agents(agents)
+    specs = None if agents is None else _chosen_agents(agents)
     options: dict[str, Any] = {"steps": steps, "runs": runs, "seed": seed, "reward_range": bounds}
     if actions is not None:
         options["actions"] = flags.numbers("--actions", actions)
-    design = designed(environment, specs, objective, name=env, **options)
-    result = conduct(ONE, [design], out, jobs, scheduler, None)
+    spec = comparison_spec(environment, specs, objective, name=env, **options)
+    [result] = run_comparisons("comparison", [spec], out=out, jobs=jobs, client=scheduler)
     if as_json:
         print_json(result.to_dict())
     else:
-        print_comparison(result)
+        _print_comparison(result)
     if out is not None:
         note(f"Wrote the tables and {out / result.measure}.png")
 
 
-def chosen_agents(agents: str) -> dict[str, Any]:
-    from posterity.experiments.naming import named_agent
+def _chosen_agents(agents: str) -> dict[str, Any]:
+    from posterity.experiments.experiment import named_agent
 
     names = split_names(agents)
     if len(set(names)) < len(names):
@@ -81,7 +81,7 @@ def chosen_agents(agents: str) -> dict[str, Any]:
     return {name: named_agent(name) for name in names}
 
 
-def print_comparison(result: "Comparison") -> None:
+def _print_comparison(result: "Comparison") -> None:
     document, measure = result.to_dict(), result.measure
     runs = f"{result.runs:,} runs" if result.runs > 1 else "1 run"
     say(f"{result.title}: {runs} of {result.steps:,} steps")
@@ -130,7 +130,7 @@ def suite(
     """Measure agents' regret on a fixed set of environments."""
     from posterity.experiments.suite import suite
 
-    result = suite(chosen_agents(agents), group, steps=steps, runs=runs, seed=seed, jobs=jobs)
+    result = suite(_chosen_agents(agents), group, steps=steps, runs=runs, seed=seed, jobs=jobs)
     if as_json:
         print_json(result.to_dict())
     else:
@@ -175,7 +175,7 @@ def run_file(
     """Run a grid of environments, agents and their options."""
     from posterity.experiments.experiment import run_experiment
 
-    _print(run_experiment(file, out=out, jobs=jobs, client=scheduler), as_json, out)
+    _print_results(run_experiment(file, out=out, jobs=jobs, client=scheduler), as_json, out)
 
 
 def report(
@@ -184,15 +184,15 @@ def report(
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Report stored runs again, without running anything."""
-    from posterity.experiments.running.conduct import load_results
+    from posterity.experiments.compare import load_results
 
     result = load_results(folder)
     if out is not None:
         result.save(out)
-    _print(result, as_json, out)
+    _print_results(result, as_json, out)
 
 
-def _print(result: Any, as_json: bool, out: Path | None) -> None:
+def _print_results(result: Any, as_json: bool, out: Path | None) -> None:
     from posterity.experiments.comparison import Comparison
 
     if as_json:
@@ -203,6 +203,6 @@ def _print(result: Any, as_json: bool, out: Path | None) -> None:
         ):
             if index:
                 say()
-            print_comparison(one)
+            _print_comparison(one)
     if out is not None:
         note(f"Wrote the tables and figures to {out}")

@@ -8,7 +8,7 @@ from posterity.cli import flags
 from posterity.cli.output import note, number, print_json, print_table, say, say_wrapped
 
 if TYPE_CHECKING:
-    from posterity.experiments.contracted import Contraction
+    from posterity.experiments.contraction import Contraction
 
 PriorFlag = Annotated[
     str | None,
@@ -113,8 +113,8 @@ def check(
 
     truth = flags.chosen_model(model, start)
     objective = flags.required_objective(chosen, truth.objective)
-    beliefs = None if prior is None else _prior(prior)
-    found = check_assumptions(truth, objective, prior=beliefs, exploration=exploration)
+    chosen_prior = None if prior is None else _prior(prior)
+    found = check_assumptions(truth, objective, prior=chosen_prior, exploration=exploration)
     if as_json:
         print_json(found.to_dict())
     else:
@@ -140,13 +140,13 @@ def reproduce(
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Rerun a paper's experiment, and show its numbers beside ours."""
-    from posterity.experiments import papers
+    from posterity.experiments.reproduce import reproduce
     from posterity.io.results import claim_folder
 
     settings = {"reproduce": name, "runs": runs, "seed": seed}
     if out is not None:
         claim_folder(out, settings)
-    result = papers.reproduce(name, runs, seed=seed, jobs=jobs)
+    result = reproduce(name, runs, seed=seed, jobs=jobs)
     if as_json:
         print_json(result.to_dict())
     else:

@@ -1,57 +1,69 @@
-"""Run agents against an environment, over many seeds."""
+"""`compare`: run agents against an environment over many seeds, and keep or reload the runs."""
 
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Union
 
-import numpy as np
+from numpy.typing import ArrayLike
 
-from posterity._core.arrays import numeric
-from posterity._core.errors import InputError, whole_number
-from posterity.agents.footprint import ProblemSize, learner_size, problem_size
-from posterity.agents.loop import Run, new_metrics
-from posterity.agents.problem import Problem, is_per_run
-from posterity.agents.registry import agent_specs
+from posterity._core.errors import InputError
+from posterity._core.types import Range
+from posterity._core.work import job_count, tracked_job
 from posterity.agents.spec import AgentSpec
-from posterity.experiments.comparison import Comparison
-from posterity.experiments.running.conduct import ONE, conduct
-from posterity.experiments.running.design import Design, Footprint, Heading, Setting
+from posterity.experiments.comparison import TABLES, Comparison, Comparisons, figure_names
+from posterity.experiments.runs import (
+    ComparisonSpec,
+    Executor,
+    RunTable,
+    Threads,
+    comparison_spec,
+    pending_steps,
+)
 from posterity.io.files import PathLike
-from posterity.io.sources import resolve_environment
-from posterity.mdp.columns import ColumnSpace
+from posterity.io.results import claim_folder
+from posterity.mdp.continuous import ContinuousMDP
 from posterity.mdp.finite import MDP
-from posterity.mdp.objectives import Objective, checked_objective, horizon_of
-from posterity.mdp.task import checked_range
+from posterity.mdp.objectives import Objective
 
-MAX_STEPS = 10**12
-MAX_RUNS = 100_000
-MAX_RECORDED = 50_000_000  # agents × runs × checkpoints
+if TYPE_CHECKING:
+    import distributed
+    import gymnasium
 
+EnvironmentLike: TypeAlias = Union[
+    str, MDP, ContinuousMDP, "gymnasium.Env[Any, Any]", Callable[..., Any]
+]
+"""A model, a Gymnasium environment, the name of one, or a function that makes one."""
 
-class _Size(NamedTuple):
-    agents: str
-    steps: int
-    runs: int
+AgentLike: TypeAlias = str | AgentSpec | Callable[..., Any]
+"""An agent's name or recipe, or the class or function that makes a user's own."""
 
+Agents: TypeAlias = AgentLike | Sequence[AgentLike] | Mapping[str, AgentLike]
+"""One agent, a list, or a dict by the names that the results are to use."""
 
-_FINITE = _Size("psrl,ucrl2", 10_000, 100)
+ClientLike: TypeAlias = Union[str, "distributed.Client"]
+"""A Dask client, or the address of a Dask scheduler."""
 
 
 def compare(
-    env: Any,
-    agents: Any = None,
+    env: EnvironmentLike,
+    agents: Agents | None = None,
     objective: Objective | None = None,
     *,
     steps: int | None = None,
     runs: int | None = None,
     seed: int = 0,
     jobs: int | None = None,
-    reward_range: Any = None,
-    actions: Any = None,
-    checkpoints: Any = 200,
+    reward_range: Range | None = None,
+    actions: ArrayLike | None = None,
+    checkpoints: int | ArrayLike = 200,
     out: PathLike | None = None,
-    client: Any = None,
+    client: ClientLike | None = None,
     progress: bool | None = None,
 ) -> Comparison:
     """Measure each agent's regret and reward in `runs` independent runs.
+
+    Regret is the sum of the true action gaps V*(s) − Q*(s, a) along a run. Run k has the same model
+    and common random numbers for every agent, so differences between agents are paired.
 
     Args:
         env: an MDP or a ContinuousMDP; a batch, one model a run; a Gymnasium environment; the name
@@ -59,8 +71,9 @@ def compare(
         agents: a list, or a dict by name, of names, recipes, or makers of a user's own agent.
             By default psrl and ucrl2 or, with continuous states, psrl and ds-psrl.
         objective: by default, the environment's own.
-        steps, runs: by default 10,000 and 100. With continuous states there are 10 runs, of one
-            horizon for a cohort and of 1,000 steps otherwise.
+        steps: in each run. By default 10,000; with continuous states, one horizon for a cohort and
+            1,000 otherwise.
+        runs: of each agent. By default 100, or 10 with continuous states.
         seed: the result depends on it, and not on `jobs` or on which other agents run.
         jobs: threads; by default, one for each core. Agents written in Python use one.
         reward_range: what agents are told; by default, that of the model.
@@ -69,90 +82,111 @@ def compare(
         out: a folder for the finished runs and the results. The same call again resumes.
         client: a Dask client or a scheduler's address, to run on its cluster.
         progress: whether to show a bar; by default, at a terminal or in a notebook.
+
+    Returns:
+        The curves of every agent and run, with their tables and their plot.
+
+    Example:
+        >>> import posterity as po
+        >>> result = po.compare("riverswim", ["psrl", "ucrl2"], steps=2000, runs=5)
+        >>> result.summary()["regret"].idxmin()
+        'psrl'
+
+    References:
+        Osband, Russo and Van Roy (2013), (More) efficient reinforcement learning via posterior
+        sampling, section 6.
     """
-    options: dict[str, Any] = {"steps": steps, "runs": runs, "seed": seed, "actions": actions}
-    design = designed(
-        env, agents, objective, reward_range=reward_range, checkpoints=checkpoints, **options
+    spec = comparison_spec(
+        env,
+        agents,
+        objective,
+        steps=steps,
+        runs=runs,
+        seed=seed,
+        reward_range=reward_range,
+        actions=actions,
+        checkpoints=checkpoints,
     )
-    return conduct(ONE, [design], out, jobs, client, progress)
+    [result] = run_comparisons(
+        "comparison", [spec], out=out, jobs=jobs, client=client, progress=progress
+    )
+    return result
 
 
-def designed(
-    env: Any,
-    agents: Any,
-    objective: Objective | None,
+def load_results(folder: PathLike) -> Comparison | Comparisons:
+    """Read the runs that `compare` or `run_experiment` kept. It needs neither models nor agents.
+
+    Args:
+        folder: the `out` of that call, which must have finished.
+
+    Returns:
+        What that call returned.
+
+    Example:
+        >>> import posterity as po, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     result = po.compare("riverswim", "psrl", steps=100, runs=2, out=folder)
+        ...     po.load_results(folder).summary().equals(result.summary())
+        True
+    """
+    from posterity.experiments.store import RunStore
+
+    store = RunStore.read(folder)
+    done, total = store.progress()
+    if done < total:
+        raise InputError(
+            f"{folder} holds {done:,} of {total:,} runs. Repeat its command to finish."
+        )
+    return _result(store.kind, store.comparisons())
+
+
+def run_comparisons(
+    kind: Literal["comparison", "experiment"],
+    specs: list[ComparisonSpec],
     *,
-    name: str | None = None,
-    steps: int | None = None,
-    runs: int | None = None,
-    seed: int = 0,
-    reward_range: Any = None,
-    actions: Any = None,
-    checkpoints: Any = 200,
-) -> Design:
-    """The arguments of `compare`, checked and completed. `name` is what to call `env`."""
-    seed = whole_number("seed", seed, least=0)
-    wanted = _FINITE.runs if runs is None else run_count(runs)
-    if isinstance(env, str):
-        name, env = name or env, resolve_environment(env)
-    if callable(env) and not is_per_run(env) and isinstance(made := env(), MDP):
-        env = made  # once, so that every worker has the same
-    setting = Setting(env, objective, checked_range(reward_range), actions, seed, wanted)
-    first = setting.problem(0)
-    usual = usual_size(first)
-    steps = whole_number("steps", usual.steps if steps is None else steps, most=MAX_STEPS)
-    runs, agents = (
-        usual.runs if runs is None else wanted,
-        usual.agents if agents is None else agents,
-    )
-    specs, times = agent_specs(agents), _checkpoints(checkpoints, steps)
-    whole_number("Agents × runs × checkpoints", len(specs) * runs * len(times), most=MAX_RECORDED)
-    objective = checked_objective(first.task.objective)
-    heading = Heading(name or first.description, objective, list(specs), seed, runs, times)
+    out: PathLike | None,
+    jobs: int | None,
+    client: ClientLike | None,
+    progress: bool | None = None,
+) -> list[Comparison]:
+    """Make the runs of one comparison or of an experiment's many, except those kept in `out`."""
+    with _executor(jobs, client) as executor:
+        executor.check_memory(specs)
+        if out is None:
+            tables = [RunTable(spec.metadata) for spec in specs]
+            with tracked_job("Running", pending_steps(tables), progress) as job:
+                executor.complete(specs, tables, job)
+            return [table.comparison() for table in tables]
 
-    problem = ProblemSize(0, 0, 0) if first.mdp is None else problem_size(first.mdp, objective)
-    # A model of a run's own is there twice while it is checked.
-    own = problem.model + max(problem.model, problem.peak) if is_per_run(env) else 0
-    in_threads, sizes = [], []
-    # Every agent is tried first, so that a fault in the last does not waste the others' runs.
-    for spec in specs.values():
-        trial = _trial(spec, first)
-        in_threads.append(trial.is_compiled)
-        sizes.append(own + learner_size(trial.learner, first.mdp, objective, steps))
-    footprint = Footprint(problem.kept + (problem.model if own else 0), sizes)
-    return Design(heading, setting, list(specs.values()), in_threads, footprint)
+        from posterity.experiments.store import resumed
+
+        figures = ("regret", "reward") if kind == "comparison" else figure_names(len(specs))
+        with resumed(out, kind, specs, executor, progress) as store:
+            claim_folder(out, store.settings, TABLES, figures)  # before the work, not after it
+            steps = pending_steps(store.tables)
+            with tracked_job("Running", steps, progress) as job, store.saving(job):
+                executor.complete(specs, store.tables, job)
+            comparisons = store.comparisons()
+            _result(kind, comparisons).save(out)
+            return comparisons
 
 
-def usual_size(problem: Problem) -> _Size:
-    """A plan for continuous states costs thousands of times more, so less is run."""
-    task = problem.task
-    if not isinstance(task.space, ColumnSpace):
-        return _FINITE
-    horizon = horizon_of(checked_objective(task.objective))
-    return _Size("psrl,ds-psrl", horizon if horizon and task.subjects > 1 else 1000, 10)
+def _result(kind: str, comparisons: list[Comparison]) -> Comparison | Comparisons:
+    return comparisons[0] if kind == "comparison" else Comparisons(comparisons)
 
 
-def run_count(runs: Any) -> int:
-    return whole_number("runs", runs, most=MAX_RUNS)
-
-
-def usable_threads(spec: AgentSpec, problem: Problem, jobs: int) -> int:
-    """Threads only slow interpreted code down, and a user's may not be safe in them."""
-    return jobs if _trial(spec, problem).is_compiled else 1
-
-
-def _trial(spec: AgentSpec, problem: Problem) -> Run:
-    problem.check_prior(spec)
-    return problem.start_run(spec, new_metrics(problem.gaps, np.ones(1, np.int64)), 0, 0)
-
-
-def _checkpoints(checkpoints: Any, steps: int) -> np.ndarray:
-    if np.ndim(checkpoints) == 0:
-        count = min(whole_number("checkpoints", checkpoints, most=MAX_RECORDED), steps)
-        times = np.arange(1, count + 1) * (steps / count)
-    else:
-        times = np.append(numeric("checkpoints", checkpoints), steps)
-    times = np.unique(times.round())
-    if not 1 <= times[0] <= times[-1] <= steps:
-        raise InputError(f"checkpoints must be steps from 1 to {steps:,}.")
-    return times.astype(np.int64)
+@contextlib.contextmanager
+def _executor(jobs: int | None, client: ClientLike | None) -> Iterator[Executor]:
+    if client is None:
+        yield Threads(job_count(jobs))
+        return
+    if jobs is not None:
+        raise InputError(
+            "jobs counts local threads, and a cluster's workers have their own. Drop it."
+        )
+    try:
+        from posterity.experiments.cluster import Cluster, connected
+    except ImportError:
+        raise InputError("A cluster needs Dask: pip install 'posterity[dask]'.") from None
+    with connected(client) as ready:
+        yield Cluster(ready)

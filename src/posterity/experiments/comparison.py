@@ -1,31 +1,54 @@
-"""The result of `compare`: its tables, its plot and its files."""
+"""The results of `compare` and of an experiment: their tables, their plots and their files."""
 
 import itertools
 import textwrap
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from posterity.inference.estimates import mean_band, mean_over_runs
 from posterity.io.files import PathLike
+from posterity.io.results import write_results
 from posterity.mdp.objectives import Objective
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
     from posterity.report.curves import Band
 
 Curves = dict[str, np.ndarray]
 
 TABLES = ("summary", "differences", "runs", "curves")
-MEASURES = ("regret", "reward")
+_PANELS = 12  # in one saved figure
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """Curves are running totals by agent, as `[run, checkpoint]`. Run k is paired across agents."""
+    """What `compare` measured. Run k of one agent is paired with run k of every other.
+
+    Each kind of curve is a dict by agent of running totals, as `[run, checkpoint]`.
+
+    Attributes:
+        environment: its name.
+        objective: what regret is measured under.
+        seed: the seed of the runs.
+        checkpoints: the steps at which the curves have points.
+        reward_curves: the reward so far.
+        regret_curves: the regret so far, or None if it is withheld.
+        mistake_curves: the number of suboptimal actions so far, or None likewise.
+        regret_withheld: why there is no regret, if there is none.
+        settings: what identifies the experiment, if its runs were kept in a folder.
+
+    Example:
+        >>> import posterity as po
+        >>> result = po.compare("riverswim", ["psrl", "ucrl2"], steps=1000, runs=5)
+        >>> result.regret["psrl"].shape, result.regret_curves["psrl"].shape
+        ((5,), (5, 200))
+    """
 
     environment: str
     objective: Objective
@@ -33,29 +56,33 @@ class Comparison:
     checkpoints: np.ndarray = field(repr=False)
     reward_curves: Curves = field(repr=False)
     regret_curves: Curves | None = field(repr=False)
-    mistake_curves: Curves | None = field(repr=False)  # suboptimal actions
-    regret_withheld: str | None  # why there are no regrets, if there are none
-    settings: dict[str, Any] | None = field(default=None, repr=False)  # of stored runs
+    mistake_curves: Curves | None = field(repr=False)
+    regret_withheld: str | None
+    settings: dict[str, Any] | None = field(default=None, repr=False)
 
     @property
     def agents(self) -> list[str]:
+        """The agents' names."""
         return list(self.reward_curves)
 
     @property
     def title(self) -> str:
+        """The environment and the objective."""
         is_named = f"({self.objective})" in self.environment  # as in a grid of objectives
         return self.environment if is_named else f"{self.environment}, {self.objective}"
 
     @property
     def steps(self) -> int:
+        """The length of each run."""
         return int(self.checkpoints[-1])
 
     @property
     def runs(self) -> int:
+        """The number of runs of each agent."""
         return len(self.reward_curves[self.agents[0]])
 
     @property
-    def regret(self) -> Any:
+    def regret(self) -> Curves | None:
         """Each agent's total in each run, or None if regret is withheld."""
         return None if self.regret_curves is None else _totals(self.regret_curves)
 
@@ -125,9 +152,10 @@ class Comparison:
         return _frame(columns)
 
     def bands(self) -> dict[str, "Band"]:
+        """Each agent's mean curve, with its pointwise 95% confidence band."""
         return {name: mean_band(curves) for name, curves in self._measures[self.measure].items()}
 
-    def plot(self, ax: "Axes | None" = None, log: bool = False) -> Any:
+    def plot(self, ax: "Axes | None" = None, log: bool = False) -> "Figure":
         """Draw the mean curves with 95% confidence bands, and return the Matplotlib figure."""
         from posterity.report import curves, style
 
@@ -136,18 +164,14 @@ class Comparison:
         spread = f"mean of {self.runs:,} runs, with 95% bands" if self.runs > 1 else "one run"
         title = "\n".join([*textwrap.wrap(self.title, 60 if ax is None else 40), spread])
         style.label(axes, "Step", f"Cumulative {self.measure}", title)
-        return axes.figure
+        return cast("Figure", axes.figure)
 
     def save(self, folder: PathLike) -> None:
         """Write the tables as CSV, the plot as PNG and PDF, and `result.json`.
 
         A folder that holds other results is refused.
         """
-        from posterity.io.results import write_results
-
-        frames = self.summary().reset_index(), self.differences(), self.to_frame(), self.curves()
-        tables = dict(zip(TABLES, frames, strict=True))
-        write_results(folder, self.settings, self.to_dict(), tables, {self.measure: self.plot()})
+        _save(self, folder, self.settings, {self.measure: self.plot()})
 
     def _statistics(self, name: str) -> dict[str, dict[str, float]]:
         statistics = {}
@@ -159,16 +183,96 @@ class Comparison:
 
     def _differences(self) -> list[dict[str, Any]]:
         totals = _totals(self._measures[self.measure])
-        return [
-            {"agent": first, "minus": second, "measure": self.measure}
-            | {
-                statistic: float(value)
-                for statistic, value in mean_over_runs(totals[first] - totals[second])
-                ._asdict()
-                .items()
-            }
-            for first, second in itertools.combinations(totals, 2)
-        ]
+        rows = []
+        for first, second in itertools.combinations(totals, 2):
+            difference = mean_over_runs(totals[first] - totals[second])
+            statistics = {name: float(value) for name, value in difference._asdict().items()}
+            rows.append({"agent": first, "minus": second, "measure": self.measure} | statistics)
+        return rows
+
+
+class Comparisons(Mapping[str, Comparison]):
+    """What `run_experiment` measured: a `Comparison` for each environment, by its name.
+
+    Its tables are those of `Comparison`, stacked, with a column for the environment.
+    """
+
+    def __init__(self, comparisons: list[Comparison]) -> None:
+        self._by_name = {comparison.environment: comparison for comparison in comparisons}
+
+    def __getitem__(self, environment: str) -> Comparison:
+        return self._by_name[environment]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __repr__(self) -> str:
+        return f"Comparisons({list(self)})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `posterity run --json` prints."""
+        return {"environments": {name: result.to_dict() for name, result in self.items()}}
+
+    def summary(self) -> "pd.DataFrame":
+        """A row for each environment and agent."""
+        stacked = self._stacked(lambda result: result.summary().reset_index())
+        return stacked.set_index(["environment", "agent"])
+
+    def differences(self) -> "pd.DataFrame":
+        """A row for each environment and pair of agents."""
+        return self._stacked(Comparison.differences)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each environment, agent and run."""
+        return self._stacked(Comparison.to_frame)
+
+    def curves(self) -> "pd.DataFrame":
+        """A row for each environment, agent and checkpoint."""
+        return self._stacked(Comparison.curves)
+
+    def plot(self, log: bool = False) -> "Figure":
+        """A Matplotlib figure with a panel for each environment."""
+        from posterity.report.style import panel_grid
+
+        figure, panels = panel_grid(len(self))
+        for result, axes in zip(self.values(), panels, strict=True):
+            result.plot(axes, log)
+        return figure
+
+    def save(self, folder: PathLike) -> None:
+        """Write the tables as CSV, the plots as PNG and PDF, and `result.json`."""
+        results = list(self.values())
+        figures = {
+            name: Comparisons(results[page * _PANELS : (page + 1) * _PANELS]).plot()
+            for page, name in enumerate(figure_names(len(self)))
+        }
+        _save(self, folder, results[0].settings, figures)
+
+    def _stacked(self, table: Callable[[Comparison], "pd.DataFrame"]) -> "pd.DataFrame":
+        import pandas as pd
+
+        tables = {name: table(result) for name, result in self.items()}
+        return pd.concat(tables, names=["environment"]).reset_index(0).reset_index(drop=True)
+
+
+def figure_names(environments: int) -> list[str]:
+    return ["curves", *(f"curves-{page + 1}" for page in range(1, -(-environments // _PANELS)))]
+
+
+def _save(
+    result: Comparison | Comparisons, folder: PathLike, settings: Any, figures: dict[str, "Figure"]
+) -> None:
+    frames = (
+        result.summary().reset_index(),
+        result.differences(),
+        result.to_frame(),
+        result.curves(),
+    )
+    tables = dict(zip(TABLES, frames, strict=True))
+    write_results(folder, settings, result.to_dict(), tables, figures)
 
 
 def _totals(curves: Curves) -> Curves:

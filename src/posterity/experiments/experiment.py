@@ -1,31 +1,36 @@
 """An experiment as a TOML file: a grid of environments, agents and their options."""
 
 import contextlib
+import inspect
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from posterity._core.errors import InputError, whole_number
-from posterity.experiments.compare import designed
-from posterity.experiments.comparisons import Comparisons
-from posterity.experiments.naming import named_agent, named_environment, with_options
-from posterity.experiments.running.conduct import GRID, conduct
-from posterity.experiments.running.design import Design
-from posterity.io.files import PathLike, read_toml, readable_file
+from posterity._core.options import parse_options
+from posterity._core.settings import Number, Settings, WholeNumber, checked
+from posterity.agents.registry import recipe
+from posterity.environments.builtins import is_built_in
+from posterity.experiments.compare import AgentLike, ClientLike, run_comparisons
+from posterity.experiments.comparison import Comparisons
+from posterity.experiments.runs import ComparisonSpec, comparison_spec
+from posterity.io.files import PathLike, read_toml, readable_file, user_path
 from posterity.io.models import starting_from
+from posterity.io.sources import imported, is_dotted, resolve_environment
 from posterity.mdp.finite import MDP
-from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective, UntilTerminal
+from posterity.mdp.settings import ObjectiveSettings
 
 VERSION = 1
 MAX_GRID = 10_000  # environments, or agents
 
-_OBJECTIVES = ("horizon", "discount", "average", "until_terminal")
-_PASSED_ON = ("steps", "runs", "seed", "reward_range", "actions", "checkpoints")
-_SETTINGS = (*_OBJECTIVES, *_PASSED_ON, "start")
+_OBJECTIVES = tuple(ObjectiveSettings.model_fields)
 _AXES = ("horizon", "discount", "steps", "start")  # the settings for which a list is a grid
-_ENTRY = ("name", "label", "options")
+_MODEL_FILES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".npz")
 
 
 def run_experiment(
@@ -33,73 +38,135 @@ def run_experiment(
     *,
     out: PathLike | None = None,
     jobs: int | None = None,
-    client: Any = None,
+    client: ClientLike | None = None,
     progress: bool | None = None,
 ) -> Comparisons:
     """Compare every agent of an experiment on each of its environments.
 
-    `experiment` is a TOML file, or a dict laid out like one. The other arguments are `compare`'s.
+    The whole grid is checked before anything runs.
+
+    Args:
+        experiment: a TOML file, or a dict laid out like one. A list of options is an axis of the
+            grid.
+        out: a folder for the finished runs and the results. The same call again resumes.
+        jobs: threads; by default, one for each core.
+        client: a Dask client or a scheduler's address, to run on its cluster.
+        progress: whether to show a bar; by default, at a terminal or in a notebook.
+
+    Returns:
+        A `Comparison` for each environment, by its name.
+
+    Example:
+        >>> import posterity as po
+        >>> rivers = {"name": "riverswim", "options": {"states": [4, 6]}}
+        >>> grid = {"environments": [rivers], "agents": ["psrl"], "steps": 100, "runs": 2}
+        >>> list(po.run_experiment(grid))
+        ['riverswim:states=4', 'riverswim:states=6']
     """
     if isinstance(experiment, Mapping):
-        designs = _designs(experiment, Path())
+        settings, folder = checked(_Experiment, experiment), Path()
     else:
-        designs = _designs(read_toml(experiment), readable_file(experiment).parent)
-    return conduct(GRID, designs, out, jobs, client, progress)
+        settings = checked(_Experiment, read_toml(experiment), experiment)
+        folder = readable_file(experiment).parent
+    specs = _comparison_specs(settings, folder)
+    return Comparisons(
+        run_comparisons("experiment", specs, out=out, jobs=jobs, client=client, progress=progress)
+    )
 
 
-def _designs(document: Mapping[str, Any], folder: Path) -> list[Design]:
-    """All are checked before any runs."""
-    _check_keys("The experiment", document, ("format", "environments", "agents", *_SETTINGS))
-    if whole_number("format", document.get("format", VERSION)) > VERSION:
-        raise InputError(f"This posterity reads experiments up to format {VERSION}. Upgrade it.")
+class _RunSettings(Settings):
+    """What may stand at the top of the file, or in one environment. `compare` checks the values."""
+
+    horizon: WholeNumber | list[WholeNumber] | None = None
+    discount: Number | list[Number] | None = None
+    average: StrictBool = False
+    until_terminal: StrictBool = False
+    steps: WholeNumber | list[WholeNumber] | None = None
+    runs: WholeNumber | None = None
+    seed: WholeNumber = 0
+    start: Any = None
+    reward_range: Any = None
+    actions: Any = None
+    checkpoints: Any = 200
+
+
+class _Entry(Settings):
+    hint = "Its own options go in options = { ... }."
+
+    name: str
+    label: str | int | float | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Environment(_RunSettings, _Entry):
+    pass
+
+
+_NAME_ALONE = BeforeValidator(lambda entry: {"name": entry} if isinstance(entry, str) else entry)
+
+
+class _Experiment(_RunSettings):
+    format: WholeNumber = VERSION
+    environments: list[Annotated[_Environment, _NAME_ALONE]]
+    agents: list[Annotated[_Entry, _NAME_ALONE]]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_newer(cls, table: Mapping[str, Any]) -> Mapping[str, Any]:
+        if whole_number("format", table.get("format", VERSION)) > VERSION:
+            raise InputError(f"This posterity reads up to format {VERSION}. Upgrade it.")
+        return table
+
+
+class _Point(NamedTuple):
+    """One environment or agent of the grid."""
+
+    label: str
+    name: str
+    options: dict[str, Any]
+    settings: dict[str, Any]
+
+
+def _comparison_specs(experiment: _Experiment, folder: Path) -> list[ComparisonSpec]:
     agents = {}
-    for label, name, options, _ in _grid(document, "agents", ()):
-        with _naming(label):
-            agents[label] = named_agent(name, options, folder)
-    designs = []
-    for label, name, options, settings in _grid(document, "environments", _SETTINGS):
-        with _naming(label):
-            env = named_environment(name, options, folder)
-            if "start" in settings:
+    for point in _grid("agents", experiment.agents, {}):
+        with _blaming(point.label):
+            agents[point.label] = named_agent(point.name, point.options, folder)
+    specs, shared = [], experiment.given(*_RunSettings.model_fields)
+    for label, name, options, settings in _grid("environments", experiment.environments, shared):
+        with _blaming(label):
+            env = _named_environment(name, options, folder)
+            if (start := settings.pop("start", None)) is not None:
                 if not isinstance(env, MDP):
                     raise InputError("start is for one fixed model with finite states.")
-                env = starting_from(env, str(settings["start"]))
-            passed_on = {key: settings[key] for key in _PASSED_ON if key in settings}
-            designs.append(designed(env, agents, _objective(settings), name=label, **passed_on))
-            designs[-1].setting.release()  # so that only one model's gaps are held at a time
-    return designs
+                env = starting_from(env, str(start))
+            named = {key: settings.pop(key) for key in _OBJECTIVES if key in settings}
+            objective = ObjectiveSettings(**named).objective()
+            specs.append(comparison_spec(env, agents, objective, name=label, **settings))
+            specs[-1].source.release()  # so that only one model's action gaps are held at a time
+    return specs
 
 
-def _grid(
-    document: Mapping[str, Any], section: str, known: tuple[str, ...]
-) -> list[tuple[str, str, dict[str, Any], dict[str, Any]]]:
-    """The label, name, options and settings of each point."""
-    entries = document.get(section)
-    if not (isinstance(entries, list) and entries):
+def _grid(section: str, entries: Sequence[_Entry], shared: dict[str, Any]) -> list[_Point]:
+    """The points of every entry. An entry's own settings take the place of the `shared` ones."""
+    if not entries:
         raise InputError(f'List the {section}, as {section} = ["name"] or as [[{section}]] tables.')
-    points: dict[str, Any] = {}
+    points: dict[str, _Point] = {}
     for entry in entries:
-        entry = entry if isinstance(entry, Mapping) else {"name": entry}
-        name, options = entry.get("name"), entry.get("options", {})
-        if not (isinstance(name, str) and isinstance(options, Mapping)):
-            raise InputError(
-                f"Each of the {section} needs a name in quotes, and options as a table."
-            )
-        _check_keys(name, entry, _ENTRY + known, " Its own options go in options = { ... }.")
-        own = {key: entry[key] for key in known if key in entry}
+        own = entry.given(*_RunSettings.model_fields)
         overridden = _OBJECTIVES if own.keys() & _OBJECTIVES else ()
-        settings = {k: document[k] for k in known if k in document and k not in overridden} | own
+        settings = {key: value for key, value in shared.items() if key not in overridden} | own
         axes = {key: settings[key] for key in _AXES if isinstance(settings.get(key), list)}
-        for chosen, varied in itertools.product(_product(options), _product(axes)):
-            if "label" in entry:
-                shown = {key: chosen[key] for key in chosen if isinstance(options[key], list)}
-                label = with_options(str(entry["label"]), shown)
+        for options, varied in itertools.product(_product(entry.options), _product(axes)):
+            if entry.label is None:
+                label = _with_options(entry.name, options)
             else:
-                label = with_options(name, chosen)
+                swept = {k: v for k, v in options.items() if isinstance(entry.options[k], list)}
+                label = _with_options(str(entry.label), swept)
             label += "".join(f" ({key} {value})" for key, value in varied.items())
             if label in points:
                 raise InputError(f"Two {section} are named {label!r}. Give one a label.")
-            points[label] = label, name, chosen, settings | varied
+            points[label] = _Point(label, entry.name, options, settings | varied)
             whole_number(f"The number of {section}", len(points), most=MAX_GRID)
     return list(points.values())
 
@@ -113,32 +180,8 @@ def _product(table: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(table, values, strict=True)) for values in itertools.product(*axes)]
 
 
-def _objective(settings: Mapping[str, Any]) -> Objective | None:
-    chosen: list[Objective] = []
-    if "horizon" in settings:
-        chosen.append(Horizon(settings["horizon"], settings.get("discount", 1.0)))
-    elif "discount" in settings:
-        chosen.append(Discounted(settings["discount"]))
-    for key, objective in (("average", AverageReward()), ("until_terminal", UntilTerminal())):
-        if not isinstance(settings.get(key, False), bool):
-            raise InputError(f"{key} must be true or false, without quotes.")
-        if settings.get(key):
-            chosen.append(objective)
-    if len(chosen) > 1:
-        raise InputError(f"Give only one of {', '.join(_OBJECTIVES)}, or a horizon and a discount.")
-    return chosen[0] if chosen else None
-
-
-def _check_keys(
-    owner: str, table: Mapping[str, Any], known: tuple[str, ...], hint: str = ""
-) -> None:
-    for key in table:
-        if key not in known:
-            raise InputError(f"{owner} has no setting {key!r}. It has: {', '.join(known)}.{hint}")
-
-
 @contextlib.contextmanager
-def _naming(label: str) -> Iterator[None]:
+def _blaming(label: str) -> Iterator[None]:
     """Say which point of the grid is at fault."""
     try:
         yield
@@ -147,3 +190,43 @@ def _naming(label: str) -> Iterator[None]:
         if message.startswith("There is no objective"):
             message = f"The answer depends on the objective. Give one of {', '.join(_OBJECTIVES)}."
         raise InputError(f"In {label}: {message}") from None
+
+
+def named_agent(text: str, options: Mapping[str, Any] = {}, folder: Path = Path()) -> AgentLike:
+    """A built-in agent, or a user's module.Class. An option may be a module.name too."""
+    name, written = parse_options(text)
+    options = written | dict(options)
+    if "." in name:
+        return _users_own("agent", name, options, folder)
+    own = {key: imported(key, value, folder) for key, value in options.items() if is_dotted(value)}
+    return recipe(name, **options | own)
+
+
+def _named_environment(text: str, options: Mapping[str, Any], folder: Path) -> Any:
+    """Files and modules are looked for in `folder`."""
+    if not is_built_in(text):
+        file, name = folder / user_path(text), text.partition(":")[0]
+        if file.is_file() or file.suffix.lower() in _MODEL_FILES:
+            if options:
+                raise InputError(f"{text} is a file, so it takes no options.")
+            return resolve_environment(str(file))
+        if is_dotted(name) and ("=" in text or name == text):  # Gymnasium has module:id
+            return _users_own("model", name, parse_options(text)[1] | dict(options), folder)
+    return resolve_environment(_with_options(text, options))
+
+
+def _users_own(kind: str, name: str, options: Mapping[str, Any], folder: Path) -> Any:
+    found = imported(kind, name, folder)
+    if not options:
+        return found
+    try:
+        inspect.signature(found).bind_partial(**options)
+    except TypeError as error:
+        raise InputError(f"The options do not fit the {kind} {name}: {error}.") from None
+    return partial(found, **options)
+
+
+def _with_options(name: str, options: Mapping[str, Any]) -> str:
+    """The name:key=value form."""
+    listed = ",".join(f"{key}={value}" for key, value in options.items())
+    return f"{name}{',' if '=' in name else ':'}{listed}" if options else name

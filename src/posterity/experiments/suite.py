@@ -8,7 +8,7 @@ import numpy as np
 from posterity._core.errors import one_of, whole_number
 from posterity.agents.registry import agent_specs
 from posterity.environments.builtins import environment
-from posterity.experiments.compare import compare
+from posterity.experiments.compare import Agents, compare
 from posterity.inference.estimates import mean_over_runs
 from posterity.mdp.objectives import AverageReward, Horizon, Objective
 
@@ -57,23 +57,28 @@ GROUPS = {
 
 
 class Score(NamedTuple):
+    """One agent's regret on one environment."""
+
     environment: str
     objective: str
     agent: str
     mean: float
     se: float
-    stuck: int  # runs
+    stuck: int  # runs that still lose over 1% of the range of rewards a step in their last fifth
     best_peer: float | None
 
 
 @dataclass(frozen=True)
 class SuiteResult:
+    """What `suite` measured: a score for each environment and agent."""
+
     steps: int
     runs: int
     seed: int
     scores: list[Score]
 
     def by_agent(self) -> dict[str, list[Score]]:
+        """Each agent's scores, in the order of the environments."""
         agents = dict.fromkeys(score.agent for score in self.scores)
         return {name: [score for score in self.scores if score.agent == name] for name in agents}
 
@@ -96,6 +101,7 @@ class SuiteResult:
         return settings | {"rows": [row._asdict() for row in self.scores], "agents": self.totals()}
 
     def to_frame(self) -> "pd.DataFrame":
+        """A row for each environment and agent."""
         import pandas as pd
 
         return pd.DataFrame(self.scores)
@@ -109,7 +115,7 @@ def _geometric_ratio(scores: list[Score], references: list[Any]) -> float | None
 
 
 def suite(
-    agents: Any = ("default", "psrl"),
+    agents: Agents = ("default", "psrl"),
     group: str = "main",
     *,
     steps: int = PEER_STEPS,
@@ -118,9 +124,22 @@ def suite(
     jobs: int | None = None,
     progress: bool | None = None,
 ) -> SuiteResult:
-    """Measure each agent's regret on a group of environments: main, traps, applied or held-out.
+    """Measure each agent's regret on a fixed group of environments.
 
-    The other arguments are those of `compare`.
+    Args:
+        agents: as for `compare`.
+        group: "main", "traps", "applied" or "held-out".
+        steps, runs, seed, jobs, progress: as for `compare`.
+
+    Returns:
+        The mean regret, its standard error and the number of stuck runs, for each environment and
+        agent. The main group at 10,000 steps also has the regret of the best peer.
+
+    Example:
+        >>> import posterity as po
+        >>> scores = po.suite("psrl", "traps", steps=100, runs=2).to_frame()
+        >>> list(scores["environment"])[:3]
+        ['door', 'door', 'one-goal']
     """
     specs, steps = agent_specs(agents), whole_number("steps", steps, least=5)
     options: dict[str, Any] = {"runs": runs, "seed": seed, "jobs": jobs, "progress": progress}

@@ -12,9 +12,23 @@ from posterity.io.files import PathLike, atomic_file, user_path
 from posterity.io.writing import to_json, write_csv
 
 VERSION = 1
-SPECIFICATION = "experiment.json"  # of stored runs, which may not yet have a result
+RUNS_INDEX = "experiment.json"  # of stored runs, which may not yet have a result
 _INDEX = "result.json"
 _FIGURE_FORMATS = ("png", "pdf")
+
+
+def writable_folder(folder: PathLike) -> Path:
+    """Make the folder, and check that it takes files."""
+    path = user_path(folder)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot use {folder} for the results: {error.strerror}. Name a folder that you can "
+            "write to."
+        ) from None
+    return path
 
 
 def claim_folder(
@@ -25,15 +39,7 @@ def claim_folder(
     pages: Iterable[str] = (),
 ) -> Path:
     """Make the folder, unless writing there would fail, or lose what other settings produced."""
-    path = user_path(folder)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-    except OSError as error:
-        raise InputError(
-            f"Cannot use {folder} for the results: {error.strerror}. Name a folder that you can "
-            "write to."
-        ) from None
+    path = writable_folder(folder)
     names = [
         _INDEX,
         *(f"{name}.csv" for name in tables),
@@ -41,8 +47,8 @@ def claim_folder(
         *(f"{name}.html" for name in pages),
     ]
     taken = [name for name in names if (path / name).exists()]
-    begun = [SPECIFICATION] if (path / SPECIFICATION).exists() else []
-    for index, files in ((_INDEX, taken), (SPECIFICATION, begun)):
+    begun = [RUNS_INDEX] if (path / RUNS_INDEX).exists() else []
+    for index, files in ((_INDEX, taken), (RUNS_INDEX, begun)):
         if files and _stored_settings(path / index) != json.loads(to_json(settings)):
             raise InputError(
                 f"{path} already holds {files[0]}, which this experiment did not write. Choose "

@@ -5,11 +5,10 @@ from typing import Any
 import joblib
 import numpy as np
 
-from posterity._core.errors import whole_number
 from posterity._core.randomness import stream
-from posterity._core.work import job_count, tracked_job
+from posterity._core.work import tracked_job
 from posterity.environments.games import coordination, random_game
-from posterity.experiments.papers.reproduction import Reproduction, Row, Settings
+from posterity.experiments.reproduce import Reproduction, Row, RunOptions
 from posterity.inference.distance import hellinger
 from posterity.inference.estimates import fitted_rate, mean_over_runs
 from posterity.inference.games import regrets
@@ -19,8 +18,6 @@ from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.games import MultiplayerPosterior, RunningGamePosterior
 from posterity.solvers.games.equilibria import solve_game
 from posterity.solvers.games.profile import Profile
-
-RUNS = 100
 
 _SIZES = np.array([10, 100, 1000, 10_000, 100_000])  # observations of each state and joint action
 _MEASURES = {
@@ -51,10 +48,10 @@ _NOTES = [
 ]
 
 
-def reproduce(settings: Settings) -> Reproduction:
-    runs, seed = whole_number("runs", settings.runs), whole_number("seed", settings.seed, least=0)
+def reproduce(settings: RunOptions) -> Reproduction:
+    runs, seed = settings.runs, settings.seed
     # Processes, since solving small games is mostly Python, which threads would take in turns.
-    processes = min(job_count(settings.jobs), max(runs // _RUNS_FOR_A_PROCESS, 1))
+    processes = min(settings.jobs, max(runs // _RUNS_FOR_A_PROCESS, 1))
     parallel, done = joblib.Parallel(processes, return_as="generator"), []
     with tracked_job("Solving", runs, settings.progress) as job:
         for curves in parallel(joblib.delayed(_run)(seed, run) for run in range(runs)):
@@ -85,7 +82,7 @@ def _run(seed: int, run: int) -> dict[str, np.ndarray]:
     return curves | {"tied": np.mean([_tie(rng) for _ in range(_TIED_TRIALS)], axis=0)}
 
 
-def _sampler(game: Game, size: int, rng: np.random.Generator) -> RunningGamePosterior:
+def _posterior(game: Game, size: int, rng: np.random.Generator) -> RunningGamePosterior:
     """After `size` observations of each state and joint action."""
     posterior = MultiplayerPosterior.of(Task(game.space), Dirichlet(), game.rewards)
     counts = rng.multinomial(size, game.matrix)
@@ -101,8 +98,8 @@ def _contraction(game: Game, rng: np.random.Generator) -> np.ndarray:
     truth, model = solve_game(game), game.mdp()
     uniform, found = model.allowed / model.allowed.sum(), []
     for size in _SIZES:
-        running = _sampler(game, size, rng)
-        drawn = [solve_game(running.sample(rng), truth.objective) for _ in game.players]
+        posterior = _posterior(game, size, rng)
+        drawn = [solve_game(posterior.sample(rng), truth.objective) for _ in game.players]
         unilateral, joint, _ = regrets(truth, drawn)
         played = Profile(game, truth.objective, [own.staged[k] for k, own in enumerate(drawn)])
         distance = hellinger(drawn[0].game.mdp(), model, uniform)
@@ -114,8 +111,8 @@ def _tie(rng: np.random.Generator) -> np.ndarray:
     """`[size, measure]`: whether the hunters part, and regret (21), under each way to draw."""
     truth, found = solve_game(coordination()), []
     for size in _SIZES:
-        running = _sampler(truth.game, size, rng)
-        drawn = [solve_game(running.sample(rng), truth.objective) for _ in range(2)]
+        posterior = _posterior(truth.game, size, rng)
+        drawn = [solve_game(posterior.sample(rng), truth.objective) for _ in range(2)]
         first = drawn[0].policies[0][0]
         apart = [1 - first @ profile.policies[1][0] for profile in drawn[::-1]]
         _, joint, shared = regrets(truth, drawn)

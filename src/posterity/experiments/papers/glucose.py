@@ -6,24 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from posterity._core.errors import whole_number
-from posterity._core.work import job_count, tracked_job
+from posterity._core.work import tracked_job
 from posterity.agents.loop import REWARD, Pace, new_metrics
 from posterity.agents.plain import PlainAgent
 from posterity.agents.problem import cohort_problem
 from posterity.agents.registry import recipe
 from posterity.agents.spec import AgentSpec
 from posterity.environments.families import NOISE_SD, glucose
-from posterity.experiments.compare import run_count
-from posterity.experiments.papers.reproduction import Reproduction, Row, Settings
+from posterity.experiments.reproduce import Reproduction, Row, RunOptions
 from posterity.inference.estimates import mean_band
 from posterity.mdp.continuous import Policy
 from posterity.mdp.objectives import Discounted, Horizon, Objective
 from posterity.mdp.trajectories import History, Trajectories
 from posterity.posteriors.linear import Linear
 from posterity.solvers.fitted_q import FittedQ
-
-RUNS = 50
 
 _HORIZONS = (30, 50)
 _PUBLISHED = {
@@ -86,8 +82,8 @@ OURS: dict[str, AgentSpec] = {
 }
 
 
-def reproduce(settings: Settings) -> Reproduction:
-    runs, seed = run_count(settings.runs), whole_number("seed", settings.seed, least=0)
+def reproduce(settings: RunOptions) -> Reproduction:
+    runs, seed = settings.runs, settings.seed
     # A discounted plan does not depend on the horizon, so one run serves for both.
     cells: list[tuple[str, Objective, int]] = [(m, _FQI_OBJECTIVE, max(_HORIZONS)) for m in THEIRS]
     cells += [(method, Horizon(steps), steps) for steps in _HORIZONS for method in OURS]
@@ -104,7 +100,7 @@ def reproduce(settings: Settings) -> Reproduction:
             curves[method, steps][number] = metrics.curves[REWARD]
 
         # Threads pay here, since trees are grown and matrices multiplied without the GIL.
-        job.run(run, runs * len(cells), job_count(settings.jobs))
+        job.run(run, runs * len(cells), settings.jobs)
 
     def totals(method: str, steps: int) -> np.ndarray:
         return curves[method, steps if method in OURS else max(_HORIZONS)][:, :steps]

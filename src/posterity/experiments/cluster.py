@@ -21,18 +21,18 @@ from posterity._core.errors import InputError, PosterityError
 from posterity._core.memory import require_memory
 from posterity._core.work import Job
 from posterity.agents.loop import Pace
-from posterity.experiments.running.design import Design, Finished, Tally, curves_size
-from posterity.experiments.running.provenance import changed_versions, is_users_module, versions
+from posterity.experiments.provenance import changed_versions, is_users_module, versions
+from posterity.experiments.runs import ComparisonSpec, RunResult, RunTable, curves_size
 
 _BATCH_SECONDS = 1.0  # long beside Dask's cost for a task, and little to lose with a worker
 _LOOK_SECONDS = 0.5  # between counts of the workers
-_SENT_WITH_EACH_BATCH = 100_000  # bytes; a larger design is sent once
+_SENT_WITH_EACH_BATCH = 100_000  # bytes; a larger spec is sent once
 
 _unpacking, _interpreting = threading.Lock(), threading.Lock()
 
 
 @contextlib.contextmanager
-def connected(client: Any) -> Iterator[Client]:
+def connected(client: object) -> Iterator[Client]:
     """The user's client, which stays open, or one of our own to a scheduler's address."""
     if isinstance(client, Client):
         if client.asynchronous:
@@ -56,7 +56,7 @@ def connected(client: Any) -> Iterator[Client]:
 
 
 class _Batch(NamedTuple):
-    tally: Tally
+    table: RunTable
     agent: int
     runs: list[int]
 
@@ -65,15 +65,15 @@ class _Batch(NamedTuple):
 class Cluster:
     client: Client
 
-    def check_memory(self, designs: list[Design]) -> None:
+    def check_memory(self, specs: list[ComparisonSpec]) -> None:
         """Each worker checks its own, since it may join at any time."""
         remedy = "Use fewer runs or checkpoints."
-        require_memory("This", {"the curves": curves_size(designs)}, remedy)
+        require_memory("This", {"the curves": curves_size(specs)}, remedy)
 
-    def complete(self, designs: list[Design], tallies: list[Tally], job: Job) -> None:
+    def complete(self, specs: list[ComparisonSpec], tables: list[RunTable], job: Job) -> None:
         dispatch = _Dispatch(self.client)
         try:
-            dispatch.run(designs, tallies, job)
+            dispatch.run(specs, tables, job)
         except KilledWorker:
             raise PosterityError(
                 "Several workers died while they held the same runs. See their logs; they may need "
@@ -94,11 +94,11 @@ class _Dispatch:
     def __init__(self, client: Client) -> None:
         self.client, self.threads = client, 0
         self.sent: dict[Future[Any], _Batch] = {}
-        self._seconds: dict[tuple[Tally, int], float] = {}  # for one run of an agent
+        self._seconds: dict[tuple[RunTable, int], float] = {}  # for one run of an agent
 
-    def run(self, designs: list[Design], tallies: list[Tally], job: Job) -> None:
+    def run(self, specs: list[ComparisonSpec], tables: list[RunTable], job: Job) -> None:
         returned: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-        submissions, looked = self._submissions(designs, tallies), -_LOOK_SECONDS
+        submissions, looked = self._submissions(specs, tables), -_LOOK_SECONDS
         if not self.client.nthreads():
             logging.getLogger("posterity").warning("Waiting for the cluster's first worker.")
         while not job.stopped:
@@ -113,32 +113,32 @@ class _Dispatch:
                 future = returned.get(timeout=_LOOK_SECONDS)
             except queue.Empty:
                 continue
-            (tally, agent, runs), (seconds, results) = self.sent.pop(future), future.result()
-            self._seconds[tally, agent] = seconds / len(runs)
-            for run, finished in zip(runs, results, strict=True):
-                tally.add(agent, run, finished)
-            job.report(len(runs) * tally.heading.steps)
+            (table, agent, runs), (seconds, results) = self.sent.pop(future), future.result()
+            self._seconds[table, agent] = seconds / len(runs)
+            for run, result in zip(runs, results, strict=True):
+                table.add(agent, run, result)
+            job.report(len(runs) * table.metadata.steps)
 
     def _submissions(
-        self, designs: list[Design], tallies: list[Tally]
+        self, specs: list[ComparisonSpec], tables: list[RunTable]
     ) -> Iterator[tuple["Future[Any]", _Batch]]:
-        for design, tally in zip(designs, tallies, strict=True):
-            design.setting.release()
-            if tally.done.all():
+        for spec, table in zip(specs, tables, strict=True):
+            spec.source.release()
+            if table.done.all():
                 continue
-            shipped = self._shipped(design)
-            for agent in range(len(design.specs)):
-                pending = tally.pending(agent)
+            shipped = self._shipped(spec)
+            for agent in range(len(spec.agents)):
+                pending = table.pending(agent)
                 while pending:
-                    fitting = _BATCH_SECONDS / self._seconds.get((tally, agent), _BATCH_SECONDS)
+                    fitting = _BATCH_SECONDS / self._seconds.get((table, agent), _BATCH_SECONDS)
                     size = max(1, int(min(fitting, len(pending) / max(self.threads, 1))))
                     runs, pending = pending[:size], pending[size:]
                     arguments = shipped, versions(), agent, runs
                     future = self.client.submit(run_batch, *arguments, pure=False)
-                    yield future, _Batch(tally, agent, runs)
+                    yield future, _Batch(table, agent, runs)
 
-    def _shipped(self, design: Design) -> Any:
-        packed = _packed(design)
+    def _shipped(self, spec: ComparisonSpec) -> Any:
+        packed = _packed(spec)
         if len(packed) <= _SENT_WITH_EACH_BATCH:
             return packed
         # Dask advises scattering, but what is scattered is lost with the worker that holds it.
@@ -147,7 +147,7 @@ class _Dispatch:
             return self.client.submit(bytes, packed, pure=False)
 
 
-def _packed(design: Design) -> bytes:
+def _packed(spec: ComparisonSpec) -> bytes:
     """Pickled with the user's own code in it, and not just its name."""
     registered = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
     modules = [
@@ -158,10 +158,10 @@ def _packed(design: Design) -> bytes:
     try:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
-        return cloudpickle.dumps(design)
+        return cloudpickle.dumps(spec)
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
-            f"Cannot send {design.heading.environment} and its agents to the cluster: {error}. "
+            f"Cannot send {spec.metadata.environment} and its agents to the cluster: {error}. "
             "Open files, locks and connections inside the agent or the model that uses them."
         ) from None
     finally:
@@ -171,7 +171,7 @@ def _packed(design: Design) -> bytes:
 
 def run_batch(
     packed: bytes, wanted: dict[str, str], agent: int, runs: list[int]
-) -> tuple[float, list[Finished | None]]:
+) -> tuple[float, list[RunResult | None]]:
     """On a worker. Return the seconds taken, and the results."""
     if changes := changed_versions(wanted):
         raise InputError(
@@ -179,23 +179,23 @@ def run_batch(
             "same ones everywhere."
         )
     with _unpacking:
-        design = _unpacked(packed)
-    with contextlib.nullcontext() if design.in_threads[agent] else _interpreting:
+        spec = _unpacked(packed)
+    with contextlib.nullcontext() if spec.is_compiled[agent] else _interpreting:
         started, job, pace = time.perf_counter(), Job(), Pace()
-        results = [design.run(agent, run, job, pace) for run in runs]
+        results = [spec.run(agent, run, job, pace) for run in runs]
         return max(time.perf_counter() - started, 1e-6), results
 
 
 @functools.lru_cache(maxsize=2)
-def _unpacked(packed: bytes) -> Design:
+def _unpacked(packed: bytes) -> ComparisonSpec:
     """Remembered, so that a worker solves the model and compiles the user's components once."""
-    design, worker = pickle.loads(packed), get_worker()
-    shared, sizes = design.footprint
+    spec, worker = pickle.loads(packed), get_worker()
+    shared, sizes = spec.memory
     require_memory(
-        f"On a worker, {design.heading.environment}",
+        f"On a worker, {spec.metadata.environment}",
         {"the model": shared + 2 * len(packed), "its runs": worker.state.nthreads * max(sizes)},
         "Give each worker more memory or fewer threads.",
         worker.memory_manager.memory_limit or 0,
     )
-    design.setting.problem(0)
-    return design
+    spec.source.problem(0)
+    return spec

@@ -19,8 +19,10 @@ from posterity._core.cache import source_digest
 from posterity.agents.plain import PlainAgent
 from posterity.agents.registry import AGENTS
 from posterity.agents.spec import AgentSpec
+from posterity.mdp.finite import MDP
+from posterity.mdp.labels import Labels
 
-_LIBRARIES = ("posterity", "numpy", "scipy", "numba", "gymnasium")
+_LIBRARIES = ("posterity", "numpy", "scipy", "numba", "gymnasium", "scikit-learn")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
 _BOOKKEEPING = {"__dict__", "__doc__", "__firstlineno__", "__slotnames__", "__weakref__"}
 
@@ -35,16 +37,21 @@ def versions() -> dict[str, str]:
 
 
 def changed_versions(earlier: Mapping[str, str]) -> str:
+    """Those of `earlier` that are different here, in words."""
     return ", ".join(
-        f"{name} {now} in place of {earlier.get(name)}"
-        for name, now in versions().items()
-        if earlier.get(name) != now
+        f"{name} {versions().get(name)} in place of {version}"
+        for name, version in earlier.items()
+        if versions().get(name) != version
     )
+
+
+def _is_ours(module: str | None) -> bool:
+    return str(module).partition(".")[0] == "posterity"
 
 
 def is_users_module(name: str | None) -> bool:
     """Whether it is a script, a notebook or a file of the user's, and not an installed library."""
-    if name is None or name.partition(".")[0] == "posterity":
+    if name is None or _is_ours(name):
         return False
     if name == "__main__" or name not in sys.modules:
         return True
@@ -61,7 +68,8 @@ def fingerprint(value: Any) -> str:
     """A digest of the contents, which is the same in every process.
 
     A user's code counts by what it does and the globals that it reads, and a library's by its name
-    and version.
+    and version. Posterity's own objects count by their values, so that moving a class or renaming
+    an attribute leaves stored fingerprints valid.
     """
     digest, waiting = hashlib.sha256(), [value]
     seen: dict[int, tuple[int, Any]] = {}
@@ -77,7 +85,8 @@ def fingerprint(value: Any) -> str:
         else:
             seen[id(part)] = len(seen), part  # held, so that its id is not given to another
             contents = list(_contents(part))
-            digest.update(f"{type(part).__name__}{len(contents)}".encode())
+            kind = "" if _is_ours(type(part).__module__) else type(part).__name__
+            digest.update(f"{kind}{len(contents)}".encode())
             waiting += contents
     return digest.hexdigest()[:16]
 
@@ -89,10 +98,16 @@ def _contents(value: Any) -> Iterator[Any]:
         yield from sorted(map(fingerprint, value))
     elif type(value) is dict:
         yield from value.items()
-    elif (
-        isinstance(value, AgentSpec) and value.name in AGENTS and not isinstance(value, PlainAgent)
-    ):
-        yield from (value.name, sorted(value.options.items()))
+    elif isinstance(value, PlainAgent):
+        yield from ("own agent", value.make, value.exploration)
+    elif isinstance(value, AgentSpec) and value.name in AGENTS:
+        yield from ("agent", value.name, sorted(value.options.items()))
+    elif isinstance(value, MDP) and _is_ours(type(value).__module__):
+        yield from ("model", value.transitions, value.rewards, value.reward_noise, value.start)
+        yield from (value.states, value.actions, value.terminal, value.allowed)
+        yield from (value.time_limit, value.reward_range)
+    elif isinstance(value, Labels):
+        yield from value
     elif sparse.issparse(value):
         matrix = value.tocsr()
         yield from (matrix.shape, matrix.indptr, matrix.indices, matrix.data)
@@ -116,11 +131,12 @@ def _state(value: Any) -> Iterator[Any]:
         reduced = value.__reduce_ex__(4)
         for part in [reduced] if isinstance(reduced, str) else reduced:
             if type(part) is dict:
-                yield [
-                    (name, entry)
+                state = {
+                    name: entry
                     for name, entry in part.items()
                     if not isinstance(getattr(type(value), str(name), None), cached_property)
-                ]
+                }
+                yield list(state.values() if _is_ours(type(value).__module__) else state.items())
             else:
                 yield list(part) if isinstance(part, Iterator) else part
 
@@ -135,6 +151,8 @@ def _code_contents(code: Any) -> Iterator[Any]:
         for cell in code.__closure__ or ():
             with contextlib.suppress(ValueError):  # not yet given a value
                 yield cell.cell_contents
+    if _is_ours(module):
+        return
     if not is_users_module(module):
         library = sys.modules.get(str(module).partition(".")[0])
         yield from (module, str(getattr(library, "__dict__", {}).get("__version__")))

@@ -8,14 +8,12 @@ from posterity.agents.registry import recipe
 from posterity.environments.builtins import random_mdp, riverswim
 from posterity.experiments.compare import compare
 from posterity.experiments.comparison import Comparison
-from posterity.experiments.papers.reproduction import Reproduction, Row, Settings
+from posterity.experiments.reproduce import Reproduction, Row, RunOptions
 from posterity.inference.estimates import fitted_rate
 from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import AverageReward, Horizon
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.posterior import Posterior
-
-RUNS = 100
 
 _PUBLISHED = {
     "riverswim-episodic": {"psrl": 68.8, "ucrl2": 1.26e3},
@@ -41,7 +39,7 @@ _NOTES = [
 ]
 
 
-def reproduce(settings: Settings) -> Reproduction:
+def reproduce(settings: RunOptions) -> Reproduction:
     options: dict[str, Any] = settings._asdict() | {"reward_range": (0, 1)}
     cases = {
         f"{name}-{setting}": compare(env, _AGENTS, objective, **options)
@@ -49,7 +47,7 @@ def reproduce(settings: Settings) -> Reproduction:
         for setting, objective in (("episodic", _EPISODES), ("continuing", AverageReward()))
     }
     rows = [
-        Row.of_runs(case, method, published, cases[case].regret[method])
+        Row.of_runs(case, method, published, _regret_curves(cases[case])[method][:, -1])
         for case, methods in _PUBLISHED.items()
         for method, published in methods.items()
     ]

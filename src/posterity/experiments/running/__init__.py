@@ -1,1 +1,0 @@
-"""Where runs are made, and how the finished ones are kept."""

@@ -1,0 +1,250 @@
+"""The runs of a comparison: what is to be run, the table of what has been, and who runs them."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from posterity._core.arrays import numeric
+from posterity._core.errors import InputError, whole_number
+from posterity._core.memory import require_memory, room_for
+from posterity._core.work import Job
+from posterity.agents.footprint import MemoryUse, learner_size, memory_use
+from posterity.agents.loop import MISTAKES, QUANTITIES, REGRET, REWARD, Pace, new_metrics
+from posterity.agents.problem import Problem, ProblemSource
+from posterity.agents.registry import agent_specs
+from posterity.agents.spec import AgentSpec
+from posterity.experiments.comparison import Comparison
+from posterity.io.sources import resolve_environment
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import Objective, checked_objective, horizon_of
+from posterity.mdp.task import checked_range
+
+MAX_STEPS = 10**12
+MAX_RUNS = 100_000
+MAX_RECORDED = 50_000_000  # agents × runs × checkpoints
+
+
+class Metadata(NamedTuple):
+    """Enough to report a comparison, without its model or its agents."""
+
+    environment: str
+    objective: Objective
+    agents: list[str]
+    seed: int
+    runs: int
+    checkpoints: np.ndarray
+
+    @property
+    def steps(self) -> int:
+        return int(self.checkpoints[-1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.agents), self.runs, len(QUANTITIES), len(self.checkpoints)
+
+
+class RunResult(NamedTuple):
+    curves: np.ndarray  # [quantity, checkpoint]
+    regret_withheld: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class ComparisonSpec:
+    """The checked arguments of `compare`. A run depends only on this, its agent and its number."""
+
+    metadata: Metadata
+    source: ProblemSource
+    agents: list[AgentSpec]
+    is_compiled: list[bool]  # threads only slow interpreted code, which may not be safe in them
+    is_continuous: bool
+    memory: MemoryUse
+
+    def run(self, agent: int, run: int, job: Job, pace: Pace) -> RunResult | None:
+        """Make one run. Return None if the job was stopped part of the way."""
+        metadata, problem = self.metadata, self.source.problem(run)
+        metrics = new_metrics(problem.gaps, metadata.checkpoints)
+        if run and self.source.is_per_run:
+            problem.check_prior(self.agents[agent])
+        running = problem.start_run(self.agents[agent], metrics, metadata.seed, run)
+        running.advance_to(metadata.steps, job, pace)
+        return None if job.stopped else RunResult(metrics.curves, problem.regret_withheld)
+
+
+def comparison_spec(
+    env: Any,
+    agents: Any,
+    objective: Objective | None,
+    *,
+    name: str | None = None,
+    steps: int | None = None,
+    runs: int | None = None,
+    seed: int = 0,
+    reward_range: Any = None,
+    actions: Any = None,
+    checkpoints: Any = 200,
+) -> ComparisonSpec:
+    """Check the arguments of `compare`, and fill in the defaults. `name` is what to call `env`."""
+    seed = whole_number("seed", seed, least=0)
+    if isinstance(env, str):
+        name, env = name or env, resolve_environment(env)
+    source = ProblemSource(env, objective, checked_range(reward_range), actions, seed)
+    first = source.problem(0)
+    defaults = defaults_for(first)
+    steps = whole_number("steps", defaults.steps if steps is None else steps, most=MAX_STEPS)
+    runs = run_count(defaults.runs if runs is None else runs)
+    if isinstance(env, MDP) and runs > (env.batch_size or runs):
+        raise InputError(f"Each run takes one of {env.batch_size} models, so {runs} are too many.")
+    specs = agent_specs(defaults.agents if agents is None else agents)
+    times = _checkpoints(checkpoints, steps)
+    whole_number("Agents × runs × checkpoints", len(specs) * runs * len(times), most=MAX_RECORDED)
+    objective = checked_objective(first.task.objective)
+
+    # Every agent is started first, so that a fault in the last does not waste the others' runs.
+    is_compiled, learner_sizes = [], []
+    for spec in specs.values():
+        trial = first.trial_run(spec)
+        is_compiled.append(trial.is_compiled)
+        learner_sizes.append(learner_size(trial.learner, first.mdp, objective, steps))
+    return ComparisonSpec(
+        Metadata(name or first.description, objective, list(specs), seed, runs, times),
+        source,
+        list(specs.values()),
+        is_compiled,
+        isinstance(first.task.space, ColumnSpace),
+        memory_use(first.mdp, objective, source.is_per_run, learner_sizes),
+    )
+
+
+class Defaults(NamedTuple):
+    agents: str
+    steps: int
+    runs: int
+
+
+def defaults_for(problem: Problem) -> Defaults:
+    """A plan for continuous states costs thousands of times more, so less is run."""
+    task = problem.task
+    if not isinstance(task.space, ColumnSpace):
+        return Defaults("psrl,ucrl2", 10_000, 100)
+    horizon = horizon_of(checked_objective(task.objective))
+    return Defaults("psrl,ds-psrl", horizon if horizon and task.subjects > 1 else 1000, 10)
+
+
+def run_count(runs: object) -> int:
+    return whole_number("runs", runs, most=MAX_RUNS)
+
+
+def _checkpoints(checkpoints: Any, steps: int) -> np.ndarray:
+    if np.ndim(checkpoints) == 0:
+        count = min(whole_number("checkpoints", checkpoints, most=MAX_RECORDED), steps)
+        times = np.arange(1, count + 1) * (steps / count)
+    else:
+        times = np.append(numeric("checkpoints", checkpoints), steps)
+    times = np.unique(times.round())
+    if not 1 <= times[0] <= times[-1] <= steps:
+        raise InputError(f"checkpoints must be steps from 1 to {steps:,}.")
+    return times.astype(np.int64)
+
+
+@dataclass(eq=False)
+class RunTable:
+    """The curves `[agent, run, quantity, checkpoint]` of one comparison, as its runs finish."""
+
+    metadata: Metadata
+    withheld: dict[int, str] = field(default_factory=dict)  # why a run has no regret
+
+    def __post_init__(self) -> None:
+        self.curves = np.empty(self.metadata.shape)
+        self.done = np.zeros(self.metadata.shape[:2], bool)
+
+    def add(self, agent: int, run: int, result: RunResult) -> None:
+        self.curves[agent, run] = result.curves
+        if result.regret_withheld:
+            self.withheld[run] = result.regret_withheld
+        self.done[agent, run] = True  # last, since another thread stores whatever is done
+
+    def pending(self, agent: int) -> list[int]:
+        return np.flatnonzero(~self.done[agent]).tolist()
+
+    def comparison(self, settings: dict[str, Any] | None = None) -> Comparison:
+        metadata, withheld = self.metadata, self.withheld
+
+        def by_agent(quantity: int) -> dict[str, np.ndarray]:
+            return dict(zip(metadata.agents, self.curves[:, :, quantity], strict=True))
+
+        return Comparison(
+            environment=metadata.environment,
+            objective=metadata.objective,
+            seed=metadata.seed,
+            checkpoints=metadata.checkpoints,
+            reward_curves=by_agent(REWARD),
+            regret_curves=None if withheld else by_agent(REGRET),
+            mistake_curves=None if withheld else by_agent(MISTAKES),
+            regret_withheld=withheld[min(withheld)] if withheld else None,
+            settings=settings,
+        )
+
+
+def pending_steps(tables: list[RunTable]) -> int:
+    return sum(int((~table.done).sum()) * table.metadata.steps for table in tables)
+
+
+def curves_size(specs: list[ComparisonSpec]) -> int:
+    """In bytes, with room for the copies that a summary or a stored chunk makes."""
+    shapes = [spec.metadata.shape for spec in specs]
+    return 8 * sum(map(math.prod, shapes)) + 4 * max(math.prod(shape[1:]) for shape in shapes)
+
+
+class Executor(Protocol):
+    """What makes runs: this machine's threads, or a Dask cluster."""
+
+    def check_memory(self, specs: list[ComparisonSpec]) -> None:
+        """Refuse work that would not fit."""
+
+    def complete(self, specs: list[ComparisonSpec], tables: list[RunTable], job: Job) -> None:
+        """Add to each table the runs that it lacks, until the job is stopped."""
+
+
+@dataclass(frozen=True)
+class Threads:
+    """An executor that uses `jobs` threads, or fewer where memory holds no more."""
+
+    jobs: int
+
+    def check_memory(self, specs: list[ComparisonSpec]) -> None:
+        remedy = "Use fewer runs or checkpoints, a shorter horizon, or a machine with more memory."
+        curves = curves_size(specs)
+        for spec in specs:
+            shared, per_run = spec.memory
+            parts = {"the curves": curves, "the model": shared, "one run": max(per_run)}
+            require_memory(spec.metadata.environment, parts, remedy)
+
+    def complete(self, specs: list[ComparisonSpec], tables: list[RunTable], job: Job) -> None:
+        curves = curves_size(specs)
+        for spec, table in zip(specs, tables, strict=True):
+            shared, per_run = spec.memory
+            room = room_for(curves + shared + self.jobs * max(per_run)) - curves - shared
+            for agent, size in enumerate(per_run):
+                if runs := table.pending(agent):
+                    spec.source.problem(0)  # before the threads, which would each work it out
+                    jobs = self.jobs if spec.is_compiled[agent] else 1
+                    task = partial(_add_run, spec, table, agent, runs, job, Pace())
+                    job.run(task, len(runs), int(max(1, min(jobs, room / max(size, 1)))))
+            spec.source.release()
+
+
+def _add_run(
+    spec: ComparisonSpec,
+    table: RunTable,
+    agent: int,
+    runs: list[int],
+    job: Job,
+    pace: Pace,
+    index: int,
+) -> None:
+    if result := spec.run(agent, runs[index], job, pace):
+        table.add(agent, runs[index], result)

@@ -1,0 +1,302 @@
+"""Finished runs in a folder, so that an experiment can be resumed and reported again.
+
+`experiment.json` holds everything that decides the results. A chunk of runs is written once, whole,
+under a name of its own, and says which experiment it belongs to. So nothing is mixed up even on a
+file system that ignores locks.
+
+Another version of posterity may add to a folder only if it would have made the same runs. It shows
+that by making some of the stored runs again.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import filelock
+import numpy as np
+from pydantic import AliasChoices, BaseModel, Field, PlainSerializer, PlainValidator
+
+from posterity._core.errors import InputError
+from posterity._core.work import Job, tracked_job
+from posterity.experiments.comparison import Comparison
+from posterity.experiments.provenance import changed_versions, fingerprint, versions
+from posterity.experiments.runs import ComparisonSpec, Executor, Metadata, RunTable, pending_steps
+from posterity.io.archive import read_archive, write_archive
+from posterity.io.files import PathLike, atomic_file, user_path
+from posterity.io.results import RUNS_INDEX, writable_folder
+from posterity.io.writing import to_json
+from posterity.mdp.objectives import objective_from_json, objective_to_json
+
+VERSION = 2  # format 1 had other keys, and fingerprints that only its own version could work out
+_CHUNKS, _LOCK, _CHUNK_KIND = "finished-runs", ".posterity.lock", "chunk of runs"
+_LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # between chunks
+_REPEATED_RUNS = 3  # of each agent in each environment
+
+_log = logging.getLogger("posterity")
+
+
+class _StoredComparison(BaseModel):
+    """Everything that decides the runs of one comparison. These names are the stored keys."""
+
+    environment: str
+    objective: Annotated[
+        Any, PlainValidator(objective_from_json), PlainSerializer(objective_to_json)
+    ]
+    agents: list[str]
+    steps: int
+    runs: int
+    seed: int
+    reward_range: Any
+    actions: Any
+    checkpoints: str  # on one line, with spaces between
+    model: str  # a fingerprint
+    agent_fingerprints: list[str] = Field(
+        validation_alias=AliasChoices("agent_fingerprints", "agents' code or options")
+    )
+
+    @classmethod
+    def of(cls, spec: ComparisonSpec) -> "_StoredComparison":
+        metadata, source = spec.metadata, spec.source
+        # A function may read a file, so its code does not tell all.
+        made = source.problem(0).mdp if callable(source.env) else None
+        source.release()
+        fields = metadata._asdict() | {
+            "objective": objective_to_json(metadata.objective),
+            "steps": metadata.steps,
+            "reward_range": source.reward_range,
+            "actions": source.grid,
+            "checkpoints": " ".join(map(str, metadata.checkpoints)),
+            "model": fingerprint((source.env, made)),
+            "agent_fingerprints": list(map(fingerprint, spec.agents)),
+        }
+        return cls.model_validate_json(to_json(fields))
+
+    def metadata(self) -> Metadata:
+        checkpoints = np.array(self.checkpoints.split(), np.int64)
+        return Metadata(
+            self.environment, self.objective, self.agents, self.seed, self.runs, checkpoints
+        )
+
+
+class _StoredExperiment(BaseModel):
+    kind: str
+    comparisons: list[_StoredComparison]
+
+
+class _Index(BaseModel):
+    """`experiment.json`. The settings stay as they were written, since they name the folder."""
+
+    format: int
+    versions: dict[str, str]
+    settings: dict[str, Any]
+
+    def origin(self) -> dict[str, Any]:
+        """What each chunk of this experiment carries."""
+        digest = hashlib.sha256(repr(json.dumps(self.settings)).encode() + b"\0")
+        return {"versions": self.versions, "settings": digest.hexdigest()[:16]}
+
+
+class RunStore:
+    """The runs in a folder, as a table for each comparison."""
+
+    def __init__(self, folder: Path, index: _Index) -> None:
+        self._folder, self._index, self._origin = folder, index, index.origin()
+        self._experiment = _StoredExperiment.model_validate(index.settings)
+        self.kind, self.settings = self._experiment.kind, index.settings
+        self.tables = [RunTable(stored.metadata()) for stored in self._experiment.comparisons]
+        self._made_by: set[str] = set()  # the versions of posterity that made the runs
+
+    @classmethod
+    def read(cls, folder: PathLike) -> "RunStore":
+        file = user_path(folder) / RUNS_INDEX
+        if not file.exists():
+            raise InputError(
+                f"{folder} holds no stored runs. Name the --out folder of compare or run."
+            )
+        try:
+            document = json.loads(file.read_bytes())
+            is_newer = document["format"] > VERSION
+            store = None if is_newer else cls(file.parent, _Index.model_validate(document))
+        except (LookupError, TypeError, ValueError, RecursionError):
+            raise InputError(f"{file} is damaged, or is not ours. Choose another folder.") from None
+        if store is None:
+            raise InputError(f"{folder} was written by a newer posterity. Upgrade it.")
+        for chunk in (file.parent / _CHUNKS).glob("[0-9]*.npz"):
+            store._read_chunk(chunk)
+        return store
+
+    def progress(self) -> tuple[int, int]:
+        """The number of runs that are finished, and the number in all."""
+        done = [table.done for table in self.tables]
+        return sum(int(part.sum()) for part in done), sum(part.size for part in done)
+
+    def comparisons(self) -> list[Comparison]:
+        return [table.comparison(self.settings) for table in self.tables]
+
+    def check_same(
+        self, wanted: "RunStore", specs: list[ComparisonSpec], executor: Executor, progress: Any
+    ) -> None:
+        """Refuse to take these runs as those of `wanted`, if they could differ."""
+        has_fingerprints = self._index.format > 1
+        if difference := _difference(self._experiment, wanted._experiment, has_fingerprints):
+            raise self._refusal(f"holds the runs of an experiment that differs in {difference}")
+        done, total = self.progress()
+        libraries = {k: v for k, v in self._index.versions.items() if k != "posterity"}
+        if done < total and (changes := changed_versions(libraries)):
+            raise InputError(
+                f"The runs in {self._folder} were made with other versions, and new ones could "
+                f"differ: {changes}. Go back to those versions, or choose another folder."
+            )
+        is_other_version = bool(self._made_by - {versions()["posterity"]})
+        if not has_fingerprints or (done < total and is_other_version):
+            self._check_by_repeating(specs, executor, progress)
+
+    def _check_by_repeating(
+        self, specs: list[ComparisonSpec], executor: Executor, progress: bool | None
+    ) -> None:
+        chosen = [t.done & (t.done.cumsum(axis=1) <= _REPEATED_RUNS) for t in self.tables]
+        repeats = [RunTable(table.metadata) for table in self.tables]
+        for repeat, runs in zip(repeats, chosen, strict=True):
+            repeat.done = ~runs
+        with tracked_job("Checking stored runs", pending_steps(repeats), progress) as job:
+            executor.complete(specs, repeats, job)
+        for table, repeat, runs in zip(self.tables, repeats, chosen, strict=True):
+            for agent, name in enumerate(table.metadata.agents):
+                stored, now = table.curves[agent, runs[agent]], repeat.curves[agent, runs[agent]]
+                # Solvers may round the action gaps differently, but a changed step shows.
+                if not np.allclose(now, stored, rtol=1e-9, atol=0):
+                    raise self._refusal(
+                        f"holds runs of {name} on {table.metadata.environment} that come out "
+                        "differently now, so the model or the agent has changed"
+                    )
+
+    def _refusal(self, reason: str) -> InputError:
+        changes = changed_versions(self._index.versions)
+        return InputError(
+            f"{self._folder} {reason}. Choose another folder, or empty this one."
+            + (f" The versions differ too: {changes}." if changes else "")
+        )
+
+    @contextlib.contextmanager
+    def saving(self, job: Job) -> Iterator[None]:
+        """Save from a thread, which costs the runs nothing, and once more however the job ends."""
+        saved = [table.done.copy() for table in self.tables]
+        ended, started = threading.Event(), time.monotonic()
+        errors: list[Exception] = []
+
+        def pause() -> float:
+            """A hundredth of the time so far, so that a long job does not make many files."""
+            return min(max((time.monotonic() - started) / 100, _LEAST_SECONDS), _MOST_SECONDS)
+
+        def keep_saving() -> None:
+            try:
+                while not ended.wait(pause()):
+                    self._save_new_runs(saved)
+            except Exception as error:
+                errors.append(error)
+                job.stopped = True
+
+        saver = threading.Thread(target=keep_saving, daemon=True)
+        saver.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            saver.join()
+            self._save_new_runs(saved)
+        if errors:
+            raise errors[0]
+
+    def _save_new_runs(self, saved_by_table: list[np.ndarray]) -> None:
+        for number, (table, saved) in enumerate(zip(self.tables, saved_by_table, strict=True)):
+            for agent in np.flatnonzero((table.done & ~saved).any(axis=1)).tolist():
+                runs = np.flatnonzero(table.done[agent] & ~saved[agent])
+                self._write_chunk(number, agent, runs)
+                saved[agent, runs] = True
+
+    def _write_chunk(self, number: int, agent: int, runs: np.ndarray) -> None:
+        # Not before there is a run to keep, so that a false start leaves the folder free.
+        if not (self._folder / RUNS_INDEX).exists():
+            with atomic_file(self._folder / RUNS_INDEX) as file:
+                file.write(to_json(self._index.model_dump()).encode())
+        (self._folder / _CHUNKS).mkdir(exist_ok=True)
+        table = self.tables[number]
+        document = {
+            "origin": self._origin,
+            "made_by": versions()["posterity"],
+            "comparison": number,
+            "agent": agent,
+            "withheld": {r: table.withheld[r] for r in runs.tolist() if r in table.withheld},
+        }
+        path = self._folder / _CHUNKS / f"{number}-{agent}-{runs[0]}-{secrets.token_hex(4)}.npz"
+        arrays = {"runs": runs, "curves": table.curves[agent, runs]}
+        write_archive(path, _CHUNK_KIND, VERSION, document, arrays)
+
+    def _read_chunk(self, file: Path) -> None:
+        try:
+            _, document, arrays = read_archive(file, _CHUNK_KIND, VERSION)
+        except InputError:
+            raise InputError(
+                f"Cannot read {file}. Delete it, to have its runs made again."
+            ) from None
+        if document["origin"] != self._origin:
+            raise InputError(
+                f"{file} comes from another experiment, or from other versions. Move it away, or "
+                "choose another folder."
+            )
+        table, at = self.tables[document["comparison"]], (document["agent"], arrays["runs"])
+        table.curves[at], table.done[at] = arrays["curves"], True
+        table.withheld |= {int(run): reason for run, reason in document["withheld"].items()}
+        self._made_by.add(document.get("made_by", self._index.versions["posterity"]))
+
+
+@contextlib.contextmanager
+def resumed(
+    out: PathLike, kind: str, specs: list[ComparisonSpec], executor: Executor, progress: bool | None
+) -> Iterator[RunStore]:
+    """Take the folder for this process, with the runs that it holds of this experiment."""
+    index, folder = _new_index(kind, specs), writable_folder(out)
+    lock = filelock.FileLock(folder / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        _log.warning("Waiting for another process that is using this folder.")
+        lock.acquire()
+    try:
+        store = wanted = RunStore(folder, index)
+        if (folder / RUNS_INDEX).exists():
+            store = RunStore.read(folder)
+            store.check_same(wanted, specs, executor, progress)
+            _log.warning("Found {:,} of {:,} runs already finished.".format(*store.progress()))
+        yield store
+    finally:
+        lock.release()
+
+
+def _new_index(kind: str, specs: list[ComparisonSpec]) -> _Index:
+    used = dict(versions())
+    if not any(spec.is_continuous for spec in specs):
+        del used["scikit-learn"]  # only planners for continuous states use it
+    experiment = _StoredExperiment(kind=kind, comparisons=list(map(_StoredComparison.of, specs)))
+    return _Index(format=VERSION, versions=used, settings=experiment.model_dump())
+
+
+def _difference(
+    old: _StoredExperiment, new: _StoredExperiment, has_fingerprints: bool
+) -> str | None:
+    """The first thing in which two experiments differ."""
+    ignored = () if has_fingerprints else ("model", "agent_fingerprints")
+    for before, now in zip(old.comparisons, new.comparisons, strict=False):
+        for key, value in now:
+            if key not in ignored and getattr(before, key) != value:
+                part = "agents' code or options" if key == "agent_fingerprints" else key
+                return f"the {part} of {before.environment}"
+    is_same = old.kind == new.kind and len(old.comparisons) == len(new.comparisons)
+    return None if is_same else "its environments"
