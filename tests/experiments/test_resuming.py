@@ -123,6 +123,47 @@ def test_other_versions_may_report_runs_but_never_add_to_them(monkeypatch):
     assert again.to_dict() == finished.to_dict() == po.load_results("whole").to_dict()
 
 
+def test_another_posterity_goes_on_only_if_it_makes_the_same_runs(monkeypatch):
+    break_off(monkeypatch)
+    before = contents("out")
+    monkeypatch.setitem(provenance.versions(), "posterity", "9.0")
+    with monkeypatch.context() as patch:
+        patch.setattr("posterity.agents.problem._ENVIRONMENT", 7)  # another random stream
+        with pytest.raises(po.InputError, match=r"come out differently.*posterity 9\.0"):
+            po.run_experiment(GRID, out="out")
+    assert contents("out") == before
+    assert po.run_experiment(GRID, out="out").curves().equals(po.run_experiment(GRID).curves())
+
+
+def test_scikit_learn_counts_only_with_continuous_states(monkeypatch):
+    class Still:
+        def act(self, states):
+            return np.zeros(len(states), int)
+
+        def observe(self, *step, **flags):
+            pass
+
+    break_off(monkeypatch)
+    po.compare("glucose", Still, steps=2, runs=1, out="cohort")
+    next(Path("cohort/finished-runs").iterdir()).unlink()
+    monkeypatch.setitem(provenance.versions(), "scikit-learn", "0.1")
+    assert len(po.run_experiment(GRID, out="out")) == 2
+    with pytest.raises(po.InputError, match=r"scikit-learn 0\.1 in place of"):
+        po.compare("glucose", Still, steps=2, runs=1, out="cohort")
+
+
+def test_a_fingerprint_survives_moving_a_class_and_renaming_an_attribute(monkeypatch):
+    model, prior = po.riverswim(), po.Dirichlet(2.0)
+    before = fingerprint((model, prior))
+    for cls in (po.MDP, po.Dirichlet):
+        monkeypatch.setattr(cls, "__module__", "posterity.elsewhere")
+    vars(model)["note"] = "new"
+    renamed = {f"_{name}": value for name, value in vars(prior).items()}
+    vars(prior).clear()
+    vars(prior).update(renamed)
+    assert fingerprint((model, prior)) == before != fingerprint((model, po.Dirichlet(3.0)))
+
+
 def test_damaged_and_stray_chunks_are_named(monkeypatch):
     break_off(monkeypatch)
     shutil.move("out", "other")

@@ -101,14 +101,31 @@ def test_unfinished_runs_are_counted_and_other_versions_leave_them_alone(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_but_for_the_versions_unfinished_runs_resume_to_the_unbroken_result(name):
-    """Any edit of the sources makes another version, so the folder is marked as this one's."""
+def test_unfinished_runs_resume_to_the_unbroken_result(name):
+    """The folder is marked with the libraries that are installed, but keeps its own posterity."""
     folder = Path(f"runs/{name}-unfinished")
     po.compare("riverswim:states=3", ["psrl"], steps=5, runs=1, out="now")
-    mark_as_made_by(folder, stored_versions(Path("now")))
+    released = {"posterity": stored_versions(folder)["posterity"]}
+    mark_as_made_by(folder, stored_versions(Path("now")) | released)
     before = contents(folder / "finished-runs")
     assert_same(uses.results(RUNS[name](folder)), EXPECTED["runs"][name])
     assert before.items() < contents(folder / "finished-runs").items()
+
+
+@pytest.mark.parametrize("changed", ["model", "agent"])
+def test_another_model_or_agent_under_the_same_name_does_not_take_the_runs(changed):
+    grid = Path("runs/grid.toml")
+    old = 'name = "psrl"' if changed == "agent" else "options = { states = 3, actions = 2 }"
+    new = {
+        "agent": 'name = "tsde"\nlabel = "psrl"',
+        "model": 'options = { states = 4, actions = 2 }\nlabel = "random:states=3,actions=2"',
+    }[changed]
+    grid.write_text(grid.read_text().replace(old, new))
+    folder = Path("runs/experiment-finished")
+    before = contents(folder / "finished-runs")
+    with pytest.raises(po.InputError, match="come out differently"):
+        uses.experiment(folder)
+    assert contents(folder / "finished-runs") == before
 
 
 def stored_versions(folder):

@@ -59,7 +59,7 @@ def reproduce(settings: RunOptions) -> Reproduction:
     rows.append(Row("bayesian-regret", "psrl-slope", None, *rate))
 
     swapped = _WRONG_COUNTS * riverswim().transitions[:, ::-1]
-    priors = {
+    priors: dict[str, Any] = {
         "diffuse prior": "psrl",
         "wrong prior": recipe("psrl", prior=Dirichlet(counts=swapped)),
     }
