@@ -22,7 +22,8 @@ from log_families import DISCOUNTED, Case, random_case
 
 import posterity as po
 from posterity.study import store
-from posterity.study.assignment import drawn_action, uniform_draw
+from posterity.study.decisions import drawn_action, uniform_draw
+from posterity.study.design import Design
 
 SETTINGS: dict[str, Any] = {"objective": DISCOUNTED, "reward_range": (0, 1)}
 
@@ -101,28 +102,29 @@ def _fill(study: po.Study, decisions: int) -> None:
         policy[c].to_numpy().reshape(50, 4).tolist() for c in ("chance_best", "probability")
     )
     texts = [(json.dumps(b), json.dumps(c)) for b, c in zip(best, chances, strict=True)]
-    now, subjects = store.now(), 5000
+    now, subjects, design = store.now(), 5000, Design({"seed": "0"}, {})
 
     def rows() -> Iterator[tuple[Any, ...]]:
         for at, state in enumerate(rng.integers(50, size=decisions).tolist()):
             day, subject = divmod(at, subjects)
             key = f"p{subject}-day{day}"
-            uniform = uniform_draw(0, at + 1, key)
+            uniform = uniform_draw(design, at + 1, key)
             action = drawn_action(chances[state], uniform)
             drawn = *texts[state], uniform, action, chances[state][action]
-            yield at + 1, key, subject + 1, day, 0, state, 0, *drawn, now
+            yield at + 1, key, subject + 1, day, 0, state, 0, *drawn, now, "posterior", None
 
-    outcomes = zip(
-        itertools.count(1), rng.random(decisions), rng.integers(50, size=decisions).tolist()
-    )
+    def outcomes() -> Iterator[tuple[Any, ...]]:
+        for at, state in enumerate(rng.integers(50, size=decisions).tolist(), 1):
+            yield at, at, rng.random(), state, 0, 0, None, now, None, 0, None
+
     with store.Store(study.path).writing() as database:
         database.execute("PRAGMA cache_size = -400000")
         names = [[f"p{subject}"] for subject in range(subjects)]
         database.executemany("INSERT INTO subjects VALUES (NULL, ?1, ?1)", names)
-        database.executemany(f"INSERT INTO decisions VALUES ({', '.join('?' * 13)})", rows())
-        database.executemany(
-            f"INSERT INTO outcomes VALUES (NULL, ?, ?, ?, 0, 0, NULL, '{now}')", outcomes
-        )
+        for table, made in (("decisions", rows()), ("outcomes", outcomes())):
+            for cells in made:
+                store.insert(database, table, *cells, store.checksum(*cells))
+        database.execute("UPDATE progress SET last_decision = ?1, last_outcome = ?1", [decisions])
 
 
 def _report(name: str, call: Callable[[int], Any], repeats: int, prepare: Any = None) -> None:

@@ -54,7 +54,7 @@ def test_a_toml_file_gives_the_settings_and_flags_override_it(study):
     assert (design["floor"], design["exploration"]) == ([0, 0.2], "1/t")
     assert design["pilot"]["used"] == 2
     assert "seed" not in design
-    for line, message in (("flor = 0.1", "unknown setting, flor"), ("=", "not TOML")):
+    for line, message in (("flor = 0.1", "no setting 'flor'"), ("=", "not TOML")):
         Path("plan/s.toml").write_text(settings + line)
         assert message in study("create t.db --config plan/s.toml", 2)
 

@@ -10,7 +10,7 @@ from study import killed_writers
 
 import posterity as po
 from posterity.io.files import create_file
-from posterity.study import store, versions
+from posterity.study import learning, store
 
 on_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resource limits")
 
@@ -46,17 +46,17 @@ def test_threads_that_race_for_the_same_keys_agree(create):
 
 
 def test_others_write_while_an_update_is_worked_out(create, monkeypatch):
-    study, draft = create(update_every="manual"), versions.draft_version
+    study, draft = create(update_every="manual"), learning.draft
     monkeypatch.setattr(store, "PATIENCE", 0)
     study.record(study.decide("a", "p1", "low").key, 1.0, "low")
 
     def interrupted(*arguments):
-        monkeypatch.setattr(versions, "draft_version", draft)
+        monkeypatch.setattr(learning, "draft", draft)
         study.record(study.decide("b", "p1", "low").key, 1.0, "low")
         assert study.update() == 1
         return draft(*arguments)
 
-    monkeypatch.setattr(versions, "draft_version", interrupted)
+    monkeypatch.setattr(learning, "draft", interrupted)
     assert study.update() == 1
     assert sum(row["transitions"] for row in study.status()["policy"]) == 2
 
@@ -121,7 +121,7 @@ def test_nothing_is_overwritten(create, tmp_path):
 
 
 def test_other_files_are_refused_and_left_untouched(create, tmp_path):
-    edit(create("newer").path, "PRAGMA user_version = 2")
+    edit(create("newer").path, "PRAGMA user_version = 3")
     (tmp_path / "cut").write_bytes(create().path.read_bytes()[:6000])
     (tmp_path / "text").write_text("state,action\n" * 50)
     (tmp_path / "empty").touch()
@@ -146,7 +146,12 @@ def first_format(tmp_path):
 
 
 def test_a_study_of_format_1_opens_audits_and_goes_on(first_format):
-    assert first_format.audit().to_dict() == {"passed": True, "decisions": 4, "faults": {}}
+    assert first_format.audit().to_dict() == {
+        "passed": True,
+        "decisions": 4,
+        "faults": {},
+        "outcomes": 5,
+    }
     assert first_format.export()["reward"].fillna(-1).tolist() == [0.5, 0, -1, 1]
     assert first_format.decide("new", "p1", "low").version == 3
     assert first_format.audit()

@@ -1,12 +1,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from study import simulated_study, without_syncs
 
 import posterity as po
-from posterity.io.logs.reader import read_log
-from posterity.io.logs.reading import Reading
 from posterity.io.writing import write_csv
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.trajectories import Trajectories
+from posterity.study import learning
 from posterity.study.store import Store, single, unpacked
 
 
@@ -14,7 +16,7 @@ def test_outcomes_in_any_order_with_corrections_equal_a_recount(create):
     study, rng = create(states=3, actions=2, update_every="manual"), np.random.default_rng(0)
     for key in range(60):
         study.decide(key, key % 7, int(rng.integers(3)))
-    study.record(0, 1e15, 0)  # a slip, which must leave no trace
+    study.record(0, 1e15, 0, confirm=True)  # a slip, which must leave no trace
     study.update()
     study.record(0, 0.5, 0)
     for count, key in enumerate(rng.integers(50, size=150).tolist()):
@@ -174,22 +176,34 @@ def test_a_study_comes_to_favour_the_optimal_policy(tmp_path):
     assert learned < random / 3
 
 
-@pytest.mark.parametrize(
-    ("endings_lost", "reward", "in_study", "in_fit"),
-    [(4, None, 1 / 2, 1 / 2), (0, 1.0, 2 / 3, 1 / 2), (4, 1.0, 1 / 2, 1 / 5)],
-)
-def test_the_risk_of_ending_under_dropout(create, endings_lost, reward, in_study, in_fit):
-    """Half of the steps end, and half of the others lose their next state."""
-    study = create(actions=["wait"], update_every="manual")
-    for key in range(16):
-        study.decide(key, key, "low")
-        if key < 4 + endings_lost:
-            study.record(key, reward, dropout=True)
-        else:
-            study.record(key, 1.0, "low" if key >= 12 else None, terminated=key < 12)
-    study.update()
-    learned = study.status()["policy"][0]["transitions"]
-    assert 1 - 4 / learned == pytest.approx(in_study)
-    assert read_log(study.export(), Reading()).trajectories.terminated.mean() == pytest.approx(
-        in_fit
+def test_survivors_who_drop_out_give_the_exact_posterior_of_each_risk(create):
+    """With a reward of 1 a step, the better action is the one whose Beta risk is lower."""
+    study = create(
+        states=["alive", "dead"],
+        terminal=["dead"],
+        rewards=[[1, 1], [0, 0]],
+        prior=po.Dirichlet(1.0),
+        update_every="manual",
+        draws=4000,
     )
+    endings = {"wait": ["dead"] * 4 + ["alive"] * 10 + [None] * 26}
+    endings["nudge"] = ["dead"] * 6 + ["alive"] * 34
+    for action, states in endings.items():
+        for number, state in enumerate(states):
+            key = study.decide(f"{action}{number}", f"{action}{number}", "alive").key
+            study.record(key, 1.0, state, delivered=action, dropout=state is None)
+    study.update()
+    exact = stats.beta(7, 35).expect(stats.beta(5, 37).cdf)  # 0.74; without the dropouts, 0.13
+    wait, _ = study.status()["policy"]
+    assert wait["chance_best"] == pytest.approx(exact, abs=0.025)
+    assert wait["transitions"] == 40
+
+
+def test_imputed_next_states_follow_the_model_given_that_the_episode_went_on():
+    space = FiniteSpace.of(3, 1, terminal=[2])
+    states, zeros = np.repeat([0, 1], 20_000), np.zeros(40_000, int)
+    censored = Trajectories(space, states, zeros, zeros, zeros - 1, zeros > 0)
+    model = np.array([[1e-9, 3e-9, 1 - 4e-9, 0], [0, 0, 1, 0]])
+    steps = learning._imputed(censored, model, np.random.default_rng(0))
+    assert set(steps.states) == {0}  # nothing can go on from state 1
+    assert np.bincount(steps.next_states) / 20_000 == pytest.approx([0.25, 0.75], abs=0.01)

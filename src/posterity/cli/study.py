@@ -7,11 +7,20 @@ import typer
 
 import posterity as po
 from posterity._core.errors import PosterityError
+from posterity._core.options import converted
 from posterity.cli import flags
 from posterity.cli.flags import assignments, option, parts
 from posterity.cli.output import note, number, print_json, print_table, say
 
 _ROWS_SHOWN = 40
+_RARE_COUNTS = {
+    "withdrawn": "Subjects withdrawn",
+    "erased": "Subjects erased",
+    "unavailable": "Decisions with the subject unavailable",
+    "fallbacks": "Decisions made by a fallback",
+    "overdue": "Rewards overdue",
+    "late": "Rewards that came after the deadline",
+}
 
 study = typer.Typer(
     name="study", help="Run a live adaptive study, kept in one file.", no_args_is_help=True
@@ -34,9 +43,7 @@ def create(
     discount: flags.DiscountFlag = None,
     average: flags.AverageFlag = False,
     until_terminal: flags.UntilTerminalFlag = False,
-    reward_range: Annotated[
-        str | None, option("LOW,HIGH", "The lowest and highest mean reward of a step.")
-    ] = None,
+    reward_range: flags.RewardRangeFlag = None,
     terminal_states: Annotated[str | None, option("X,Y", "States that end an episode.")] = None,
     allowed: Annotated[
         list[str] | None, option("STATE=X,Y", "This state's only actions. Give it for each.")
@@ -46,6 +53,16 @@ def create(
     ] = None,
     floor: Annotated[str | None, option("P|ACTION=P", "The least probability.")] = None,
     ceiling: Annotated[str | None, option("P|ACTION=P", "The greatest probability.")] = None,
+    burn_in: Annotated[
+        int | None, option("N", "Each subject's first decisions, with fixed probabilities.")
+    ] = None,
+    burn_in_probabilities: Annotated[
+        str | None, option("ACTION=P", "Those probabilities.  [default: equal]")
+    ] = None,
+    fallback: Annotated[
+        str | None, option("ACTION=P", "While updates fail.  [default: the last good version]")
+    ] = None,
+    deadline: Annotated[str | None, option("TIME", "For a reward to count, such as 36h.")] = None,
     update_every: Annotated[
         str | None, option("N|auto|manual", "Outcomes between updates.  [default: auto]")
     ] = None,
@@ -56,34 +73,35 @@ def create(
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Make a new study. An existing file is never overwritten."""
-    from posterity.cli.study_settings import (
-        creation_arguments,
-        labels,
-        limits,
-        number_or_text,
-        read_settings,
-    )
+    from posterity.study.creation import StudySettings
 
     choices = {state: parts(text) for state, text in assignments("--allowed", allowed).items()}
     flagged = {
-        "states": labels(states),
-        "actions": labels(actions),
+        "states": _labels(states),
+        "actions": _labels(actions),
         "variables": parts(variables) or None,
         "objective": flags.chosen_objective(horizon, discount, average, until_terminal),
         "reward_range": flags.number_pair("--reward-range", reward_range),
         "terminal": parts(terminal_states) or None,
         "allowed": choices or None,
-        "exploration": number_or_text(exploration),
-        "floor": limits("--floor", floor),
-        "ceiling": limits("--ceiling", ceiling),
-        "update_every": number_or_text(update_every),
+        "exploration": _number_or_text(exploration),
+        "floor": _by_action("--floor", floor),
+        "ceiling": _by_action("--ceiling", ceiling),
+        "burn_in": burn_in,
+        "burn_in_probabilities": _by_action("--burn-in-probabilities", burn_in_probabilities),
+        "fallback": _by_action("--fallback", fallback),
+        "deadline": deadline,
+        "update_every": _number_or_text(update_every),
         "draws": draws,
         "pilot": pilot,
         "agent": agent,
         "seed": seed,
     }
-    written = {} if config is None else read_settings(config)
-    created = po.Study.create(path, **creation_arguments(written, flagged))
+    written = StudySettings() if config is None else StudySettings.read(config)
+    arguments = written.arguments(flagged)
+    if "states" in arguments:
+        flags.required_objective(arguments["objective"])
+    created = po.Study.create(path, **arguments)
     note(f"Created {path}")
     if account := created.design.get("pilot"):
         note(_pilot_line(account))
@@ -97,6 +115,9 @@ def decide(
     key: KeyFlag,
     subject: Annotated[str, option("TEXT", "Whom the decision is for.")],
     state: Annotated[str, option("STATE", "The subject's state now: a label, or X=1,Y=2.")],
+    unavailable: Annotated[
+        bool, option("", "The subject cannot be treated now.", "--unavailable")
+    ] = False,
     step: Annotated[
         int | None, option("N", "Within the horizon, from 0. By default, the subject's next.")
     ] = None,
@@ -104,12 +125,16 @@ def decide(
 ) -> None:
     """Draw an action and store it. The same key gives the same answer again."""
     opened = po.Study(path)
-    decision = opened.decide(key, subject, _state(opened, state), step=step)
+    decision = opened.decide(
+        key, subject, _state(opened, state), available=not unavailable, step=step
+    )
     if as_json:
         print_json(decision.to_dict())
     else:
-        chance = number(decision.probability)
-        say(f"{decision.action} (probability {chance}, posterior version {decision.version})")
+        source = decision.source
+        if source in ("posterior", "stale"):
+            source = f"{source} version {decision.version}"
+        say(f"{decision.action} (probability {number(decision.probability)}, {source})")
 
 
 @study.command()
@@ -119,21 +144,47 @@ def record(
     reward: Annotated[float | None, option("R", "The reward that followed.")] = None,
     next_state: Annotated[str | None, option("STATE", "The state that followed.")] = None,
     terminated: Annotated[bool, option("", "No reward can follow.", "--terminated")] = False,
+    delivered: Annotated[
+        str | None, option("ACTION", "What the subject really had. It may stand alone.")
+    ] = None,
     dropout: Annotated[
         bool | None, option("", "The subject left. It may stand alone.", "--dropout/--no-dropout")
     ] = None,
     restore: Annotated[bool, option("", "Go back to a corrected outcome.", "--restore")] = False,
+    confirm: Annotated[
+        bool, option("", "Accept a reward far outside the range.", "--confirm")
+    ] = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Store what followed a decision. A repeat changes nothing; a change is a correction."""
     opened = po.Study(path)
     outcome = opened.record(
-        key, reward, _state(opened, next_state), terminated, dropout=dropout, restore=restore
+        key,
+        reward,
+        _state(opened, next_state),
+        terminated,
+        delivered=delivered,
+        dropout=dropout,
+        restore=restore,
+        confirm=confirm,
     )
     if as_json:
         print_json(outcome.to_dict())
     else:
-        say(f"{key}: {outcome.status} outcome")
+        say(f"{key}: {outcome.status} outcome{', after the deadline' * outcome.late}")
+
+
+@study.command()
+def withdraw(
+    path: StudyArgument,
+    subject: Annotated[str, option("TEXT", "Who withdraws.")],
+    erase: Annotated[
+        bool, option("", "Also remove their name and records, for good.", "--erase")
+    ] = False,
+) -> None:
+    """Give a subject no more decisions."""
+    po.Study(path).withdraw(subject, erase=erase)
+    note("The subject is erased. Backups and exports are not." if erase else "Withdrawn.")
 
 
 @study.command()
@@ -171,7 +222,7 @@ def export(
 
     opened = po.Study(path)
     if out is not None:
-        flags.check_csv_output(user_path(out), opened.path, "study")
+        flags.check_csv_output(user_path(out), path, "study")
     table = opened.history() if history else opened.export()
     if out is not None:
         write_csv(table, out)
@@ -184,16 +235,17 @@ def export(
 
 @study.command()
 def audit(path: StudyArgument, as_json: flags.JsonFlag = False) -> None:
-    """Verify every decision from the file alone. It exits with 1 if any fails."""
+    """Verify every decision and outcome from the file alone. It exits with 1 if any fails."""
     result = po.Study(path).audit()
     if as_json:
         print_json(result.to_dict())
     elif result:
         say(f"Decisions verified: all {result.decisions:,}.")
+        say(f"Outcomes verified: all {result.outcomes:,}.")
     else:
         print_table(["key", "fault"], list(result.faults.items())[:_ROWS_SHOWN])
     if not result:
-        raise PosterityError(f"{len(result.faults):,} of {result.decisions:,} decisions fail.")
+        raise PosterityError(f"The audit fails. Faults: {len(result.faults):,}.")
 
 
 @study.command()
@@ -206,9 +258,31 @@ def backup(
 
 
 def _state(opened: "po.Study", text: str | None) -> Any:
-    if text is None or "variables" not in opened.design:
+    if text is None or "states" in opened.design:
         return text
     return assignments("The state", parts(text)) if "=" in text else parts(text)
+
+
+def _labels(text: str | None) -> int | list[Any] | None:
+    """A count, or a list whose labels are numbers if all of them are written as numbers."""
+    if text is None or text.strip().isdecimal():
+        return None if text is None else int(text)
+    texts = parts(text)
+    numbers = list(map(converted, texts))
+    is_numeric = all(
+        not isinstance(n, str) and str(n) == t for n, t in zip(numbers, texts, strict=True)
+    )
+    return numbers if is_numeric else texts
+
+
+def _by_action(flag: str, text: str | None) -> Any:
+    if text is None or "=" not in text:
+        return _number_or_text(text)
+    return {action: converted(value) for action, value in assignments(flag, parts(text)).items()}
+
+
+def _number_or_text(text: str | None) -> Any:
+    return None if text is None else converted(text.strip())
 
 
 def _pilot_line(account: dict[str, Any]) -> str:
@@ -220,6 +294,11 @@ def _print_status(status: dict[str, Any]) -> None:
     say("Subjects: {subjects:,}, of whom {dropouts:,} dropped out".format(**status))
     say("Decisions: {decisions:,}, of which {missing:,} lack an outcome".format(**status))
     say("Corrections: {corrections:,}".format(**status))
+    for name, meaning in _RARE_COUNTS.items():
+        if status[name]:
+            say(f"{meaning}: {status[name]:,}")
+    if status["update_failure"]:
+        say(f"The last update failed: {status['update_failure']}")
     if status["pilot"]:
         say(_pilot_line(status["pilot"]))
     due = ", which the next decision will learn from" if status["update_due"] else ""

@@ -8,7 +8,6 @@ import numpy as np
 from posterity._core.arrays import numeric
 from posterity._core.errors import InputError
 from posterity.mdp.spaces import FiniteSpace, GameSpace, by_player
-from posterity.mdp.validation import check_pairs, is_distribution
 
 Policies = Sequence[np.ndarray]  # for each player, probabilities [stage, s, a]
 
@@ -19,6 +18,8 @@ def policy_probabilities(policy: Any, space: FiniteSpace, horizon: int = 0) -> n
     `policy` is action indices `[s]`, probabilities `[s, a]`, either of those after an axis of
     `horizon` stages, or a dict from each state to an action or to `{action: probability}`.
     """
+    from posterity.mdp.validation import check_pairs, is_distribution  # it loads SciPy
+
     if isinstance(policy, Mapping):
         probabilities = _from_labels(policy, space)
     else:

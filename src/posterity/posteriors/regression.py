@@ -110,7 +110,10 @@ class FunctionPosterior:
 
 
 class RegressionPosterior(Posterior):
-    """It keeps every step that it has `seen`, since features may be chosen again."""
+    """It keeps every step that it has `seen`, since features may be chosen again.
+
+    A step whose next state is NaN went on to a state that was not seen.
+    """
 
     task: Task[ColumnSpace]
     prior: FunctionPrior
@@ -167,7 +170,7 @@ class RegressionPosterior(Posterior):
         self._history.add(steps)
         count = len(self.space.variables.names)
         values = np.vstack([self._extremes, steps.states[:, :count], steps.next_states[:, :count]])
-        self._extremes = np.array([values.min(axis=0), values.max(axis=0)])
+        self._extremes = np.array([np.nanmin(values, axis=0), np.nanmax(values, axis=0)])
         is_unexplained = self.task.terminal is None and steps.terminated.any()
         if is_unexplained and "endings" not in self._unknowns:
             self._unknowns["endings"] = FunctionPosterior(
@@ -261,7 +264,10 @@ class RegressionPosterior(Posterior):
 
     def _inputs(self, starts: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """A Bayesian bootstrap of those seen."""
-        rows = sorted_inputs(self.space, self.seen.next_states if self.transitions else starts)
+        known = self.seen.next_states
+        if len(self.space.inputs):
+            known = known[~np.isnan(known[:, 0])]
+        rows = sorted_inputs(self.space, known if len(known) else starts)
         if rng is None or not rows.size:
             return rows
         totals, count = rng.exponential(size=len(rows)).cumsum(), max(len(rows), _FEWEST_INPUTS)

@@ -1,71 +1,136 @@
-"""Checking every decision against the file alone. No posterior is drawn from again."""
+"""Checking every decision and outcome against the file alone. No posterior is drawn from again."""
 
 import json
 import sqlite3
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from posterity.study.assignment import drawn_action, uniform_draw
-from posterity.study.design import Design
-from posterity.study.store import single
-from posterity.study.versions import stored_plans
+from posterity._core.errors import StorageError
+from posterity.study.decisions import (
+    Policy,
+    Progress,
+    Source,
+    Version,
+    drawn_action,
+    fixed_shares,
+    probabilities,
+    uniform_draw,
+)
+from posterity.study.design import Design, Stored
+from posterity.study.store import Database, checksum, single
 
 _ROUNDING = 1e-12
+_CHANGED = "was changed after it was stored"
 
 
 @dataclass(frozen=True)
 class Audit:
-    """`faults` maps the key of each decision that fails to the reason. It is true if none does."""
+    """The result of `Study.audit`, which is true if nothing fails.
+
+    Attributes:
+        decisions, outcomes: how many were checked.
+        faults: the reason for each that fails, by the decision's key. A record that is gone has no
+            key, and is named as in "outcome 17".
+    """
 
     decisions: int
     faults: dict[str, str]
+    outcomes: int
 
     def __bool__(self) -> bool:
         return not self.faults
 
     def to_dict(self) -> dict[str, Any]:
+        """Its fields by name, and `passed`."""
         return {"passed": bool(self), **asdict(self)}
 
 
-def audit(database: sqlite3.Connection, design: Design) -> Audit:
+def audit(database: Database, design: Design) -> Audit:
+    """Check a snapshot of a study."""
     if (damage := single(database, "PRAGMA quick_check")) != "ok":
         raise sqlite3.DatabaseError(damage)
-    rates = dict(map(tuple, database.execute("SELECT id, exploration FROM versions")))
-    plans_of = lru_cache(1)(lambda version: stored_plans(database, version))
+    faults: dict[str, str] = {}
+    checks = _decision_faults(database, design), _outcome_faults(database), _gaps(database)
+    for check in checks:
+        for key, fault in check:
+            faults.setdefault(key, fault)
+    decisions = single(database, "SELECT count(*) FROM decisions")
+    return Audit(decisions, faults, single(database, "SELECT count(*) FROM outcomes"))
+
+
+def _decision_faults(database: Database, design: Design) -> Iterator[tuple[str, str]]:
+    versions = {row[0]: Version(*row) for row in database.execute("SELECT * FROM versions")}
+    policy_of = lru_cache(1)(lambda version: Policy.read(database, design, versions[version]))
+    parsed = lru_cache(100_000)(json.loads)
 
     @lru_cache(100_000)
-    def fault_of(version: int, step: int, state: Any, best: str, logged: str) -> str | None:
-        chance_best = json.loads(best)
-        states = design.states
-        if states.keeps_plans and chance_best != states.chance_best(plans_of(version), step, state):
+    def fault_of_probabilities(
+        source: Source, step: int, state: Stored, version: int, best: str, logged: str
+    ) -> str | None:
+        shares = parsed(best)
+        if source not in ("posterior", "stale"):
+            if not _are_close(shares, fixed_shares(design, source, state)):
+                return "its fixed probabilities are not those of the design"
+        elif design.is_finite and shares != policy_of(version).chance_best(step, state):
             return "its chances of being best are not those of its version"
-        due = design.probabilities(chance_best, rates[version], state)
-        if not np.allclose(json.loads(logged), due, rtol=0, atol=_ROUNDING):
+        due = probabilities(design, source, shares, versions[version].exploration, state)
+        if not _are_close(parsed(logged), due):
             return "its probabilities do not follow from the exploration and limits"
         return None
 
-    faults, count, last = {}, 0, 0
+    def fault_of(row: tuple[Any, ...]) -> str | None:
+        number, key, _, _, *assignment, uniform, action, probability, _, source, _, stored = row
+        chances = parsed(assignment[-1])
+        if uniform != uniform_draw(design, number, key):
+            return "its uniform draw does not follow from the seed"
+        if action != drawn_action(chances, uniform):
+            return "its action does not follow from its probabilities and uniform draw"
+        if probability != chances[action]:
+            return "its probability is not that of its action"
+        if fault := fault_of_probabilities(source, *assignment):
+            return fault
+        return None if stored == checksum(*row[:-1]) else f"it {_CHANGED}"
+
     for row in database.execute("SELECT * FROM decisions ORDER BY id"):
         try:
-            inputs = ("version", "step", "state", "chance_best", "probabilities")
-            fault = _fault_of_draw(row, design.seed) or fault_of(*(row[name] for name in inputs))
-        except (LookupError, TypeError, ValueError):
+            fault = fault_of(row)
+        except (LookupError, TypeError, ValueError, StorageError):
             fault = "it cannot be read"
-        if fault := fault or (row["id"] != last + 1 and "the decision before it is missing"):
-            faults[row["key"]] = fault
-        count, last = count + 1, row["id"]
-    return Audit(count, faults)
+        if fault:
+            yield row[1], fault
 
 
-def _fault_of_draw(row: sqlite3.Row, seed: int) -> str | None:
-    probabilities = json.loads(row["probabilities"])
-    if row["uniform"] != uniform_draw(seed, row["id"], row["key"]):
-        return "its uniform draw does not follow from the seed"
-    if row["action"] != drawn_action(probabilities, row["uniform"]):
-        return "its action does not follow from its probabilities and uniform draw"
-    if row["probability"] != probabilities[row["action"]]:
-        return "its probability is not that of its action"
-    return None
+def _are_close(found: list[float], due: list[float]) -> bool:
+    return all(abs(one - other) <= _ROUNDING for one, other in zip(found, due, strict=True))
+
+
+def _outcome_faults(database: Database) -> Iterator[tuple[str, str]]:
+    for *cells, stored in database.execute("SELECT * FROM outcomes"):
+        if stored != checksum(*cells):
+            key = single(database, "SELECT key FROM decisions WHERE id = ?", cells[1])
+            yield key or f"outcome {cells[0]}", f"its outcome {_CHANGED}"
+
+
+def _gaps(database: Database) -> Iterator[tuple[str, str]]:
+    """Records are numbered without gaps, apart from those that an erasure accounts for."""
+    erased: dict[str, list[int]] = {"decisions": [], "outcomes": []}
+    for *cells, stored in database.execute("SELECT * FROM withdrawals"):
+        subject, _, erasure, ids = cells
+        if stored != checksum(*cells):
+            yield f"withdrawal {subject}", f"it {_CHANGED}"
+        elif erasure:
+            erased["outcomes"].append(erasure)
+            for table, numbers in json.loads(ids).items():
+                erased[table] += numbers
+    progress = Progress.read(database)
+    last_outcome = max(progress.last_outcome, progress.version.last_outcome)
+    for table, last in (("decisions", progress.last_decision), ("outcomes", last_outcome)):
+        rows: Iterable[tuple[int]] = database.execute(f"SELECT id FROM {table}")
+        found = np.array([number for (number,) in rows] + erased[table], np.int64)
+        for number in np.setxor1d(np.arange(1, last + 1), found).tolist():
+            fault = "it is missing" if 0 < number <= last else "the study did not store it"
+            yield f"{table.removesuffix('s')} {number}", fault

@@ -1,58 +1,133 @@
-"""Checking a new study's settings, and fixing each of them for good."""
+"""A new study's settings: reading them from TOML, checking them, and fixing each for good."""
 
 import dataclasses
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import StrictInt, StrictStr
 
 from posterity._core.errors import InputError, probability, whole_number
 from posterity._core.options import call_with_options
+from posterity._core.settings import Number, Settings, WholeNumber, checked
 from posterity.agents.exploration import Exploration
 from posterity.agents.registry import SAMPLING_DEFAULT, recipe
 from posterity.agents.spec import AgentSpec
+from posterity.io.files import PathLike, read_toml, readable_file, user_path
 from posterity.io.logs.labels import key_of, text_of
 from posterity.io.specification import CODE, encode_options
-from posterity.mdp.columns import ColumnSpace, is_continuous
+from posterity.mdp.columns import ColumnSpace, Variables, is_continuous
 from posterity.mdp.labels import Labels, as_list
-from posterity.mdp.objectives import checked_objective, horizon_of
+from posterity.mdp.objectives import checked_objective, horizon_of, objective_to_json
+from posterity.mdp.settings import ObjectiveSettings
 from posterity.mdp.spaces import FiniteSpace
-from posterity.mdp.task import Task, checked_range
-from posterity.posteriors.counts import Counts, counts_to_arrays, no_counts
+from posterity.mdp.task import checked_range
+from posterity.mdp.trajectories import Trajectories
+from posterity.posteriors.counts import counts_to_arrays
+from posterity.posteriors.linear import Linear, NamedFeatures
 from posterity.posteriors.rewards import ANY_REWARD
 from posterity.posteriors.tabular import TabularPosterior
-from posterity.study.continuous import linear
-from posterity.study.design import Design
-from posterity.study.states import find_label
-from posterity.study.store import Arrays
+from posterity.study.design import Design, find_label
+from posterity.study.tables import OWN_COLUMNS
 
 MIN_DRAWS, MAX_DRAWS = 500, 100_000
-MAX_CELLS = 2_000_000  # of the table of probabilities
+MAX_CELLS = 2_000_000  # of a finite study's table of probabilities
+MAX_PLANS = 200_000  # steps × draws × actions, of about a kilobyte each
 _ROUNDING = 1e-12
+
+
+class VariableSettings(Settings):
+    """The arguments of `Variables`."""
+
+    names: StrictInt | StrictStr | list[str]
+    low: Number | list[Number] | None = None
+    high: Number | list[Number] | None = None
+    lags: WholeNumber = 0
+    inputs: StrictStr | list[str] = ()  # type: ignore[assignment]
+
+
+class StudySettings(ObjectiveSettings):
+    """A study's TOML file. What it leaves out has the default of `Study.create`."""
+
+    states: WholeNumber | list[Any] | None = None
+    variables: StrictInt | StrictStr | list[str] | VariableSettings | None = None
+    features: StrictStr | list[str] | None = None
+    actions: WholeNumber | list[Any] | None = None
+    reward_range: tuple[Number, Number] | None = None
+    terminal: Any = None
+    allowed: dict[str, Any] | list[Any] | None = None
+    exploration: Number | StrictStr | None = None
+    floor: Number | dict[str, Number] | None = None
+    ceiling: Number | dict[str, Number] | None = None
+    burn_in: WholeNumber | None = None
+    burn_in_probabilities: dict[str, Number] | None = None
+    fallback: dict[str, Number] | None = None
+    deadline: StrictStr | None = None
+    update_every: WholeNumber | Literal["auto", "manual"] | None = None
+    draws: WholeNumber | None = None
+    pilot: Path | None = None
+    pilot_columns: dict[str, Any] | None = None
+    agent: StrictStr | None = None
+    seed: WholeNumber | None = None
+
+    @classmethod
+    def read(cls, path: PathLike) -> "StudySettings":
+        """From a file. Its pilot is looked for beside it."""
+        settings = checked(cls, read_toml(path), path)
+        if settings.pilot is None:
+            return settings
+        pilot = readable_file(path).parent / user_path(settings.pilot)
+        return settings.model_copy(update={"pilot": pilot})
+
+    def arguments(self, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Those of `Study.create`. Any of the `overrides` that is not None takes precedence."""
+        own = (name for name in StudySettings.model_fields if name not in _OBJECTIVE_SETTINGS)
+        given = {"objective": self.objective(), **self.given(*own)}
+        given |= {name: value for name, value in (overrides or {}).items() if value is not None}
+        if "variables" in given:
+            if "states" in given:
+                raise InputError("Give the states or the variables, not both.")
+            variables = given.pop("variables")
+            is_table = isinstance(variables, VariableSettings)
+            given["states"] = Variables(**variables.given()) if is_table else Variables(variables)
+            if "features" in given:
+                given["prior"] = Linear(given.pop("features"))
+        elif "features" in given:
+            raise InputError("features belong to a linear model, so give its variables too.")
+        if "actions" not in given:
+            raise InputError("Give the actions, with --actions or in the file of settings.")
+        return given
+
+
+_OBJECTIVE_SETTINGS = frozenset(ObjectiveSettings.model_fields)
 
 
 def new_design(settings: dict[str, Any]) -> Design:
     """From the arguments of `Study.create`."""
-    objective, seed = checked_objective(settings["objective"]), settings["seed"]
     if callable(settings["exploration"]):
         raise InputError("A study stores no code. Give exploration as a number, or as in t^-0.25.")
     Exploration.of(settings["exploration"])
+    actions, seed = _exportable(Labels("action", settings["actions"])), settings["seed"]
     document: dict[str, Any] = {
-        "objective": {type(objective).__name__: dataclasses.asdict(objective)},
+        "objective": objective_to_json(checked_objective(settings["objective"])),
         "reward_range": checked_range(settings["reward_range"]),
         "exploration": np.array(settings["exploration"]).item(),
         "update_every": _update_rule(settings["update_every"]),
         "draws": whole_number("draws", settings["draws"], MIN_DRAWS, MAX_DRAWS),
         "seed": str(secrets.randbits(128) if seed is None else whole_number("seed", seed, least=0)),
+        "actions": list(actions),
+        "floor": _by_action("floor", settings["floor"], actions, 0.0),
+        "ceiling": _by_action("ceiling", settings["ceiling"], actions, 1.0),
     }
-    actions = _exportable(Labels("action", settings["actions"]))
-    document["actions"] = list(actions)
-    for name, otherwise in (("floor", 0.0), ("ceiling", 1.0)):
-        document[name] = _by_action(name, settings[name], actions, otherwise)
     design = Design(document, {})
+    if settings["states"] is None:
+        raise InputError("Give the states, with --states or in the file of settings.")
     add_model = _add_linear_model if is_continuous(settings["states"]) else _add_finite_model
     add_model(design, settings, actions)
+    _add_safeguards(design, settings, actions)
     return design
 
 
@@ -60,29 +135,6 @@ def _update_rule(rule: Any) -> str | int:
     if isinstance(rule, str) and rule not in ("auto", "manual"):
         raise InputError(f"update_every is auto, manual or a number of outcomes, not {rule!r}.")
     return rule if isinstance(rule, str) else whole_number("update_every", rule)
-
-
-def _recipe(agent: str | AgentSpec, options: dict[str, Any]) -> AgentSpec:
-    if isinstance(agent, AgentSpec):
-        return _recipe(agent.name, agent.options | options)
-    chosen = recipe(agent, **options)
-    if own := {"schedule", "exploration"} & set(chosen.options):
-        raise InputError(
-            f"Leave out the agent's {min(own)}: a study has its own exploration and update_every."
-        )
-    return chosen
-
-
-def _specification(chosen: AgentSpec, arrays: Arrays, **resolved: Any) -> dict[str, Any]:
-    """Defaults are written out, so that a release with other defaults changes no study."""
-    encoded = encode_options(chosen.options, arrays)
-    if code := [name for name, value in encoded.items() if value == CODE]:
-        raise InputError(f"A study stores no code, but the agent's {code[0]} holds some.")
-    encoded |= {
-        name: value for name, value in encode_options(resolved, arrays).items() if value != CODE
-    }
-    encoded.pop("concentration", None)  # it is in the prior
-    return {"name": chosen.name, "options": encoded}
 
 
 def _exportable(labels: Labels) -> Labels:
@@ -99,7 +151,135 @@ def _exportable(labels: Labels) -> Labels:
     return labels
 
 
-def _space(settings: dict[str, Any], actions: Labels) -> FiniteSpace:
+def _by_action(name: str, given: Any, actions: Labels, otherwise: float) -> list[float]:
+    listed = given if isinstance(given, Mapping) else dict.fromkeys(actions, given)
+    limits = [otherwise] * len(actions)
+    for action, limit in listed.items():
+        limits[find_label(actions, action)] = probability(name, limit)
+    return limits
+
+
+def _check_limits(design: Design) -> None:
+    floor, ceiling = design.limits
+    if (floor > ceiling).any():
+        raise InputError("An action's floor is above its ceiling. Lower it.")
+    allowed = design.space.allowed if design.is_finite else np.ones((1, len(floor)), bool)
+    for is_unmet, fault in (
+        (allowed @ floor > 1 + _ROUNDING, "floors add up to more than 1. Lower them"),
+        (allowed @ ceiling < 1 - _ROUNDING, "ceilings add up to less than 1. Raise them"),
+    ):
+        if (is_unmet := is_unmet & (allowed.sum(axis=1) > 1)).any():
+            first = int(is_unmet.argmax())
+            where = "every state" if is_unmet.all() else f"state {design.shown(first)!r}"
+            raise InputError(f"In {where}, the actions' {fault}.")
+
+
+def _add_safeguards(design: Design, settings: dict[str, Any], actions: Labels) -> None:
+    """The limits are checked, and any burn-in, fallback and deadline are added."""
+    _check_limits(design)
+    if burn_in := whole_number("burn_in", settings["burn_in"], least=0):
+        design.document["burn_in"] = burn_in
+    elif settings["burn_in_probabilities"] is not None:
+        raise InputError("Give burn_in too: for how many of each subject's decisions they hold.")
+    for name in ("burn_in_probabilities", "fallback"):
+        if settings[name] is not None:
+            design.document[name] = _fixed_probabilities(name, settings[name], design, actions)
+    if settings["deadline"] is not None:
+        design.document["deadline"] = _seconds(settings["deadline"])
+
+
+def _fixed_probabilities(name: str, given: Any, design: Design, actions: Labels) -> list[float]:
+    """The actions that are not named share what is left."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"Give {name} by action, as in {{{actions[-1]!r}: 0.25}}.")
+    chances = np.array(_by_action(name, given, actions, np.nan))
+    is_left = np.isnan(chances)
+    chances[is_left] = max(1 - np.nansum(chances), 0) / max(is_left.sum(), 1)
+    if abs(chances.sum() - 1) > 1e-9:
+        raise InputError(f"The probabilities in {name} add up to {chances.sum():g}, not to 1.")
+    if (np.abs(chances.clip(*design.limits) - chances) > _ROUNDING).any():
+        raise InputError(f"The probabilities in {name} must keep to the floor and the ceiling.")
+    return list(chances.tolist())
+
+
+def _seconds(deadline: Any) -> float:
+    import pandas as pd
+
+    has_unit = isinstance(deadline, str) and deadline.strip()[-1:].isalpha()
+    try:
+        if (has_unit or isinstance(deadline, timedelta)) and pd.Timedelta(deadline) > timedelta(0):
+            return pd.Timedelta(deadline).total_seconds()
+    except (ValueError, OverflowError):
+        pass
+    raise InputError(f"deadline is a length of time, such as '36h' or '2 days', not {deadline!r}.")
+
+
+def _agent(agent: str | AgentSpec, options: dict[str, Any]) -> AgentSpec:
+    if isinstance(agent, AgentSpec):
+        return _agent(agent.name, agent.options | options)
+    chosen = recipe(agent, **options)
+    if own := {"schedule", "exploration"} & set(chosen.options):
+        raise InputError(
+            f"Leave out the agent's {min(own)}: a study has its own exploration and update_every."
+        )
+    return chosen
+
+
+def _add_agent(design: Design, chosen: AgentSpec, **resolved: Any) -> None:
+    """Defaults are written out, so that a release with other defaults changes no study."""
+    encoded = encode_options(chosen.options, design.arrays)
+    if code := [name for name, value in encoded.items() if value == CODE]:
+        raise InputError(f"A study stores no code, but the agent's {code[0]} holds some.")
+    defaults = encode_options(resolved, design.arrays)
+    encoded |= {name: value for name, value in defaults.items() if value != CODE}
+    encoded.pop("concentration", None)  # it is in the prior
+    design.document["agent"] = {"name": chosen.name, "options": encoded}
+
+
+def _pilot(design: Design, settings: dict[str, Any]) -> Trajectories:
+    """Its steps. The account of its rows goes into the design."""
+    from posterity.io.logs.reader import read_log
+    from posterity.io.logs.reading import Reading
+
+    space, columns = design.space, dict(settings["pilot_columns"] or {})
+    if design.is_finite:
+        reading = call_with_options("The pilot", Reading, columns | design.reading())
+        log = read_log(settings["pilot"], reading, design.horizon)
+        is_barred = ~space.allowed.ravel()[log.trajectories.pairs]
+        log.account.set_aside(np.ones_like(is_barred), is_barred, "an action that is not allowed")
+        steps = log.allowed_steps()
+    else:
+        columns = {"state": space.variables.names, **columns, "actions": space.actions}
+        reading = call_with_options("The pilot", Reading, columns)
+        if len(reading.state) != len(space.variables.names):
+            raise InputError(f"Name a column of the pilot for each of {space.variables.names}.")
+        log = read_log(settings["pilot"], reading, variables=space.variables)
+        steps = log.trajectories
+    design.document["pilot"] = log.account.to_dict()
+    return steps
+
+
+def _add_finite_model(design: Design, settings: dict[str, Any], actions: Labels) -> None:
+    space = _finite_space(settings, actions)
+    design.document.update(
+        states=list(space.states), terminal=space.terminal.tolist(), allowed=space.allowed.tolist()
+    )
+    chosen = _agent(settings["agent"] or SAMPLING_DEFAULT, settings["options"])
+    if not isinstance(posterior := chosen.posterior(design.task), TabularPosterior):
+        raise InputError(
+            f"{chosen.name} keeps no posterior to draw from. Leave the agent out, or use psrl."
+        )
+    _add_agent(design, chosen, prior=posterior.prior, rewards=posterior.rewards)
+    design.document["reward_bounds"] = posterior.reward_bounds
+    if posterior.support is not None:
+        design.arrays["possible"] = np.column_stack(posterior.support.nonzero())
+    if settings["pilot"] is not None:
+        counts = posterior.counts.with_steps(_pilot(design, settings))
+        posterior.check_counts(counts)
+        design.arrays.update(counts_to_arrays(counts, prefix="pilot."))
+
+
+def _finite_space(settings: dict[str, Any], actions: Labels) -> FiniteSpace:
     states, allowed = Labels("state", settings["states"]), settings["allowed"]
     cells = max(horizon_of(settings["objective"]), 1) * len(states) * len(actions)
     whole_number("The study's steps × states × actions", cells, most=MAX_CELLS)
@@ -116,80 +296,30 @@ def _space(settings: dict[str, Any], actions: Labels) -> FiniteSpace:
     return FiniteSpace.of(states, actions, terminal, allowed)
 
 
-def _by_action(name: str, given: Any, actions: Labels, otherwise: float) -> list[float]:
-    listed = given if isinstance(given, Mapping) else dict.fromkeys(actions, given)
-    limits = [otherwise] * len(actions)
-    for action, limit in listed.items():
-        limits[find_label(actions, action)] = probability(name, limit)
-    return limits
-
-
-def _check_limits(document: dict[str, Any], allowed: np.ndarray, states: Any) -> None:
-    floor, ceiling = np.array([document["floor"], document["ceiling"]])
-    if (floor > ceiling).any():
-        raise InputError("An action's floor is above its ceiling. Lower it.")
-    for is_unmet, fault in (
-        (allowed @ floor > 1 + _ROUNDING, "floors add up to more than 1. Lower them"),
-        (allowed @ ceiling < 1 - _ROUNDING, "ceilings add up to less than 1. Raise them"),
-    ):
-        if (is_unmet := is_unmet & (allowed.sum(axis=1) > 1)).any():
-            where = "every state" if is_unmet.all() else f"state {states[is_unmet.argmax()]!r}"
-            raise InputError(f"In {where}, the actions' {fault}.")
-
-
-def _add_finite_model(design: Design, settings: dict[str, Any], actions: Labels) -> None:
-    document, space = design.document, _space(settings, actions)
-    _check_limits(document, space.allowed, space.states)
-    chosen = _recipe(settings["agent"] or SAMPLING_DEFAULT, settings["options"])
-    task = Task(space, design.objective, document["reward_range"])
-    if not isinstance(beliefs := chosen.posterior(task), TabularPosterior):
-        raise InputError(
-            f"{chosen.name} keeps no posterior to draw from. Leave the agent out, or use psrl."
-        )
-    document |= {
-        "agent": _specification(
-            chosen, design.arrays, prior=beliefs.prior, rewards=beliefs.rewards
-        ),
-        "states": list(space.states),
-        "terminal": space.terminal.tolist(),
-        "allowed": space.allowed.tolist(),
-        "reward_bounds": beliefs.reward_bounds,
-    }
-    if beliefs.support is not None:
-        design.arrays["possible"] = np.column_stack(beliefs.support.nonzero())
-    if settings["pilot"] is not None:
-        options = dict(settings["pilot_columns"] or {}) | design.states.reading()
-        counts, document["pilot"] = _pilot(settings["pilot"], options, task)
-        beliefs.check_counts(counts)
-        design.arrays.update(counts_to_arrays(counts, prefix="pilot."))
-
-
-def _pilot(source: Any, options: dict[str, Any], task: Task) -> tuple[Counts, dict[str, Any]]:
-    """Its experience, and the account of its rows."""
-    from posterity.io.logs.reader import read_log
-    from posterity.io.logs.reading import Reading
-
-    reading = call_with_options("The pilot", Reading, options)
-    log = read_log(source, reading, horizon_of(checked_objective(task.objective)))
-    is_barred = ~task.space.allowed.ravel()[log.trajectories.pairs]
-    log.account.set_aside(np.ones_like(is_barred), is_barred, "an action that is not allowed")
-    return no_counts(task).with_steps(log.allowed_steps()), log.account.to_dict()
-
-
 def _add_linear_model(design: Design, settings: dict[str, Any], actions: Labels) -> None:
     if settings["allowed"] is not None or as_list(settings["terminal"]):
         raise InputError("allowed and terminal are for finite states. Leave them out.")
-    document, space = design.document, ColumnSpace.of(settings["states"], actions)
-    _check_limits(document, np.ones((1, len(actions)), bool), None)
-    chosen = _recipe(settings["agent"] or "psrl", settings["options"])
-    chosen = recipe(chosen.name, **linear.linear_options(space, chosen.options))
-    document |= {
-        "agent": _specification(chosen, design.arrays),
-        "variables": dataclasses.asdict(space.variables),
-        "reward_bounds": ANY_REWARD,
-    }
-    linear.check_size_and_names(design)
+    space = ColumnSpace.of(settings["states"], actions)
+    design.document.update(variables=dataclasses.asdict(space.variables), reward_bounds=ANY_REWARD)
+    chosen = _agent(settings["agent"] or "psrl", settings["options"])
+    prior = chosen.options.get("prior", "linear")
+    prior = Linear() if isinstance(prior, str) and prior.lower() == "linear" else prior
+    if not isinstance(prior, Linear) or chosen.options.get("planner") is not None:
+        raise InputError("With continuous states, a study uses Linear() and the default planner.")
+    features = NamedFeatures(space, prior.features).names
+    prior = dataclasses.replace(prior, features=prior.features or features)
+    _add_agent(design, recipe(chosen.name, **chosen.options | {"prior": prior}))
+
+    plans = max(design.horizon, 1) * design.document["draws"] * len(actions)
+    whole_number("The study's steps × draws × actions", plans, most=MAX_PLANS)
+    _check_column_names(design)
     if settings["pilot"] is not None:
-        source, columns = settings["pilot"], settings["pilot_columns"]
-        arrays, document["pilot"] = linear.linear_pilot(design, source, columns)
-        design.arrays.update(arrays)
+        design.arrays.update(_pilot(design, settings).to_arrays("pilot."))
+
+
+def _check_column_names(design: Design) -> None:
+    taken = set(OWN_COLUMNS)
+    for name in (*design.space.variables.columns, *design.reading()["next_state"]):
+        if name.lower() in taken:
+            raise InputError(f"The export would have two columns called {name}. Rename it.")
+        taken.add(name.lower())

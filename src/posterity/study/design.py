@@ -1,58 +1,230 @@
-"""All that is fixed when a study is created. Reading it needs no compiled code."""
+"""All that is fixed when a study is created, and the form in which its states are stored.
 
+Reading a design needs no compiled code. A finite state is stored as its index, and a row of columns
+as little-endian doubles. A next state leaves out its lags, which follow from the decision.
+"""
+
+import difflib
 import json
-import sqlite3
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from posterity._core.errors import StorageError
-from posterity.mdp import objectives
-from posterity.study.assignment import assignment_probabilities
-from posterity.study.states import FiniteStates, States
-from posterity.study.store import Arrays, insert, packed, unpacked
+from posterity._core.errors import InputError, StorageError
+from posterity.mdp.columns import ColumnSpace, Variables
+from posterity.mdp.labels import Labels
+from posterity.mdp.objectives import Objective, horizon_of, objective_from_json
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.task import Task, checked_range
+from posterity.study.store import Arrays, Database, insert, packed, unpacked
+
+MAX_EXTRAS = 10_000  # characters of JSON, for one state
+_DOUBLES = "<f8"
+
+Stored = int | bytes
+"""A state as it is stored."""
 
 
 @dataclass(frozen=True, eq=False)
 class Design:
+    """A study's settings as JSON, with the arrays of its agent's options and of its pilot."""
+
     document: dict[str, Any]
-    arrays: Arrays  # those of the agent's options, and the pilot's experience
+    arrays: Arrays
 
     @classmethod
-    def read(cls, database: sqlite3.Connection) -> "Design":
+    def read(cls, database: Database) -> "Design":
+        """The one that `write` stored."""
         try:
             document, arrays = database.execute("SELECT document, arrays FROM design").fetchone()
             return cls(json.loads(document), unpacked(arrays))
         except (TypeError, ValueError):
             raise StorageError("The study's design is damaged. Go back to a copy.") from None
 
-    def write(self, database: sqlite3.Connection) -> None:
-        insert(database, "design", document=json.dumps(self.document), arrays=packed(self.arrays))
+    def write(self, database: Database) -> None:
+        """Store it in a new study."""
+        insert(database, "design", json.dumps(self.document), packed(self.arrays))
 
     @cached_property
-    def states(self) -> States:
-        if "variables" not in self.document:
-            return FiniteStates(self.document, self.arrays)
-        from posterity.study.continuous.states import ContinuousStates
-
-        return ContinuousStates(self.document)
+    def space(self) -> Any:
+        """A `FiniteSpace`, or a `ColumnSpace` for variables or a context."""
+        document = self.document
+        if self.is_finite:
+            names = ("states", "actions", "terminal", "allowed")
+            return FiniteSpace.of(*(document[name] for name in names))
+        if not self.has_context:
+            return ColumnSpace.of(Variables(**document["variables"]), document["actions"])
+        context = document["context"]
+        categories = {name: kind for name, kind in context.items() if kind != "number"}
+        return ColumnSpace.of(Variables(list(context)), document["actions"], categories, True)
 
     @cached_property
-    def objective(self) -> objectives.Objective:
-        [(name, fields)] = self.document["objective"].items()
-        return objectives.checked_objective(getattr(objectives, name)(**fields))
+    def is_finite(self) -> bool:
+        """Whether its states are labels."""
+        return "states" in self.document
 
-    @property
+    @cached_property
+    def has_context(self) -> bool:
+        """Whether it is described by a context, and so has no objective and no next states."""
+        return "context" in self.document
+
+    @cached_property
+    def objective(self) -> Objective | None:
+        """What is maximised for each subject, unless it has a context."""
+        return None if self.has_context else objective_from_json(self.document["objective"])
+
+    @cached_property
     def horizon(self) -> int:
-        return objectives.horizon_of(self.objective)
+        """The length of an episode, or 0 where there is none."""
+        return horizon_of(self.objective) if self.objective else 0
+
+    @cached_property
+    def task(self) -> Task[Any]:
+        """What its agent is told."""
+        return Task(self.space, self.objective, checked_range(self.document["reward_range"]))
+
+    @cached_property
+    def limits(self) -> np.ndarray:
+        """`[floor or ceiling, action]`."""
+        return np.array([self.document["floor"], self.document["ceiling"]])
 
     @property
     def seed(self) -> int:
+        """The secret from which all its random numbers follow."""
         return int(self.document["seed"])
 
-    def probabilities(self, chance_best: Any, exploration: float, state: Any) -> list[float]:
-        floor, ceiling = np.array([self.document["floor"], self.document["ceiling"]])
-        allowed = self.states.allowed(state)
-        return assignment_probabilities(np.array(chance_best), exploration, allowed, floor, ceiling)
+    def allowed(self, state: Stored) -> np.ndarray:
+        """A mask of the actions, with none in a terminal state."""
+        return self.space.allowed[state] if self.is_finite else self._every_action
+
+    def is_terminal(self, state: Stored) -> bool:
+        """Whether nothing can follow it."""
+        return self.is_finite and bool(self.space.terminal[state])
+
+    def stored(self, given: Any, is_next: bool = False) -> tuple[Stored, str | None]:
+        """A user's state, and as JSON any further fields that came with it."""
+        known = ("state",) if self.is_finite else self.space.variables.columns
+        extras = {}
+        if is_named := hasattr(given, "keys"):
+            extras = {name: given[name] for name in given.keys() if name not in known}  # noqa: SIM118
+        if self.is_finite:
+            if is_named and "state" not in given:
+                raise InputError("Give the state as a label, or among other fields as 'state'.")
+            label = given["state"] if is_named else given
+            return find_label(self.space.states, label), _as_json(extras)
+        space, name = (self._unlagged, "The next state") if is_next else (self.space, "The state")
+        if self.has_context:
+            given, name = self._context_values(given, extras), "The context"
+        elif np.isscalar(given):
+            given = [given]
+        elif is_next and not is_named and np.shape(given) == (len(known),):
+            given = given[: len(space.variables.names)]
+        state = space.checked_states(name, given)
+        if state.ndim > 1:
+            raise InputError(f"{name} is that of one subject. Make a call for each.")
+        return (state + 0.0).astype(_DOUBLES).tobytes(), _as_json(extras)  # −0 + 0 is 0
+
+    def encoded(self, states: Sequence[Stored | None], is_next: bool = False) -> np.ndarray:
+        """Stored states as the space encodes them. One that is None becomes −1, or NaN."""
+        if self.is_finite:
+            return np.nan_to_num(np.array(states, float), nan=-1).astype(np.int64)
+        width = len((self._unlagged if is_next else self.space).variables.columns)
+        empty = np.full(width, np.nan, _DOUBLES).tobytes()
+        blobs: Any = [state or empty for state in states]
+        return np.frombuffer(b"".join(blobs), _DOUBLES).reshape(len(states), width)
+
+    def shown(self, state: Any) -> Any:
+        """A stored state in the user's terms: a label, or a dict by column."""
+        if self.is_finite:
+            return self.space.states[state]
+        values, shown = np.frombuffer(state, _DOUBLES).tolist(), {}
+        for name, value in zip(self.space.variables.columns, values, strict=False):
+            levels = self.space.categories.get(name)
+            shown[name] = None if value != value else levels[int(value)] if levels else value
+        return shown
+
+    def reading(self) -> dict[str, Any]:
+        """What a log's reader must be told, for its states and actions to be the study's."""
+        space = self.space
+        if self.is_finite:
+            terminal = [space.states[at] for at in np.flatnonzero(space.terminal)]
+            labels = {"states": space.states, "actions": space.actions}
+            return labels | {"allowed": space.allowed, "terminal_states": terminal}
+        names = space.variables.names
+        following = [] if self.has_context else [f"next_{name}" for name in names]
+        return {"state": names, "next_state": following, "actions": space.actions}
+
+    @cached_property
+    def _every_action(self) -> np.ndarray:
+        return np.ones(len(self.space.actions), bool)
+
+    @cached_property
+    def _unlagged(self) -> ColumnSpace:
+        return ColumnSpace.of(Variables(self.space.variables.names), self.space.actions)
+
+    def _context_values(self, given: Any, extras: Mapping[Any, Any]) -> list[Any]:
+        """A field that is left out is missing, unless it seems to be there under a wrong name."""
+        names, values = self.space.variables.names, []
+        if not hasattr(given, "keys"):
+            raise InputError(f"Give the context as a dict, with the fields {', '.join(names)}.")
+        for name in names:
+            if extras and name not in given:
+                others = [str(other).lower() for other in extras]
+                if close := difflib.get_close_matches(name.lower(), others, 1, cutoff=0.8):
+                    raise InputError(
+                        f"The context lacks {name!r} but has {close[0]!r}. Correct the name, or "
+                        f"give {name!r} as None."
+                    )
+            value, levels = given.get(name), self.space.categories.get(name)
+            if _is_missing(value):
+                values.append(np.nan)
+            else:
+                values.append(find_label(levels, value) if levels else _number(name, value))
+        return values
+
+
+def find_label(labels: Labels, given: Any) -> int:
+    """The index of a label, in any spelling that a log may use, such as the text of a number."""
+    if (index := labels.get(given)) is not None:
+        return index
+    if isinstance(given, str) and given in (texts := list(map(str, labels))):
+        return texts.index(given)
+    if given is None:  # it is missing, not the label "None"
+        return labels.find(given)
+    from posterity.io.logs.labels import Finder
+
+    return Finder(labels).find(given)
+
+
+def _is_missing(value: Any) -> bool:
+    """None, NaN, or pandas' NA, which is neither equal nor unequal to itself."""
+    if isinstance(value, float | np.floating):
+        return bool(value != value)
+    return value is None or type(value).__name__ == "NAType"
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{name} must be a number or None, not {value!r:.60}.") from None
+
+
+def _as_json(extras: Mapping[Any, Any]) -> str | None:
+    if not extras:
+        return None
+    fields = {str(name): None if _is_missing(value) else value for name, value in extras.items()}
+    try:
+        text = json.dumps(fields, sort_keys=True, default=_plain)
+    except (TypeError, ValueError, RecursionError):
+        raise InputError("A state's extra fields must be numbers, text, lists or dates.") from None
+    if len(text) > MAX_EXTRAS:
+        raise InputError(f"A state's extra fields may take at most {MAX_EXTRAS:,} characters.")
+    return text
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

@@ -1,90 +1,285 @@
-"""The bridge from a study to its agent, which does all the learning."""
+"""Making the next version of the posterior, without holding up those who write meanwhile.
 
-from collections.abc import Iterable
-from dataclasses import replace
+The study's agent does the learning. This module hands it the outcomes as `Trajectories`, and turns
+its draws into plans: arrays from which `Policy` answers without any compiled code.
+"""
+
+import itertools
+from dataclasses import dataclass, replace
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
+from posterity._core.errors import ConvergenceError
+from posterity._core.randomness import stream
+from posterity.agents.cohort import planned_draws
+from posterity.agents.exploration import Exploration
 from posterity.agents.registry import recipe
 from posterity.io.specification import decode_options
-from posterity.mdp.task import Task, checked_range
-from posterity.posteriors.counts import (
-    STEPS,
-    STORED_PARTS,
-    Counts,
-    counts_to_arrays,
-    no_counts,
-)
+from posterity.mdp.trajectories import Trajectories
+from posterity.posteriors.counts import STEPS, STORED_PARTS, Counts, counts_to_arrays, no_counts
+from posterity.posteriors.tabular import EXACT, drawn_matrix
+from posterity.solvers.fitted_values import plan_index
+from posterity.study.decisions import Progress, Version
 from posterity.study.design import Design
-from posterity.study.outcomes import News, endings_are_real, without_time_limit
-from posterity.study.states import FiniteStates
-from posterity.study.store import Arrays
+from posterity.study.outcomes import is_whole
+from posterity.study.store import Arrays, Database, Store, insert, now, packed, single, unpacked
+
+_CHUNK = 2000  # outcomes read in one transaction, which writers must wait for
+_IMPUTATIONS = 50
 
 
-class Learned(NamedTuple):
-    plans: Arrays  # from which `States.chance_best` answers
+class Draft(NamedTuple):
+    """A version with its plans, and the `memory` that the next update goes on from."""
+
+    version: Version
+    plans: Arrays
     memory: Arrays
-    transitions: int
 
 
-def stored_recipe(design: Design) -> Any:
+def update(store: Store, design: Design, wanted: int) -> Version:
+    """A version that knows the outcomes up to `wanted`, whichever process made it."""
+    while True:
+        version, plans, memory = next_draft(store, design)
+        blobs = packed(plans, compress=design.is_finite), packed(memory, compress=False)
+        with store.writing() as database:
+            latest = Progress.read(database).version
+            if version.id == latest.id + 1 and version.last_outcome > latest.last_outcome:
+                write_version(database, design, latest := version, *blobs)
+        if latest.last_outcome >= wanted:
+            return latest
+
+
+def write_version(
+    database: Database, design: Design, version: Version, plans: bytes, memory: bytes
+) -> None:
+    """Put a version in force."""
+    if not design.is_finite:  # such plans can take megabytes, and hold subjects' own states
+        database.execute("DELETE FROM plans")
+    insert(database, "versions", *version)
+    insert(database, "plans", version.id, plans)
+    database.execute("DELETE FROM memory")
+    insert(database, "memory", memory)
+    database.execute("UPDATE progress SET failed_outcome = NULL, failure = NULL")
+
+
+def next_draft(store: Store, design: Design) -> Draft:
+    """The next version, from every outcome so far. Nothing is written."""
+    with store.reading() as database:
+        progress, memory = Progress.read(database), single(database, "SELECT arrays FROM memory")
+        since = progress.version.last_outcome
+        if single(database, "SELECT 1 FROM withdrawals WHERE erasure > ?", since):
+            since = 0  # what is remembered includes someone who has been erased
+    news = News(store, design, unpacked(memory) if since else {}, since, progress.last_outcome)
+    return draft(news, progress.version.id + 1)
+
+
+def draft(news: "News", number: int) -> Draft:
+    """Version `number`. This is the slow part, and the only one that needs compiled code."""
+    design = news.design
+    learn = _learn_finite if design.is_finite else _learn_linear
+    plans, memory, transitions = learn(news, stream(design.seed, number))
+    if any(np.isnan(plan).any() for plan in plans.values()):
+        raise ConvergenceError("The update gave plans that are not numbers, so it was not used.")
+    [rate] = Exploration.of(design.document["exploration"]).rates(transitions + 1, 1).tolist()
+    version = Version(number, news.until, transitions, rate, metadata.version("posterity"), now())
+    return Draft(version, plans, memory)
+
+
+def stored_agent(design: Design) -> Any:
+    """The `AgentSpec` that the study was created with."""
     agent = design.document["agent"]
     return recipe(agent["name"], **decode_options(agent["options"], design.arrays, {}))
 
 
-def finite_task(design: Design) -> Task:
-    assert isinstance(design.states, FiniteStates)
-    bounds = checked_range(design.document["reward_range"])
-    return Task(design.states.space, design.objective, bounds)
+@dataclass(frozen=True)
+class News:
+    """The outcomes after `since`, up to `until`, and the `memory` of those before.
+
+    A step has the action that was delivered. Steps at which the subject was unavailable are left
+    out, since they could differ from the others in more than their action.
+    """
+
+    store: Store
+    design: Design
+    memory: Arrays
+    since: int = 0
+    until: int = 0
+
+    def steps(self) -> Trajectories:
+        """The whole ones that are new. A next state that an ending hid is −1, or NaN."""
+        condition = f"{is_whole(self.design)} AND o.id > :first AND o.id <= :last"
+        parts = [
+            self._standing(condition, first=first, last=min(first + _CHUNK, self.until))
+            for first in range(self.since, self.until + 1, _CHUNK)
+        ]
+        return Trajectories.joined(parts)
+
+    def censored_steps(self) -> Trajectories:
+        """All those that did not end their episode, but whose next state was lost to dropout."""
+        return self._standing(
+            """o.dropout AND o.id <= :until AND reward IS NOT NULL AND next_state IS NULL
+            AND NOT terminated AND NOT late"""
+        )
+
+    def earlier_steps(self, state: int, action: int) -> Trajectories:
+        """The whole ones of a finite state and action, that came before and still stand."""
+        pair = "typeof(state) = 'integer' AND state = :s AND coalesce(delivered, action) = :a"
+        condition = f"{is_whole(self.design)} AND {pair} AND +o.id <= :since"
+        return self._standing(condition, s=state, a=action)
+
+    def corrected_pairs(self) -> list[tuple[int, int]]:
+        """The finite states and actions of remembered steps that have been corrected."""
+        return self._rows(
+            """SELECT DISTINCT state, coalesce(old.delivered, action) FROM outcomes o
+            JOIN outcomes old ON old.id = o.replaces JOIN decisions d ON d.id = o.decision
+            WHERE o.id > :since AND o.id <= :until AND o.replaces <= :since ORDER BY 1, 2"""
+        )
+
+    def _standing(self, condition: str, **values: int) -> Trajectories:
+        rows = self._rows(
+            f"""SELECT state, coalesce(delivered, action), reward, next_state, terminated, step
+            FROM outcomes o JOIN decisions d ON d.id = o.decision
+            WHERE {condition} AND source != 'unavailable' AND NOT EXISTS (
+                SELECT 1 FROM outcomes WHERE decision = o.decision AND id > o.id AND id <= :until
+            )""",
+            **values,
+        )
+        states, actions, rewards, after, ends, steps = zip(*rows, strict=True) if rows else [()] * 6
+        return Trajectories(
+            self.design.space,
+            self.design.encoded(states),
+            np.array(actions, np.int64),
+            np.array(rewards, float),
+            self.design.encoded(after, is_next=True),
+            np.array(ends, bool),
+            steps=np.array(steps, np.int64),
+        )
+
+    def _rows(self, query: str, **values: int) -> list[Any]:
+        with self.store.reading() as database:
+            values |= {"since": self.since, "until": self.until}
+            return database.execute(query, values).fetchall()
 
 
-def learn_finite(design: Design, news: News, rng: np.random.Generator) -> Learned:
-    task = finite_task(design)
-    own, endings = _with_news(no_counts(task), design, news)
-    pilot = [design.arrays.get(f"pilot.{part}") for part in STORED_PARTS]
-    counts = own if pilot[0] is None else own.with_batch(*pilot)  # type: ignore[arg-type]
-    learner: Any = stored_recipe(design).learned_from(task, counts_to_arrays(counts))
-    shares = learner.plan_frequencies(design.document["draws"], rng)
-    plans = {"chance_best": shares[:, : len(task.space.states)], "visits": counts.visits()}
-    return Learned(plans, counts_to_arrays(own) | endings, int(counts.totals[STEPS]))
+def _endings_are_real(steps: Trajectories, horizon: int) -> bool:
+    """Whether `terminated` is more than a mark on every last step of a horizon."""
+    return horizon <= 1 or bool(np.any((steps.steps == horizon - 1) & ~steps.terminated))
 
 
-def _with_news(counts: Counts, design: Design, news: News) -> tuple[Counts, Arrays]:
-    """Also return, for as long as endings may be only the time limit, the states that recur."""
-    rows, known = news.transitions(), news.memory.get("recurs")
-    endings: Arrays = {}
-    if (known is not None or not news.memory) and not endings_are_real(rows, design.horizon):
+def _learn_finite(news: News, rng: np.random.Generator) -> tuple[Arrays, Arrays, int]:
+    design, agent = news.design, stored_agent(news.design)
+    own, endings = _counted(news)
+    pilot: Any = [design.arrays.get(f"pilot.{part}") for part in STORED_PARTS]
+    counts = own if pilot[0] is None else own.with_batch(*pilot)
+
+    def frequencies(seen: Counts, draws: int) -> np.ndarray:
+        learner = agent.learned_from(design.task, counts_to_arrays(seen))
+        return learner.plan_frequencies(draws, rng)[:, : len(design.space.states)]
+
+    draws, censored = design.document["draws"], news.censored_steps()
+    if endings:
+        censored = censored.rows(censored.steps != design.horizon - 1)
+    if censored.size:
+        posterior = agent.posterior(design.task)
+        posterior.restore(counts_to_arrays(counts))
+        running, whole, shares = posterior.running(EXACT), counts, 0.0
+        for batch in np.array_split(np.arange(draws), _IMPUTATIONS):
+            counts = whole.with_steps(_imputed(censored, drawn_matrix(running.sample(rng)), rng))
+            shares += frequencies(counts, len(batch)) * (len(batch) / draws)
+    else:
+        shares = frequencies(counts, draws)
+    plans = {"chance_best": shares, "visits": counts.visits()}
+    return plans, counts_to_arrays(own) | endings, int(counts.totals[STEPS])
+
+
+def _imputed(censored: Trajectories, transitions: Any, rng: np.random.Generator) -> Trajectories:
+    """The steps with next states from a drawn model, given that they did not end the episode.
+
+    Leaving them out would overstate the risk of ending, since endings need no next state and are
+    all kept. Under a Dirichlet prior, averaging over such imputations gives the exact posterior.
+    """
+    pairs, row_of = np.unique(censored.pairs, return_inverse=True)
+    live = np.flatnonzero(~censored.space.terminal)
+    rows = sparse.csr_array(transitions[pairs][:, live])
+    rows.eliminate_zeros()
+    lengths = np.diff(rows.indptr)
+    # Each row is scaled to 1, so that one running total serves for drawing from all of them.
+    totals = (rows.data / np.repeat(rows.sum(axis=1), lengths)).cumsum()
+    is_possible = lengths[row_of] > 0
+    row_of = row_of[is_possible]
+    places = totals.searchsorted((lengths > 0).cumsum()[row_of] - rng.random(len(row_of)))
+    places = places.clip(rows.indptr[row_of], rows.indptr[row_of + 1] - 1)
+    return replace(censored.rows(is_possible), next_states=live[rows.indices[places]])
+
+
+def _counted(news: News) -> tuple[Counts, Arrays]:
+    """The study's own counts and, while endings may be only the time limit, the states that recur.
+
+    An ending at the last step is then no risk at earlier steps, as `fit` also takes it. One that
+    hides its next state is left out if its state recurs, at steps before the last.
+    """
+    design, counts, known = news.design, no_counts(news.design.task), news.memory.get("recurs")
+    steps, last, endings = news.steps(), design.horizon - 1, {}
+    if (known is not None or not news.memory) and not _endings_are_real(steps, design.horizon):
         recurs = np.zeros(len(counts.terminal), bool) if known is None else known.copy()
-        recurs[[state for state, *_, step in rows if step < design.horizon - 1]] = True
+        recurs[steps.states[steps.steps != last]] = True
         endings["recurs"] = recurs
 
     if known is not None and not np.array_equal(known, endings.get("recurs", ())):
-        rows = replace(news, since=0).transitions()  # earlier endings now mean something else
+        steps = replace(news, since=0).steps()  # earlier endings now mean something else
     elif news.memory:
         counts, recounted = _remembered(counts, news)
-        rows += recounted
-    kept = without_time_limit(rows, design, recurs.__getitem__) if endings else rows
-    return counts.with_transitions(*_columns(design, kept)), endings
+        steps = Trajectories.joined([steps, *recounted])
+    if endings:
+        is_last, is_hidden = steps.steps == last, steps.next_states < 0
+        ends = np.where(is_last & ~is_hidden, counts.terminal[steps.next_states], steps.terminated)
+        steps = replace(steps, terminated=ends).rows(~(is_last & is_hidden & recurs[steps.states]))
+    return counts.with_steps(steps), endings
 
 
-def _remembered(counts: Counts, news: News) -> tuple[Counts, list[Any]]:
-    """A pair with a correction comes back as rows: subtracting a wild reward would lose digits."""
+def _remembered(counts: Counts, news: News) -> tuple[Counts, list[Trajectories]]:
+    """A pair with a correction comes back as steps: subtracting a wild reward would lose digits."""
     listed, means, squares = (news.memory[part] for part in STORED_PARTS)
-    is_kept, rows = np.ones(len(means), bool), []
+    is_kept, recounted = np.ones(len(means), bool), []
     for state, action in news.corrected_pairs():
         is_kept[state * counts.actions + action] = False
-        rows += news.earlier_transitions(state, action)
+        recounted.append(news.earlier_steps(state, action))
     kept = listed[is_kept[listed[:, 0]]], means * is_kept, squares * is_kept
-    return counts.with_batch(*kept), rows
+    return counts.with_batch(*kept), recounted
 
 
-def _columns(design: Design, rows: Iterable[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    states = design.states
-    assert isinstance(states, FiniteStates)
-    pairs, outcomes, rewards = [], [], []
-    for state, action, reward, next_state, terminated, _ in rows:
-        pairs.append(state * len(states.actions) + action)
-        outcomes.append(states.outcome(next_state, terminated))
-        rewards.append(reward)
-    return np.array(pairs, np.int64), np.array(outcomes, np.int64), np.array(rewards, float)
+def _learn_linear(news: News, rng: np.random.Generator) -> tuple[Arrays, Arrays, int]:
+    """The agent plans where subjects have been, so it is given every step each time."""
+    design = news.design
+    learner = stored_agent(design).learned_from(design.task, None)
+    posterior, rule = learner.posterior, learner.rule
+    if "pilot" in design.document:
+        posterior.add(Trajectories.from_arrays(design.space, design.arrays, "pilot."))
+    posterior.add(_continuous_steps(news))
+    if not (posterior.transitions and posterior.is_ready):
+        return {}, {}, posterior.transitions
+
+    planned = planned_draws(posterior, rule.objective, rule.planner, posterior.seen.states, rng)
+    central: Any = next(planned)[1]
+    steps, count = range(max(design.horizon, 1)), len(central.coefficients)
+    by_step = [plan_index(design.horizon, step, count) for step in steps]
+    drawn: Any = itertools.islice(planned, design.document["draws"])
+    coefficients = np.stack([policy.coefficients[by_step] for _, policy in drawn], axis=1)
+    plans = {"coefficients": coefficients, **central.approximator.basis._asdict()}
+    return plans, {}, posterior.transitions
+
+
+def _continuous_steps(news: News) -> Trajectories:
+    """A censored step keeps NaN as its next state: it tells of rewards and endings, not moves."""
+    design, whole = news.design, replace(news, since=0).steps()
+    steps = Trajectories.joined([whole, news.censored_steps()])
+    if not _endings_are_real(whole, design.horizon):
+        is_last, is_hidden = steps.steps == design.horizon - 1, np.isnan(steps.next_states[:, 0])
+        steps = replace(steps, terminated=steps.terminated & ~is_last).rows(~(is_last & is_hidden))
+    # As in a log, an ending that names no state leaves the variables as they were.
+    values, is_unnamed = steps.next_states, np.isnan(steps.next_states) & steps.terminated[:, None]
+    values = np.where(is_unnamed, steps.states[:, : values.shape[1]], values)
+    return replace(steps, next_states=design.space.advance(steps.states, steps.actions, values))

@@ -1,162 +1,231 @@
-"""What followed each decision. Outcomes are only ever added, so the past can be read at leisure."""
+"""What followed each decision, and subjects who withdraw.
 
-import sqlite3
-from collections.abc import Callable, Iterator
+Outcomes are only ever added, apart from an erasure, so an update can read the past at leisure.
+"""
+
+import json
 from dataclasses import asdict, dataclass
-from typing import Any
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from posterity._core.errors import InputError, finite_number
-from posterity.study.design import Design
-from posterity.study.store import Arrays, Store, insert, now
+from posterity._core.types import Label
+from posterity.study.decisions import erased_name, find_subject, flag
+from posterity.study.design import Design, Stored, find_label
+from posterity.study.store import Database, checksum, insert, now, single
 
-IS_WHOLE = "(o.reward IS NOT NULL AND (o.next_state IS NOT NULL OR o.terminated))"
-_FIELDS = ("reward", "next_state", "terminated", "dropout")
+IS_STANDING = "o.id = (SELECT max(id) FROM outcomes WHERE decision = o.decision)"
+
+# `reward_range` bounds only the mean. A reward is taken for a mistake if it lies beyond the range
+# by more than both of these, in widths of the range and in standard deviations of recent rewards.
+_WIDTHS, _SPREADS = 5, 20
+_WIDTHS_AT_FIRST, _ENOUGH_REWARDS = 20, 30
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A decision's outcome as it now stands. `status` is "new", "repeated" or "corrected"."""
+    """A decision's outcome as it now stands.
+
+    Attributes:
+        key, reward, next_state, terminated, dropout: as they were recorded.
+        status: whether this call was "new", "repeated" or "corrected" what was there.
+        delivered: the action that the subject really had.
+        late: whether the reward came after the study's deadline, so that it is not learned from.
+    """
 
     key: str
     reward: float | None
     next_state: Any
     terminated: bool
     dropout: bool
-    status: str
+    status: Literal["new", "repeated", "corrected"]
+    delivered: Label
+    late: bool
 
     def to_dict(self) -> dict[str, Any]:
+        """Its fields, by name."""
         return asdict(self)
 
 
-def checked_transition(
-    design: Design, reward: Any, next_state: Any, terminated: Any, dropout: Any
-) -> tuple[Any, Any, bool] | None:
-    """In its stored form, or None if the news is only of dropout."""
-    for name, flag in (("terminated", terminated), ("dropout", dropout or False)):
-        if not (isinstance(flag, int | np.bool_ | np.integer) and flag in (0, 1)):
-            raise InputError(f"{name} must be True or False, not {flag!r}.")
-    if reward is None and next_state is None and not terminated and dropout is not None:
-        return None
-    if reward is not None or not dropout:
-        is_truth = isinstance(reward, bool | np.bool_)
-        reward = finite_number("The reward", int(reward) if is_truth else reward)
-        low, high = design.document["reward_bounds"]
-        if not low <= reward <= high:
-            raise InputError(f"This study's rewards are from {low:g} to {high:g}, not {reward:g}.")
-    if next_state is not None:
-        state = design.states.stored_next(next_state)
-        return reward, state, bool(terminated) or not design.states.allowed(state).any()
-    if not (terminated or dropout or design.horizon == 1):
-        raise InputError("Give the next state, or mark the outcome as terminated or as a dropout.")
-    return reward, None, bool(terminated) or design.horizon == 1
+class Transition(NamedTuple):
+    """The part of an outcome that is given all at once, in its stored form."""
+
+    reward: float | None = None
+    next_state: Stored | None = None
+    terminated: int = 0
+    extras: str | None = None
+
+
+class Report(NamedTuple):
+    """What `record` was told. A part that is None stays as it was."""
+
+    transition: Transition | None
+    dropout: int | None
+    delivered: int | None
+
+    @classmethod
+    def checked(
+        cls,
+        design: Design,
+        reward: Any,
+        next_state: Any,
+        terminated: Any,
+        dropout: Any,
+        delivered: Any,
+    ) -> "Report":
+        """From the user's arguments."""
+        ends = flag("terminated", terminated)
+        dropout = None if dropout is None else int(flag("dropout", dropout))
+        delivered = None if delivered is None else find_label(design.space.actions, delivered)
+        has_transition = reward is not None or next_state is not None or ends
+        if not has_transition and (dropout, delivered) != (None, None):
+            return cls(None, dropout, delivered)
+        if reward is not None or not dropout:
+            reward = _checked_reward(design, reward)
+        if design.has_context:
+            if next_state is not None or ends:
+                raise InputError("A study with a context takes no next state and no termination.")
+            return cls(Transition(reward), dropout, delivered)
+        if next_state is not None:
+            state, extras = design.stored(next_state, is_next=True)
+            ends = ends or design.is_terminal(state)
+            return cls(Transition(reward, state, int(ends), extras), dropout, delivered)
+        ends = ends or design.horizon == 1
+        if not (ends or dropout):
+            raise InputError(
+                "Give the next state, or mark the outcome as terminated or as a dropout."
+            )
+        return cls(Transition(reward, None, int(ends)), dropout, delivered)
+
+
+def _checked_reward(design: Design, given: Any) -> float:
+    reward = finite_number(
+        "The reward", int(given) if isinstance(given, bool | np.bool_) else given
+    )
+    low, high = design.document["reward_bounds"]
+    if not low <= reward <= high:
+        raise InputError(f"This study's rewards are from {low:g} to {high:g}, not {reward:g}.")
+    return reward + 0.0  # SQLite gives −0 back as 0
+
+
+def is_whole(design: Design) -> str:
+    """An SQL condition: the outcome `o` came in time, and lacks nothing."""
+    if design.has_context:
+        return "(o.reward IS NOT NULL AND NOT o.late)"
+    return "(o.reward IS NOT NULL AND NOT o.late AND (o.next_state IS NOT NULL OR o.terminated))"
 
 
 def record_outcome(
-    database: sqlite3.Connection,
-    design: Design,
-    key: str,
-    transition: tuple[Any, Any, bool] | None,
-    dropout: bool | None,
-    restore: bool,
+    database: Database, design: Design, key: str, report: Report, restore: bool, confirm: bool
 ) -> Outcome:
-    """Whichever of `transition` and `dropout` is None stays as it was."""
-    decision = database.execute("SELECT * FROM decisions WHERE key = ?", [key]).fetchone()
-    if decision is None:
+    """Add the report to what is known of the decision with this key."""
+    rows = database.execute(
+        """SELECT d.id, state, action, decided_at, (SELECT last_outcome FROM progress), o.id, late,
+            reward, next_state, terminated, o.extras, dropout, coalesce(delivered, action)
+        FROM decisions d LEFT JOIN outcomes o ON o.decision = d.id WHERE key = ? ORDER BY o.id""",
+        [key],
+    ).fetchall()
+    if not rows:
         raise InputError(f"No decision has the key {key!r}. Use the key that `decide` was given.")
-    query = "SELECT * FROM outcomes WHERE decision = ? ORDER BY id"
-    rows = database.execute(query, [decision["id"]]).fetchall()
-    earlier = [tuple(row[name] for name in _FIELDS) for row in rows]
-    last = earlier[-1] if earlier else (None, None, False, False)
-    reward, next_state, terminated = transition or last[:3]
-    dropout = last[3] if dropout is None else bool(dropout)
-    outcome = reward, next_state, terminated, dropout
+    decision, state, action, decided_at, last_outcome, replaces, late = rows[-1][:7]
+    earlier = [Report(Transition._make(row[7:11]), *row[11:]) for row in rows if replaces]
+    last: Any = earlier[-1] if earlier else Report(Transition(), 0, action)
+    merged: Any = Report._make(
+        old if new is None else new for old, new in zip(last, report, strict=True)
+    )
+    transition, dropout, delivered = merged
+    reward, next_state, terminated, extras = transition
 
-    status = "repeated" if outcome == last else "corrected" if earlier else "new"
-    if status != "repeated":
-        if outcome in earlier and not restore:
+    status: Any = "repeated"
+    if merged != last:
+        status = "new" if last.transition == Transition() else "corrected"
+        if merged in earlier and not restore:
             raise InputError(
                 f"This outcome of {key!r} was recorded before and then corrected, so it may be a "
                 "late retry. The correction stands. To undo it, add restore=True (--restore)."
             )
-        if next_state is not None or terminated:
-            design.states.check_outcome(
-                decision["state"], decision["action"], next_state, terminated
-            )
-        insert(
-            database,
-            "outcomes",
-            decision=decision["id"],
-            **dict(zip(_FIELDS, outcome, strict=True)),
-            replaces=rows[-1]["id"] if rows else None,
-            recorded_at=now(),
-        )
-    shown = None if next_state is None else design.states.shown(next_state)
-    return Outcome(key, reward, shown, bool(terminated), bool(dropout), status)
+        if design.is_finite:
+            _check_possible(design, state, delivered, transition)
+        if reward not in (None, last.transition.reward) and not confirm:
+            _check_plausible(database, design, reward)
+        number, recorded_at = last_outcome + 1, now()
+        if last.transition.reward is None:  # a correction is as punctual as what it corrects
+            late = int(reward is not None and _is_overdue(design, decided_at, recorded_at))
+        row = (number, decision, reward, next_state, terminated, dropout, replaces, recorded_at)
+        cells = (*row, None if delivered == action else delivered, late, extras)
+        insert(database, "outcomes", *cells, checksum(*cells))
+        database.execute("UPDATE progress SET last_outcome = ?", [number])
+    shown = None if next_state is None else design.shown(next_state)
+    label = design.space.actions[delivered]
+    return Outcome(key, reward, shown, bool(terminated), bool(dropout), status, label, bool(late))
 
 
-def endings_are_real(rows: list[Any], horizon: int) -> bool:
-    """Whether `terminated` is more than a mark on every last step of a horizon."""
-    return horizon <= 1 or any(step == horizon - 1 and not ends for *_, ends, step in rows)
+def _is_overdue(design: Design, decided_at: str, at: str) -> bool:
+    if (deadline := design.document.get("deadline")) is None:
+        return False
+    waited = datetime.fromisoformat(at) - datetime.fromisoformat(decided_at)
+    return bool(waited.total_seconds() > deadline)
 
 
-def without_time_limit(
-    rows: list[Any], design: Design, recurs: Callable[[Any], bool]
-) -> Iterator[tuple[Any, ...]]:
-    """Endings at the last step, as `fit` takes them: they are no risk at earlier steps.
-
-    One that hides its next state is left out if its state `recurs`, at steps before the last.
-    """
-    for state, action, reward, next_state, ends, step in rows:
-        if step == design.horizon - 1:
-            if next_state is not None:
-                ends = not design.states.allowed(next_state).any()
-            elif recurs(state):
-                continue
-        yield state, action, reward, next_state, ends, step
-
-
-@dataclass(frozen=True)
-class News:
-    """The outcomes after `since`, up to `until`, and the `memory` of those before.
-
-    A transition is a row of state, action, reward, next state, terminated and step.
-    """
-
-    store: Store | None  # None while a study is being created
-    memory: Arrays
-    since: int = 0
-    until: int = 0
-
-    def transitions(self) -> list[Any]:
-        return self._standing("o.id > :since AND o.id <= :until")
-
-    def earlier_transitions(self, state: int, action: int) -> list[Any]:
-        """Those of one pair that no correction has replaced."""
-        pair = "typeof(d.state) = 'integer' AND d.state = :state AND d.action = :action"
-        return self._standing(f"{pair} AND +o.id <= :since", state=state, action=action)
-
-    def corrected_pairs(self) -> list[Any]:
-        return self._rows(
-            """SELECT DISTINCT state, action FROM outcomes o JOIN decisions d ON d.id = o.decision
-            WHERE o.id > :since AND o.id <= :until AND o.replaces <= :since ORDER BY 1, 2"""
+def _check_possible(design: Design, state: int, action: int, transition: Transition) -> None:
+    """Refuse what the prior rules out, since no later update could explain it."""
+    space, possible = design.space, design.arrays.get("possible")
+    pair, outcome = state * len(space.actions) + action, transition.next_state
+    if not space.allowed[state, action]:
+        raise InputError(f"The action {space.actions[action]!r} is not allowed in that state.")
+    if transition.terminated and (outcome is None or not space.terminal[outcome]):
+        outcome = len(space.states)
+    if not (possible is None or outcome is None or (possible == (pair, outcome)).all(1).any()):
+        raise InputError(
+            f"The study's prior rules out going to {space.with_end.states[outcome]!r} from that "
+            "state and action. Check the outcome."
         )
 
-    def _standing(self, condition: str, **values: int) -> list[Any]:
-        return self._rows(
-            f"""SELECT state, action, reward, next_state, terminated, step
-            FROM outcomes o JOIN decisions d ON d.id = o.decision
-            WHERE {condition} AND {IS_WHOLE} AND NOT EXISTS (
-                SELECT 1 FROM outcomes WHERE decision = o.decision AND id > o.id AND id <= :until
-            )""",
-            **values,
+
+def _check_plausible(database: Database, design: Design, reward: float) -> None:
+    """Refuse a code such as −999, which would outweigh every true reward."""
+    if design.document["reward_range"] is None:
+        return
+    low, high = design.document["reward_range"]
+    excess = max(low - reward, reward - high)
+    if excess <= _WIDTHS * (high - low):
+        return
+    query = f"""SELECT reward FROM outcomes o WHERE reward IS NOT NULL AND {IS_STANDING}
+        ORDER BY id DESC LIMIT 1000"""
+    recent = np.array([low, high, *(each for (each,) in database.execute(query))])
+    widths = _WIDTHS if len(recent) > _ENOUGH_REWARDS else _WIDTHS_AT_FIRST
+    if excess > max(widths * (high - low), _SPREADS * recent.std()):
+        raise InputError(
+            f"The reward {reward:g} is far outside the study's reward_range of {low:g} to "
+            f"{high:g}, so it was not recorded. If it stands for a missing reward, record none. "
+            "If it is right, add confirm=True (--confirm)."
         )
 
-    def _rows(self, query: str, **values: int) -> list[Any]:
-        if self.store is None:
-            return []
-        with self.store.reading() as database:
-            database.row_factory = None
-            values |= {"since": self.since, "until": self.until}
-            return database.execute(query, values).fetchall()
+
+def withdraw(database: Database, design: Design, name: str | int, erase: bool) -> None:
+    """Bar a subject from further decisions and, with `erase`, remove their name and records."""
+    if (subject := find_subject(database, design, name)) is None:
+        raise InputError(f"No subject is called {name!r}. Use the name that `decide` was given.")
+    query = "SELECT withdrawn_at, erasure FROM withdrawals WHERE subject = ?"
+    withdrawn_at, erasure = database.execute(query, [subject]).fetchone() or (None, None)
+    if erasure or (withdrawn_at and not erase):
+        return
+    erased = None
+    if erase:
+        ids = {}
+        for table, condition in (
+            ("outcomes", "decision IN (SELECT id FROM decisions WHERE subject = ?)"),
+            ("decisions", "subject = ?"),
+        ):
+            rows = database.execute(f"SELECT id FROM {table} WHERE {condition}", [subject])
+            ids[table] = sorted(number for (number,) in rows)
+            database.execute(f"DELETE FROM {table} WHERE {condition}", [subject])
+        query = "UPDATE subjects SET name = '', folded = ? WHERE id = ?"
+        database.execute(query, [erased_name(design, name), subject])
+        database.execute("UPDATE progress SET last_outcome = last_outcome + 1")
+        erasure, erased = single(database, "SELECT last_outcome FROM progress"), json.dumps(ids)
+    cells = subject, withdrawn_at or now(), erasure, erased
+    database.execute("DELETE FROM withdrawals WHERE subject = ?", [subject])
+    insert(database, "withdrawals", *cells, checksum(*cells))

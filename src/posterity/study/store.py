@@ -1,16 +1,20 @@
-"""A study's file.
+"""A study's SQLite database: its tables, its transactions and its migrations.
 
-It uses a rollback journal, not a write-ahead log: between transactions the one file then holds
-everything, so a copy misses nothing. Each transaction has a connection of its own, so that threads
-and forked processes can share a `Study`, and there is nothing to close.
+A file uses a rollback journal, not a write-ahead log: between transactions the one file then holds
+everything, so a copy misses nothing. Each transaction on it has a connection of its own, so there
+is nothing to close.
 """
 
 import contextlib
+import hashlib
 import io
+import os
 import sqlite3
+import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -18,15 +22,17 @@ import numpy as np
 from posterity._core.errors import InputError, StorageError
 from posterity.io.files import PathLike, create_file, user_path
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION = int.from_bytes(b"PSTY")
 PATIENCE = 60  # seconds to wait for another writer
 # EXTRA also syncs the journal's removal, which is the commit. macOS needs fullfsync to sync at all.
 DURABILITY = "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON"
 
 Arrays = dict[str, np.ndarray]
+Database = sqlite3.Connection
 
-_SCHEMA = """
+# A new study is made in the first format and then migrated, so all files have the same tables.
+_FIRST_FORMAT = """
 CREATE TABLE design (document TEXT NOT NULL, arrays BLOB NOT NULL);
 CREATE TABLE versions (
     id INTEGER PRIMARY KEY,
@@ -67,7 +73,44 @@ CREATE TABLE outcomes (  -- a decision's last one counts
     recorded_at TEXT NOT NULL
 );
 CREATE INDEX outcomes_by_decision ON outcomes (decision);
+PRAGMA user_version = 1;
 """
+
+_TO_SECOND_FORMAT = (
+    "ALTER TABLE decisions ADD source TEXT NOT NULL DEFAULT 'posterior'",
+    "ALTER TABLE decisions ADD extras TEXT",  # JSON: the state's fields that the model does not use
+    "ALTER TABLE decisions ADD checksum INTEGER",
+    """UPDATE decisions SET checksum = checksum(id, key, subject, time, step, state, version,
+        chance_best, probabilities, uniform, action, probability, decided_at, source, extras)""",
+    "ALTER TABLE outcomes ADD delivered INTEGER",  # NULL if it is the action that was assigned
+    "ALTER TABLE outcomes ADD late INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE outcomes ADD extras TEXT",
+    "ALTER TABLE outcomes ADD checksum INTEGER",
+    """UPDATE outcomes SET checksum = checksum(id, decision, reward, next_state, terminated,
+        dropout, replaces, recorded_at, delivered, late, extras)""",
+    "CREATE INDEX dropouts ON outcomes (id) WHERE dropout",
+    """CREATE TABLE withdrawals (
+        subject INTEGER PRIMARY KEY REFERENCES subjects,
+        withdrawn_at TEXT NOT NULL,
+        erasure INTEGER,  -- its place among the outcomes, so that versions can be said to know it
+        erased TEXT,  -- JSON: the ids of the decisions and outcomes that were removed
+        checksum INTEGER
+    )""",
+    """CREATE TABLE progress (  -- one row, so that an audit notices if the last records are gone
+        last_decision INTEGER NOT NULL,
+        last_outcome INTEGER NOT NULL,
+        failed_outcome INTEGER,  -- the last outcome when an update failed, if none has worked since
+        failure TEXT
+    )""",
+    """INSERT INTO progress VALUES (
+        (SELECT coalesce(max(id), 0) FROM decisions),
+        max((SELECT coalesce(max(id), 0) FROM outcomes),
+            (SELECT coalesce(max(last_outcome), 0) FROM versions)),
+        NULL,
+        NULL
+    )""",
+    "PRAGMA user_version = 2",
+)
 
 _NO_ROOM = "the disk is full or failing. Make room, then repeat the call: nothing earlier is lost"
 _NO_RIGHT = "it cannot be opened or written. Check the path, and the rights to it and its folder"
@@ -81,59 +124,116 @@ _TROUBLES = {
 
 
 class Store:
-    def __init__(self, path: PathLike) -> None:
-        self.path = user_path(path).resolve()
+    """The database of a study at `path`, or with None a new and empty one in memory."""
+
+    def __init__(self, path: PathLike | None) -> None:
+        self.path = None if path is None else user_path(path).resolve()
+        self.lock = threading.RLock()  # threads queue here, where SQLite would have them poll
+        self._memory: Database | None = None
+        with _opening:
+            _stores.add(self)
+        if self.path is None:
+            self._memory = self._in_memory()
+            self._memory.executescript(f"PRAGMA application_id = {APPLICATION}; {_FIRST_FORMAT}")
+            _migrate(self._memory)
+            return
         if not self.path.is_file():
             raise InputError(f"There is no study at {path}. Check the path, or create one.")
         # Opened in the usual way, another program's database could be recovered, and so changed.
-        with self._connection("immutable=1") as database:
-            database.execute("PRAGMA writable_schema = ON")  # tolerate a commit that is under way
-            self._check_format(database)
+        with self.lock, self._explained(), contextlib.closing(self._connect("immutable=1")) as peek:
+            peek.execute("PRAGMA writable_schema = ON")  # tolerate a commit that is under way
+            self._check_format(peek)
+        with self.reading() as database:
+            if single(database, "PRAGMA user_version") == FORMAT:
+                return
+        if os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK):
+            with self.writing() as database:
+                _migrate(database)
+        else:  # an archive, which can still be read
+            with self.snapshot() as copy:
+                copy.backup(memory := self._in_memory())
+            _migrate(memory)
+            memory.execute("PRAGMA query_only = ON")
+            self._memory = memory
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[sqlite3.Connection]:
+    def reading(self) -> "_Transaction":
         """Writers wait for it, so long work belongs in a `snapshot`."""
-        with self._transaction("DEFERRED") as database:
-            yield database
+        return _Transaction(self, "BEGIN DEFERRED")
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[sqlite3.Connection]:
+    def writing(self) -> "_Transaction":
         """All of it is on the disk when the block ends, or else none of it is."""
-        with self._transaction("IMMEDIATE") as database:
-            yield database
+        return _Transaction(self, "BEGIN IMMEDIATE")
 
     @contextlib.contextmanager
-    def snapshot(self) -> Iterator[sqlite3.Connection]:
+    def snapshot(self) -> Iterator[Database]:
         """A private copy in memory."""
-        with self._connection("mode=memory") as copy:
+        with self._explained(), contextlib.closing(sqlite3.connect(":memory:")) as copy:
             with self.reading() as database:
                 database.backup(copy)
             yield copy
 
-    @contextlib.contextmanager
-    def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
-        with self._connection("mode=rw") as database:  # closing rolls back
-            database.executescript(f"{DURABILITY}; BEGIN {kind}")
-            self._check_format(database)
-            yield database
-            database.execute("COMMIT")
+    def save_as(self, path: PathLike) -> None:
+        """Copy it to a new file, which appears whole or not at all."""
+        require_vacant(path)
+        with self.reading() as database:
+            create_file(path, database.serialize())
 
-    @contextlib.contextmanager
-    def _connection(self, mode: str) -> Iterator[sqlite3.Connection]:
-        address = f"{self.path.as_uri()}?{mode}"
+    def compact(self) -> None:
+        """Write the database afresh, so that nothing deleted lingers in its free space."""
+        with self.reading() as database:
+            database.executescript("COMMIT; VACUUM; BEGIN")
+
+    def begin(self, statement: str) -> Database:
+        """A connection on which the transaction has begun. The caller holds the lock."""
+        if self._memory is not None:
+            self._memory.execute(statement)
+            return self._memory
+        database = self._connect("mode=rw")
         try:
-            database = sqlite3.connect(address, timeout=PATIENCE, isolation_level=None, uri=True)
-            with contextlib.closing(database):
-                database.row_factory = sqlite3.Row
-                yield database
-        except sqlite3.DatabaseError as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if code == sqlite3.SQLITE_NOTADB:
-                raise self._not_a_study() from None
-            trouble = _TROUBLES.get(code, "it is damaged. Go back to a copy")
-            raise StorageError(f"Cannot use {self.path} ({error}): {trouble}.") from None
+            database.executescript(f"{DURABILITY}; {statement}")
+            self._check_format(database)
+        except BaseException:
+            database.close()
+            raise
+        return database
 
-    def _check_format(self, database: sqlite3.Connection) -> None:
+    def end(self, database: Database, commit: bool) -> None:
+        """Commit or roll back what `begin` began."""
+        try:
+            if commit:
+                database.execute("COMMIT")
+        finally:
+            if database is not self._memory:
+                database.close()  # which rolls back
+            elif database.in_transaction:
+                database.execute("ROLLBACK")
+
+    def explanation(self, error: sqlite3.DatabaseError) -> Exception:
+        """One of SQLite's errors, for the user."""
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_NOTADB:
+            return self._not_a_study()
+        trouble = _TROUBLES.get(code, "it is damaged. Go back to a copy")
+        return StorageError(f"Cannot use {self.path or 'the study'} ({error}): {trouble}.")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            raise self.explanation(error) from None
+
+    def _connect(self, mode: str) -> Database:
+        assert self.path is not None
+        address = f"{sqlite_uri(self.path)}?{mode}"
+        return sqlite3.connect(address, timeout=PATIENCE, isolation_level=None, uri=True)
+
+    def _in_memory(self) -> Database:
+        database = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        weakref.finalize(self, database.close)
+        return database
+
+    def _check_format(self, database: Database) -> None:
         if single(database, "PRAGMA application_id") != APPLICATION:
             raise self._not_a_study()
         if (found := single(database, "PRAGMA user_version")) > FORMAT:
@@ -146,20 +246,72 @@ class Store:
         return InputError(f"{self.path} is not a study. Name a file that `create` made.")
 
 
-@contextlib.contextmanager
-def new_study(path: PathLike) -> Iterator[sqlite3.Connection]:
-    """Empty tables in memory, which appear at `path` all at once when the block ends."""
-    with contextlib.closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
-        database.executescript(
-            f"PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FORMAT}; {_SCHEMA}"
-        )
-        yield database
-        save_as(database, path)
+class _Transaction:
+    """A class, since a generator's context manager would add a tenth to a decision in memory."""
+
+    def __init__(self, store: Store, statement: str) -> None:
+        self._store, self._statement = store, statement
+
+    def __enter__(self) -> Database:
+        self._store.lock.acquire()
+        try:
+            self._database = self._store.begin(self._statement)
+        except BaseException as error:
+            self._release(error)
+            raise
+        return self._database
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._store.end(self._database, commit=error is None)
+        except BaseException as failure:
+            self._release(failure)
+            raise
+        self._release(error)
+
+    def _release(self, error: BaseException | None) -> None:
+        self._store.lock.release()
+        if isinstance(error, sqlite3.DatabaseError):
+            raise self._store.explanation(error) from None
 
 
-def save_as(database: sqlite3.Connection, path: PathLike) -> None:
-    require_vacant(path)
-    create_file(path, database.serialize())
+# A child that is forked during another thread's transaction would take SQLite's record of the lock
+# with it, and wait for ever for a thread that it does not have. So a fork waits for transactions.
+_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_opening = threading.Lock()
+_held_for_fork: list[Store] = []
+
+
+def _before_fork() -> None:
+    _opening.acquire()
+    _held_for_fork.extend(_stores)
+    for store in _held_for_fork:
+        store.lock.acquire()
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop().lock.release()
+    _opening.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
+
+
+def _migrate(database: Database) -> None:
+    if single(database, "PRAGMA user_version") == 1:  # unless another process was first
+        database.create_function("checksum", -1, checksum)
+        for statement in _TO_SECOND_FORMAT:
+            database.execute(statement)
+
+
+def sqlite_uri(path: PurePath) -> str:
+    """SQLite takes no host, so a UNC path's server must be written as part of the path."""
+    uri = path.as_uri()
+    return uri if uri.startswith("file:///") else uri.replace("file://", "file:////", 1)
 
 
 def require_vacant(path: PathLike) -> None:
@@ -169,30 +321,36 @@ def require_vacant(path: PathLike) -> None:
             raise InputError(f"{taken} already exists, and is never overwritten. Use another name.")
 
 
-def single(database: sqlite3.Connection, query: str, *values: Any) -> Any:
+def single(database: Database, query: str, *values: Any) -> Any:
     """The first cell of the result, or None."""
     row = database.execute(query, values).fetchone()
     return None if row is None else row[0]
 
 
-def insert(database: sqlite3.Connection, table: str, **cells: Any) -> Any:
-    """Add a row, and return its id."""
-    marks = ", ".join("?" * len(cells))
-    query = f"INSERT INTO {table} ({', '.join(cells)}) VALUES ({marks})"
-    return database.execute(query, list(cells.values())).lastrowid
+def insert(database: Database, table: str, *cells: Any) -> None:
+    """Add a row, from its cells in the order of the table's columns."""
+    database.execute(f"INSERT INTO {table} VALUES ({'?, ' * (len(cells) - 1)}?)", cells)
+
+
+def checksum(*cells: Any) -> int:
+    """Of a row's other cells, which must be of the types that SQLite gives back."""
+    return int.from_bytes(hashlib.blake2b(ascii(cells).encode(), digest_size=7).digest())
 
 
 def now() -> str:
+    """The time in UTC, as the tables hold it."""
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def packed(arrays: Mapping[str, Any], compress: bool = True) -> bytes:
+    """Named arrays as the contents of an .npz file."""
     file = io.BytesIO()
     (np.savez_compressed if compress else np.savez)(file, **arrays)
     return file.getvalue()
 
 
 def unpacked(blob: bytes) -> Arrays:
+    """The arrays that `packed` was given."""
     from zipfile import BadZipFile
     from zlib import error as BadCompression
 

@@ -1,60 +1,101 @@
-"""`Study`: Algorithm 1 for a back end that restarts, retries and hears of outcomes late."""
+"""`Study`: an adaptive trial, for a back end that restarts, retries and hears of outcomes late."""
 
+import contextlib
 import copy
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
+from numpy.typing import ArrayLike
+
+from posterity._core.errors import InputError, PosterityError, StorageError
+from posterity._core.types import Label, LabelSet, Range, State, TableLike
 from posterity.io.files import PathLike
+from posterity.mdp.columns import Variables
 from posterity.mdp.objectives import Objective
-from posterity.study import decisions, outcomes, status, versions
+from posterity.study import decisions, outcomes, tables
 from posterity.study.audit import Audit, audit
-from posterity.study.decisions import Decision
+from posterity.study.decisions import Decision, Identifier, Policy, Progress, Request, Version
 from posterity.study.design import Design
-from posterity.study.outcomes import Outcome
-from posterity.study.store import Store, new_study, packed, require_vacant, save_as
+from posterity.study.outcomes import Outcome, Report
+from posterity.study.store import Database, Store, packed, require_vacant
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from posterity.agents.spec import AgentSpec
     from posterity.offline.result import Fit
 
 
 class Study:
-    """Open the study at `path`. Threads and processes may share it, and it needs no closing."""
+    """A live adaptive study: it assigns actions, stores what follows, and learns as it goes.
+
+    Threads and processes may share it, and it needs no closing. `Study.create` makes a new one.
+
+    Args:
+        path: its file. One in an earlier release's format is migrated.
+
+    Example:
+        >>> import posterity as po
+        >>> study = po.Study.create(
+        ...     None, states=["low", "high"], actions=["wait", "nudge"],
+        ...     objective=po.Discounted(0.9), reward_range=(0, 1), burn_in=2,
+        ... )
+        >>> study.decide("p1-day1", "p1", "low").probabilities
+        {'wait': 0.5, 'nudge': 0.5}
+        >>> study.record("p1-day1", reward=1, next_state="high").status
+        'new'
+        >>> bool(study.audit())
+        True
+
+    References:
+        Li and Laber (2019), Algorithm 1.
+    """
 
     def __init__(self, path: PathLike) -> None:
-        self._store = Store(path)
-        self.path = self._store.path
-        with self._store.reading() as database:
-            self._design = Design.read(database)
-        self._versions = versions.Versions(self._store, self._design)
+        if path is None:
+            raise InputError("Name the study's file. Study.create(None, ...) makes one in memory.")
+        self._open(Store(path))
+
+    def _open(self, store: Store) -> None:
+        with store.reading() as database:
+            self._store, self._design = store, Design.read(database)
+        self._loaded: Policy | None = None
 
     @classmethod
     def create(
         cls,
-        path: PathLike,
+        path: PathLike | None,
         *,
-        states: Any,
-        actions: Any,
-        objective: Objective,
-        reward_range: Any = None,
-        terminal: Any = (),
-        allowed: Any = None,
+        actions: LabelSet,
+        states: LabelSet | Variables | None = None,
+        objective: Objective | None = None,
+        reward_range: Range | None = None,
+        terminal: Label | Sequence[Label] = (),
+        allowed: Mapping[Any, Any] | ArrayLike | None = None,
         exploration: float | str = 0.05,
-        floor: Any = 0.0,
-        ceiling: Any = 1.0,
-        update_every: int | str = "auto",
+        floor: float | Mapping[Any, float] = 0.0,
+        ceiling: float | Mapping[Any, float] = 1.0,
+        burn_in: int = 0,
+        burn_in_probabilities: Mapping[Any, float] | None = None,
+        fallback: Mapping[Any, float] | None = None,
+        deadline: timedelta | str | None = None,
+        update_every: int | Literal["auto", "manual"] = "auto",
         draws: int = 500,
-        pilot: Any = None,
-        pilot_columns: dict[str, Any] | None = None,
+        pilot: TableLike | None = None,
+        pilot_columns: Mapping[str, Any] | None = None,
         seed: int | None = None,
-        agent: Any = None,
+        agent: "str | AgentSpec | None" = None,
         **options: Any,
     ) -> "Study":
         """Make a new study. An existing file is never overwritten.
 
         Args:
-            states, actions: counts or lists of labels. `Variables` as the states give a linear
-                model, which `prior=Linear(...)` may specify.
+            path: its file, or None to keep it in memory.
+            actions: a count or a list of labels. The first is that of a subject who is unavailable.
+            states: a count or a list of labels. `Variables` give a linear model, which
+                `prior=Linear(...)` may specify.
             objective: what to maximise for each subject.
             reward_range: the lowest and highest mean reward of a step.
             terminal: the states in which an episode ends.
@@ -63,136 +104,45 @@ class Study:
                 where t is 1 more than the transitions learned from.
             floor, ceiling: limits on each allowed action's probability: a number, or a dict by
                 action.
+            burn_in: how many of each subject's first decisions have fixed probabilities.
+            burn_in_probabilities: those, by action. Actions that are not named share what is left.
+            fallback: probabilities by action, for use while updates fail. By default the last good
+                version of the posterior is used.
+            deadline: how long after a decision its reward may come, such as "36h". A later one is
+                stored and marked, but not learned from.
             update_every: a number of outcomes; "manual"; or "auto", for whenever they have grown
                 by a tenth or by 1,000, or one that was learned from is corrected.
             draws: from each version of the posterior.
             pilot, pilot_columns: a log to learn from first, and `fit`'s options for reading it.
             seed: by default random. Whoever knows it can foresee assignments.
             agent, options: a posterior-sampling agent, and its options such as `prior`.
+
+        Returns:
+            The study, open.
         """
         settings = dict(locals())
-        require_vacant(path)
+        if path is not None:
+            require_vacant(path)
 
+        from posterity.study import learning
         from posterity.study.creation import new_design
 
-        design = new_design(settings)
-        version, plans, memory = versions.draft_version(design, 0, outcomes.News(None, {}))
-        with new_study(path) as database:
+        design, store = new_design(settings), Store(None)
+        version, plans, memory = learning.draft(learning.News(store, design, {}), 0)
+        with store.writing() as database:
             design.write(database)
-            versions.write_version(database, version, packed(plans), packed(memory))
-        return cls(path)
+            learning.write_version(database, design, version, packed(plans), packed(memory))
+        if path is not None:
+            store.save_as(path)
+            return cls(path)
+        study = cls.__new__(cls)
+        study._open(store)
+        return study
 
-    def decide(self, key: Any, subject: Any, state: Any, *, step: int | None = None) -> Decision:
-        """Draw an action, store it, and return it. The same key gives the same answer again.
-
-        An update that is due comes first. Under a horizon, `step` counts from 0; by default it
-        follows the subject's last, and starts again at the horizon or a recorded termination.
-        """
-        request = decisions.Request.checked(self._design, key, subject, state, step)
-        decision = self._decided(request, even_if_due=False)
-        while decision is None:
-            self._versions.update()
-            decision = self._decided(request, even_if_due=True)
-        return decision
-
-    def _decided(self, request: decisions.Request, even_if_due: bool) -> Decision | None:
-        design = self._design
-        with self._store.writing() as database:
-            if earlier := decisions.earlier_decision(database, design, request):
-                return earlier
-            version = versions.latest_version(database)
-            if not even_if_due and versions.is_due(database, design, version):
-                return None
-            plans = self._versions.plans(database, version)
-            decisions.make_decision(database, design, request, version, plans)
-            return decisions.earlier_decision(database, design, request)
-
-    def record(
-        self,
-        key: Any,
-        reward: float | None = None,
-        next_state: Any = None,
-        terminated: bool = False,
-        *,
-        dropout: bool | None = None,
-        restore: bool = False,
-    ) -> Outcome:
-        """Store what followed a decision. A repeat changes nothing; a change is a correction.
-
-        Args:
-            terminated: no reward can follow. The next state may then be left out.
-            dropout: the subject left, which says nothing of what would have followed. It may be
-                given alone, before or after the rest.
-            restore: go back to an outcome that was corrected. Without it, that is refused as a
-                late retry.
-        """
-        design, key = self._design, str(decisions.identifier("key", key))
-        transition = outcomes.checked_transition(design, reward, next_state, terminated, dropout)
-        with self._store.writing() as database:
-            return outcomes.record_outcome(database, design, key, transition, dropout, restore)
-
-    def update(self) -> int:
-        """Learn from every outcome so far, and return the version of the posterior."""
-        return self._versions.update().id
-
-    def status(self, step: int = 0) -> dict[str, Any]:
-        """Enrolment, missing outcomes, and the policy of the next decision. Nothing is written."""
-        design, step = self._design, decisions.checked_step(self._design, step)
-        with self._store.reading() as database:
-            tallies, version = status.tallies(database), versions.latest_version(database)
-            waiting = versions.last_outcome(database) - version.last_outcome
-            plans = self._versions.plans(database, version)
-            is_due = versions.is_due(database, design, version)
-            states = status.states_to_show(database, design)
-        shown = version
-        if is_due:
-            shown, plans, _ = self._versions.draft()
-        return tallies | {
-            "version": version.id,
-            "waiting": waiting,
-            "update_due": is_due,
-            "pilot": design.document.get("pilot"),
-            "objective": str(design.objective),
-            "exploration": shown.exploration,
-            "step": step if design.horizon else None,
-            "policy": list(status.policy_rows(design, plans, shown.exploration, step, states)),
-        }
-
-    def export(self) -> "pd.DataFrame":
-        """A row for each decision, in order, as `fit` reads it. A missing outcome is left empty."""
-        from posterity.study.export import decision_table
-
-        with self._store.snapshot() as database:
-            return decision_table(database, self._design)
-
-    def history(self) -> "pd.DataFrame":
-        """Every outcome ever recorded, in order, and whether a correction has replaced it."""
-        from posterity.study.export import history_table
-
-        with self._store.snapshot() as database:
-            return history_table(database, self._design)
-
-    def fit(self, **options: Any) -> "Fit":
-        """`fit` on the export, with the study's objective, allowed actions and any linear model."""
-        from posterity.offline.fit import fit
-        from posterity.study.learning import stored_recipe
-
-        design = self._design
-        own = {"objective": design.objective, **design.states.reading()}
-        if variables := design.document.get("variables"):
-            own |= {name: variables[name] for name in ("lags", "inputs")}
-            own["prior"] = stored_recipe(design).options["prior"]
-        return fit(self.export(), **own | options)
-
-    def audit(self) -> Audit:
-        """Verify that each action follows from the seed, the design and its version's plans."""
-        with self._store.snapshot() as database:
-            return audit(database, self._design)
-
-    def backup(self, path: PathLike) -> None:
-        """Copy the study to a new file, safely even while others write to it."""
-        with self._store.snapshot() as database:
-            save_as(database, path)
+    @property
+    def path(self) -> Path | None:
+        """Its file, or None if it is in memory."""
+        return self._store.path
 
     @property
     def design(self) -> dict[str, Any]:
@@ -200,5 +150,201 @@ class Study:
         document = self._design.document
         return {name: copy.deepcopy(document[name]) for name in document if name != "seed"}
 
+    def decide(
+        self,
+        key: Identifier,
+        subject: Identifier,
+        state: State,
+        *,
+        available: bool = True,
+        step: int | None = None,
+        wait: bool = True,
+    ) -> Decision:
+        """Draw an action, store it, and return it. The same key gives the same answer again.
+
+        Args:
+            key: your name for this decision, such as "p1-day3".
+            subject: whom it is for.
+            state: the subject's state. Fields of a dict that the model does not use are stored too.
+            available: False if the subject cannot be treated now, which gives the first action.
+            step: the place within the horizon, from 0. By default it follows the subject's last,
+                and starts again at the horizon or a recorded termination.
+            wait: whether an update that is due comes first. If it fails, the decision is still
+                made, and marked as a fallback.
+
+        Returns:
+            The decision, which is on the disk by then.
+        """
+        design = self._design
+        request = Request.checked(design, key, subject, state, step, available)
+        while True:
+            with self._store.writing() as database:
+                if earlier := decisions.earlier_decision(database, design, request):
+                    return earlier
+                progress = Progress.read(database)
+                if not (wait and progress.is_update_due(database, design)):
+                    policy = self._policy(database, progress.version)
+                    return decisions.make_decision(database, request, progress, policy)
+            with contextlib.suppress(Exception):  # `update` has noted and logged it
+                self.update()
+            wait = False
+
+    def record(
+        self,
+        key: Identifier,
+        reward: float | None = None,
+        next_state: State | None = None,
+        terminated: bool = False,
+        *,
+        delivered: Label | None = None,
+        dropout: bool | None = None,
+        restore: bool = False,
+        confirm: bool = False,
+    ) -> Outcome:
+        """Store what followed a decision. A repeat changes nothing; a change is a correction.
+
+        Args:
+            key: that of the decision.
+            reward, next_state: what followed it.
+            terminated: no reward can follow. The next state may then be left out.
+            delivered: the action that the subject really had, which is the one learned from. It
+                may be given alone, before or after the rest.
+            dropout: the subject left, which says nothing of what would have followed. It too may
+                be given alone. With a reward and no next state, it says that the episode went on.
+            restore: go back to an outcome that was corrected. Without it, that is refused as a
+                late retry.
+            confirm: accept a reward that is far outside `reward_range`.
+
+        Returns:
+            The outcome as it now stands.
+        """
+        design, key = self._design, str(decisions.identifier("key", key))
+        report = Report.checked(design, reward, next_state, terminated, dropout, delivered)
+        with self._store.writing() as database:
+            return outcomes.record_outcome(database, design, key, report, restore, confirm)
+
+    def withdraw(self, subject: Identifier, *, erase: bool = False) -> None:
+        """Give a subject no more decisions. A repeat changes nothing.
+
+        Args:
+            subject: as `decide` was given it.
+            erase: also remove their name, decisions and outcomes from the file, for good, and
+                update the posterior without them. `audit` still passes.
+        """
+        name, erase = decisions.identifier("subject", subject), decisions.flag("erase", erase)
+        with self._store.writing() as database:
+            outcomes.withdraw(database, self._design, name, erase)
+        if erase:
+            try:
+                self.update()
+            finally:
+                self._store.compact()
+
+    def update(self) -> int:
+        """Learn from every outcome so far, and return the version of the posterior.
+
+        If it fails, decisions are marked as fallbacks until an update succeeds.
+        """
+        with self._store.reading() as database:
+            progress = Progress.read(database)
+        if progress.version.last_outcome >= progress.last_outcome:
+            return progress.version.id
+        try:
+            from posterity.study import learning
+
+            return learning.update(self._store, self._design, progress.last_outcome).id
+        except Exception as error:
+            # Another library's message could quote a subject's data.
+            is_own = isinstance(error, PosterityError)
+            self._note_failure(progress, str(error) if is_own else type(error).__name__)
+            raise
+
+    def _note_failure(self, before: Progress, reason: str) -> None:
+        decisions.log.warning("The study's update failed: %s", reason)
+        with contextlib.suppress(StorageError), self._store.writing() as database:
+            if Progress.read(database).version == before.version:
+                query = "UPDATE progress SET failed_outcome = ?, failure = ?"
+                database.execute(query, [before.last_outcome, reason])
+
+    def status(self, step: int = 0, *, policy: bool = True) -> dict[str, Any]:
+        """Enrolment, missing outcomes, and the policy of the next decision. Nothing is written.
+
+        Args:
+            step: within the horizon, the step whose policy to show.
+            policy: False leaves the policy out, which is quicker and keeps a trial blind.
+
+        Returns:
+            Counts; the `version` and how many outcomes are `waiting`; any `update_failure`; and
+            under `policy` a row for each state and allowed action.
+        """
+        design, step = self._design, decisions.checked_step(self._design, step)
+        with self._store.reading() as database:
+            progress, states = Progress.read(database), tables.states_to_show(database, design)
+            shown = self._policy(database, progress.version)
+            is_due = progress.is_update_due(database, design)
+            tallies = tables.tallies(database, design)
+        source = progress.source(design)
+        if is_due and policy and not design.has_context:
+            from posterity.study.learning import next_draft
+
+            with contextlib.suppress(Exception):  # the next decision would do without it too
+                shown, source = Policy(design, *next_draft(self._store, design)[:2]), "posterior"
+        return tallies | {
+            "version": progress.version.id,
+            "waiting": progress.last_outcome - progress.version.last_outcome,
+            "update_due": is_due,
+            "update_failure": progress.failure,
+            "pilot": design.document.get("pilot"),
+            "objective": design.objective and str(design.objective),
+            "exploration": shown.version.exploration,
+            "step": step if design.horizon else None,
+            "policy": list(tables.policy_rows(shown, source, step, states)) if policy else [],
+        }
+
+    def export(self) -> "pd.DataFrame":
+        """A row for each decision, in order, as `fit` reads it. A missing outcome is left empty."""
+        with self._store.snapshot() as database:
+            return tables.decision_table(database, self._design)
+
+    def history(self) -> "pd.DataFrame":
+        """Every outcome ever recorded, in order, and whether a correction has replaced it."""
+        with self._store.snapshot() as database:
+            return tables.history_table(database, self._design)
+
+    def fit(self, **options: Any) -> "Fit":
+        """`fit` on the export, with the study's objective, allowed actions and any linear model."""
+        from posterity.offline.fit import fit
+        from posterity.study.learning import stored_agent
+
+        design = self._design
+        own = {"objective": design.objective, **design.reading()}
+        if variables := design.document.get("variables"):
+            own |= {name: variables[name] for name in ("lags", "inputs")}
+            own["prior"] = stored_agent(design).options["prior"]
+        return fit(self.export(), **own | options)
+
+    def audit(self) -> Audit:
+        """Verify that each action follows from the seed and the design, and no record has changed.
+
+        Returns:
+            The faults found. It is true if there are none.
+        """
+        with self._store.snapshot() as database:
+            return audit(database, self._design)
+
+    def backup(self, path: PathLike) -> None:
+        """Copy the study to a new file, safely even while others write to it."""
+        self._store.save_as(path)
+
+    def _policy(self, database: Database, version: Version) -> Policy:
+        if self._loaded is None or self._loaded.version != version:
+            self._loaded = Policy.read(database, self._design, version)
+        return self._loaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.path is None:
+            raise InputError("A study in memory belongs to one process. Save it with backup.")
+        return type(self), (self.path,)
+
     def __repr__(self) -> str:
-        return f"Study({str(self.path)!r}, {self._design.objective})"
+        return f"Study({self.path and str(self.path)!r}, {self._design.space})"

@@ -1,1 +1,0 @@
-"""A study whose states are real numbers."""
