@@ -21,8 +21,8 @@ FIT = ["-m", "posterity", "fit"]
 REGRET_DRAWS = """
 import sys, posterity as po
 fit = po.fit(sys.argv[1], po.UntilTerminal(), terminal_states=[713, 714])
-policy = dict.fromkeys(fit.log.layout.states, 0) | fit.policy
-po.infer(fit.posterior, policy=policy, start=fit.log.start, draws=int(sys.argv[2]))
+policy = dict.fromkeys(fit.estimator.steps.space.states, 0) | fit.policy
+po.infer(fit.posterior, policy=policy, start=fit.estimator.mdp.start, draws=int(sys.argv[2]))
 """
 
 

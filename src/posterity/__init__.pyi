@@ -45,8 +45,10 @@ from .mdp.objectives import AverageReward as AverageReward
 from .mdp.objectives import Discounted as Discounted
 from .mdp.objectives import Horizon as Horizon
 from .mdp.objectives import UntilTerminal as UntilTerminal
+from .offline.estimator import Estimate as Estimate
+from .offline.estimator import Estimator as Estimator
 from .offline.fit import fit as fit
-from .offline.games import fit_game as fit_game
+from .offline.fit import fit_game as fit_game
 from .offline.result import Fit as Fit
 from .offline.simulated import example_log as example_log
 from .offline.simulated import simulate_log as simulate_log

@@ -1,85 +1,140 @@
-"""`fit`: a log in, a decision out."""
+"""`fit` and `fit_game`: read a log, and hand it to the estimator that suits it."""
 
-import inspect
-from dataclasses import replace
-from typing import Any
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from posterity._core.errors import InputError, whole_number
+from posterity._core.types import Columns, Label, LabelSet, PolicyLike, TableLike
 from posterity._core.work import job_count
 from posterity.io.logs.reader import read_log
-from posterity.io.logs.reading import Reading
+from posterity.io.logs.reading import GameReading, Reading
 from posterity.mdp.objectives import Objective, checked_objective, horizon_of
-from posterity.offline.evidence import Evidence
-from posterity.offline.log import Log
-from posterity.offline.model_free import ModelFree
-from posterity.offline.optimum import LEAST_DRAWS, Drawing
+from posterity.offline.empirical import start_distribution
+from posterity.offline.estimator import Estimator
 from posterity.offline.result import Fit
-from posterity.posteriors.priors import names_function_prior
+from posterity.offline.tabular import Tabular
+
+if TYPE_CHECKING:
+    from posterity.inference.result import Inference
+    from posterity.posteriors.regression import FunctionPrior
+    from posterity.posteriors.rewards import Beta, NormalGamma
+    from posterity.posteriors.tabular import TabularPrior
+
+LEAST_DRAWS = 100  # whose "95%" interval holds 94% of the posterior, on average
+
+Bins: TypeAlias = Mapping[str, int | Sequence[float]]
+Allowed: TypeAlias = Mapping[Any, Any] | Callable[[Any, Any], bool] | TableLike | ArrayLike
 
 
 def fit(
-    log: Any,
+    log: TableLike,
     objective: Objective | None = None,
     *,
-    prior: Any = None,
-    policy: Any = None,
+    subject: Columns | None = None,
+    time: str | None = None,
+    state: Columns = "state",
+    action: str = "action",
+    reward: str | Callable[..., ArrayLike] | None = None,
+    reward_table: TableLike | None = None,
+    next_state: Columns | None = None,
+    terminated: str | None = None,
+    probability: str | None = None,
+    terminal_states: Label | Sequence[Label] = (),
+    bins: Bins | None = None,
+    states: LabelSet | None = None,
+    actions: LabelSet | None = None,
+    allowed: Allowed | None = None,
+    reward_on_arrival: bool = False,
+    max_gap: float | None = None,
+    date_order: Literal["dmy", "mdy"] | None = None,
+    missing: Label | Sequence[Label] = (),
+    policy: PolicyLike | TableLike | None = None,
+    prior: "TabularPrior | FunctionPrior | Literal['linear', 'gp'] | None" = None,
     lags: int = 0,
-    inputs: Any = (),
+    inputs: Columns = (),
+    estimator: Estimator | None = None,
     draws: int | None = None,
     seed: int = 0,
     jobs: int | None = None,
-    **reading: Any,
 ) -> Fit:
     """Learn a policy from a log, and say whether it beats current practice.
 
+    A column that has the name of its role, such as `subject` or `time`, need not be named.
+
     Args:
-        log: a CSV, TSV or Parquet file, or a pandas or Polars frame.
+        log: a file, or a pandas or Polars frame, with a row for each decision.
         objective: what to maximise. Values are from the states in which the log's episodes began.
+        subject: the column, or columns, that say whose row it is. Without one, the log is a
+            single trajectory.
+        time: a column of numbers or dates.
+        state: the column, or columns, of the state.
+        action: the column of the action.
+        reward: the column of the reward that followed the row's action, or a function of
+            `(state, action)` or `(state, action, next_state)`.
+        reward_table: in place of `reward`, a table with a `reward` column and any of the state,
+            action and next state.
+        next_state: a column for each of `state`. By default, the state in the subject's next row.
+        terminated: a column that is true where nothing can follow the row's action.
+        probability: a column of the probability with which the action was chosen.
+        terminal_states: the states in which an episode ends.
+        bins: for a numeric column of the state, its cut points or a number of equally full bins.
+        states, actions: a count or a list, where the order matters or the log lacks some.
+        allowed: the actions that a policy may take: a dict from states to lists of actions, a
+            function of `(state, action)`, or a table of those two. Other states allow any.
+        reward_on_arrival: a row's reward and `terminated` belong to the action before it.
+        max_gap: the longest time between rows that is one step, in days if times are dates. By
+            default, one and a half usual gaps if rows come at regular times, and else no limit.
+        date_order: for dates such as 01/02/2024.
+        missing: what stands for an empty cell.
+        policy: one of your own to evaluate as well; see `Fit.evaluate`.
         prior: a model of the dynamics, such as `Increments` or `Parametric`. With one, intervals
             are those of its posterior. Without, they are confidence intervals that need no model.
             With `Linear` or `GaussianProcess` the states are real numbers, and a function given as
             the reward is as for `ContinuousMDP`.
         lags, inputs: for those two, as for `Variables`.
-        policy: one of your own to evaluate as well; see `Fit.evaluate`.
+        estimator: an `Estimator` of your own, in place of the one that `fit` would choose.
         draws: from the posterior, at least 100. By default, a number that suits the size of the
             log. Without a model, 0 does without them.
-        seed: for the folds and the draws. The order of rows and `jobs` change nothing.
+        seed: for the folds and the draws. The order of rows changes nothing.
+        jobs: threads; by default, one for each core. The result does not depend on it.
+
+    Returns:
+        A `Fit`, with the policy, its gain over current practice and a verdict.
+
+    Example:
+        >>> import posterity as po
+        >>> fit = po.fit(po.example_log(), po.Discounted(0.9), draws=0)
+        >>> fit.verdict, fit.policy["mild"]
+        ('better', {'coach': 1.0})
+
+    References:
+        Precup, Sutton and Singh (2000) on importance weights; Chernozhukov et al. (2018) on
+        cross-fitting; Li and Laber (2019) on the posterior of values and regret.
     """
+    options = _reading_options(locals())
     objective = checked_objective(objective)
-    drawing = Drawing(
-        None if draws is None else _checked_draws(draws, prior),
-        whole_number("seed", seed, least=0),
-        job_count(jobs),
-    )
-    check_reading_options("fit", reading)
-    if names_function_prior(prior):
-        from posterity.offline.continuous.result import fit_continuous
-
-        variables = {"lags": lags, "inputs": inputs}
-        found = fit_continuous(log, Reading(**reading), objective, prior, drawing, **variables)
-        return found.with_policy(policy)
-    if lags or inputs:
-        raise InputError("lags and inputs are for a linear or Gaussian-process model. Name one.")
-    if prior is not None:
-        return _fit_model(log, reading, objective, prior, drawing).with_policy(policy)
-    how = Reading(**reading)
-    steps = Log.of(read_log(log, how, horizon_of(objective)))
-    findings = ModelFree(Evidence(steps, objective, drawing.seed)).findings(drawing)
-    return Fit(steps, how, objective, None, findings).with_policy(policy)
+    draws = None if draws is None else _checked_draws(draws, prior)
+    seed, jobs = whole_number("seed", seed, least=0), job_count(jobs)
+    estimator = _chosen_estimator(estimator, prior, lags, inputs)
+    if getattr(prior, "supplies_rewards", False):
+        options["reward"] = _reward_under_model(prior, reward, reward_table)
+    data = estimator.read(log, Reading(**options), objective)
+    estimator.fit(data, objective, seed, draws, jobs)
+    return Fit(estimator, policy)
 
 
-fit.__doc__ = f"{inspect.getdoc(fit)}\n\n{inspect.getdoc(Reading)}"
+def _reading_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a call's arguments that say how to read the log."""
+    names = (option.name for option in dataclasses.fields(Reading))
+    return {name: arguments[name] for name in names if name in arguments}
 
 
-def check_reading_options(caller: str, options: Any) -> None:
-    known = inspect.signature(Reading).parameters
-    if unknown := [name for name in options if name not in known]:
-        raise InputError(
-            f"{caller} has no option {unknown[0]!r}. For the log, it has: {', '.join(known)}."
-        )
-
-
-def _checked_draws(draws: Any, prior: Any) -> int:
+def _checked_draws(draws: int, prior: Any) -> int:
     count = whole_number("draws", draws, least=0)
     if count < LEAST_DRAWS and (count or prior is not None):
         raise InputError(
@@ -89,27 +144,122 @@ def _checked_draws(draws: Any, prior: Any) -> int:
     return count
 
 
-def _fit_model(
-    log: Any, reading: dict[str, Any], objective: Objective, prior: Any, drawing: Drawing
-) -> Fit:
-    from posterity.offline import ordered
-    from posterity.offline.model_based import ModelBased
-    from posterity.posteriors.dirichlet import Dirichlet
-    from posterity.posteriors.increments import Increments
-    from posterity.posteriors.priors import checked_prior
+def _chosen_estimator(own: Estimator | None, prior: Any, lags: int, inputs: Columns) -> Estimator:
+    if own is not None and not isinstance(own, Estimator):
+        raise InputError(f"estimator must be an instance of a subclass of Estimator, not {own!r}.")
+    if prior is not None:
+        from posterity.posteriors.priors import checked_prior, names_function_prior
 
-    if checked_prior(prior).supplies_rewards:
-        if reading.get("reward_table") is not None or callable(reading.get("reward")):
-            raise InputError("The model's function returns the rewards, so give no other rule.")
-        if reading.get("reward") is None and prior.reward_noise in (None, "ignore"):
-            reading = reading | {"reward": lambda state, action: 0.0}  # the model's take its place
-    how, horizon = Reading(**reading), horizon_of(objective)
-    if not isinstance(prior, Dirichlet):  # only it can explain an ending in no terminal state
-        horizon = int(horizon == 1)
-    steps = Log.of(read_log(log, how, horizon))
-    if isinstance(prior, Increments):
-        if states := ordered.ordered_states(steps, how):
-            steps = Log.of(read_log(log, replace(how, states=states), horizon))
-        prior = ordered.fitted_increments(prior, steps)
-    analysis = ModelBased(steps, objective, prior, drawing)
-    return Fit(analysis.log, how, objective, prior, analysis.findings())
+        if own is not None:
+            raise InputError("A prior chooses its own estimator, so give one or the other.")
+        if names_function_prior(prior):
+            from posterity.offline.continuous_model import ContinuousModel
+
+            return ContinuousModel(prior, lags, inputs)
+    if lags or inputs:
+        raise InputError("lags and inputs are for a linear or Gaussian-process model. Name one.")
+    if prior is not None:
+        from posterity.offline.finite_model import FiniteModel
+
+        return FiniteModel(checked_prior(prior))
+    return Tabular() if own is None else copy.deepcopy(own)
+
+
+def _reward_under_model(prior: Any, reward: Any, reward_table: Any) -> Any:
+    """A model that returns the rewards needs none from the log, unless it is to learn from them."""
+    if reward_table is not None or callable(reward):
+        raise InputError("The model's function returns the rewards, so give no other rule.")
+    if reward is None and prior.reward_noise in (None, "ignore"):
+        return lambda state, action: 0.0  # the model's take their place
+    return reward
+
+
+def fit_game(
+    log: TableLike,
+    objective: Objective | None = None,
+    *,
+    subject: Columns | None = None,
+    time: str | None = None,
+    state: Columns = "state",
+    action: Sequence[str] | Mapping[Any, str] | None = None,
+    reward: Sequence[str] | Mapping[Any, str] | None = None,
+    next_state: Columns | None = None,
+    terminated: str | None = None,
+    probability: str | None = None,
+    terminal_states: Label | Sequence[Label] = (),
+    bins: Bins | None = None,
+    states: LabelSet | None = None,
+    actions: Sequence[LabelSet | None] | Mapping[Any, LabelSet | None] | None = None,
+    allowed: Sequence[Allowed | None] | Mapping[Any, Allowed | None] | None = None,
+    reward_on_arrival: bool = False,
+    max_gap: float | None = None,
+    date_order: Literal["dmy", "mdy"] | None = None,
+    missing: Label | Sequence[Label] = (),
+    rewards: "ArrayLike | Beta | NormalGamma | None" = None,
+    reward_range: ArrayLike | None = None,
+    kind: Literal["cooperative", "zero-sum", "general-sum"] | None = None,
+    prior: "TabularPrior | None" = None,
+    policies: Sequence[PolicyLike] | Mapping[Any, PolicyLike] | None = None,
+    draws: int = 1000,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> "Inference":
+    """Find the posterior of a game's equilibrium from a log of joint actions.
+
+    Args:
+        log: a file, or a pandas or Polars frame.
+        objective: a discount or a horizon. Values are from where the log's episodes began.
+        action, reward: the players' columns, as a list or a dict by player. By default they are
+            those named action_NAME and reward_NAME.
+        actions, allowed: as for `fit`, for each player. Arrays follow the order of `states` and
+            `actions`, which by default are sorted.
+        subject, time, state, next_state, terminated, probability, terminal_states: as for `fit`.
+        bins, states, reward_on_arrival, max_gap, date_order, missing: as for `fit`.
+        rewards, reward_range, kind, prior: as for `Posterior`. By default, the logged rewards
+            show the range and the kind. With known `rewards`, the log needs none.
+        policies, draws, seed, progress: as for `infer_game`.
+
+    Returns:
+        The `Inference` that `infer_game` gives, with an account of the log's `rows`.
+
+    Example:
+        >>> import posterity as po
+        >>> game = po.random_game(2, 2, kind="zero-sum", seed=1)
+        >>> log = po.play(game, "ds-psrl:exploration=1", steps=500).to_frame()
+        >>> po.fit_game(log, game.objective, draws=20).rows["used"]
+        500
+
+    References:
+        Shapley (1953) on stochastic games.
+    """
+    options = _reading_options(locals())
+
+    from posterity.inference.games import infer_game
+    from posterity.mdp.game import game_objective, kind_of
+    from posterity.mdp.task import Task, checked_ranges
+    from posterity.posteriors.priors import posterior_of
+    from posterity.posteriors.rewards import Beta, NormalGamma
+
+    objective = game_objective(objective)
+    are_learned = rewards is None or isinstance(rewards, str | Beta | NormalGamma)
+    data = read_log(log, GameReading.of(log, are_learned, **options), horizon_of(objective))
+    steps, space = data.trajectories, data.trajectories.space
+    if (barred := ~space.allowed.ravel()[steps.pairs]).any():
+        pair = space.name_pair(steps.pairs[barred][0])
+        raise InputError(f"The log holds {pair}, which is not allowed. Allow it, or drop its rows.")
+    game_kind = kind or (kind_of(steps.rewards.T, can_end=True) if are_learned else None)
+    if are_learned and reward_range is None:
+        reward_range = list(map(_range, steps.rewards.T))
+    ranges, start = checked_ranges(reward_range, space), start_distribution(steps)
+    task = Task(space, None, ranges, start=start, game_kind=game_kind)
+    posterior = posterior_of(task, prior, rewards)
+    posterior.add(data.allowed_steps())
+    found = infer_game(
+        posterior, objective, policies=policies, draws=draws, seed=seed, progress=progress
+    )
+    return dataclasses.replace(found, rows=data.account.to_dict())
+
+
+def _range(rewards: np.ndarray) -> tuple[float, float]:
+    low, high = float(rewards.min()), float(rewards.max())
+    return (low, high) if low < high else (low - (abs(low) or 1) / 2, high + (abs(low) or 1) / 2)

@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from posterity.mdp.objectives import Discounted, Horizon, UntilTerminal, objective_from_json
+
 Document = dict[str, Any]
 
 _TITLES = {
@@ -13,7 +15,7 @@ _TITLES = {
     "regret": "Regret",
     "best_action": "Chance of being best",
 }
-_FLATTERY = (
+_SELECTION_BIAS = (
     "A policy looks too good on the log that it was learned from, so an allowance for that is "
     "taken off the estimates and lower limits of the learned policy, the gain and the best "
     "possible. It is in proportion to the regret."
@@ -52,26 +54,27 @@ def headline(document: Document) -> str:
     if document["verdict"] == "better":
         return (
             f"The learned policy is better than current practice{under}: it raises "
-            f"{_measure(document['objective'])} by about {estimate} (95% interval {low} to {high})."
+            f"{_measure(document)} by about {estimate} (95% interval {low} to {high})."
         )
     if max(gain["high"], -gain["low"]) <= 1e-6 * abs(document["current"]["estimate"]):
         return "Keep current practice: the log gives no ground for doing anything else."
     _, low, high = figures(**gain, sign="+")
     return (
         f"Keep current practice: the log does not show that the learned policy is better{under}. "
-        f"It could change {_measure(document['objective'])} by anything from {low} to {high}."
+        f"It could change {_measure(document)} by anything from {low} to {high}."
     )
 
 
-def _measure(objective: str) -> str:
-    objective, _, discount = objective.partition(", ")
-    kind, _, amount = objective.partition(" ")
-    return {
-        "discount": "the expected total reward (discounted)",
-        "horizon": "the expected reward" + (f" over {amount} steps" if amount != "1" else ""),
-        "until": "the expected total reward of an episode",
-        "average": "the long-run reward per step",
-    }[kind] + (" (discounted)" if discount else "")
+def _measure(document: Document) -> str:
+    match objective_from_json(document["objective_fields"]):
+        case Horizon(steps=steps):
+            return "the expected reward" + (f" over {steps} steps" if steps > 1 else "")
+        case Discounted():
+            return "the expected total reward (discounted)"
+        case UntilTerminal():
+            return "the expected total reward of an episode"
+        case _:
+            return "the long-run reward per step"
 
 
 def quantities(document: Document) -> list[Quantity]:
@@ -135,6 +138,8 @@ def assumptions(document: Document) -> list[str]:
             f"The intervals are 95% credible intervals, from {method['draws']:,} posterior draws. "
             f"They hold only if the model ({method['model']}) is right."
         )
+    elif "units" not in method:
+        kind = f"The intervals are 95% {method['intervals']} intervals."
     else:
         kind = (
             f"The intervals are 95% confidence intervals. They take {method['units']:,} "
@@ -153,6 +158,6 @@ def assumptions(document: Document) -> list[str]:
         "Missing entries, missed visits and dropping out say nothing of what came next.",
         "Future subjects start as those in the log did, and meet no kind of loss that it lacks.",
         kind,
-        *([_FLATTERY] if method.get("flattery") else []),
+        *([_SELECTION_BIAS] if method.get("selection_bias") else []),
         *([_SIMULATED] if "monte_carlo_error" in method else []),
     ]

@@ -138,7 +138,7 @@ class GameReading(Reading):
         return tuple(self.reward)
 
     def for_each_player(self) -> list[Reading]:
-        shared = {option.name: getattr(self, option.name) for option in fields(Reading)}
+        shared: Any = {option.name: getattr(self, option.name) for option in fields(Reading)}
         return [
             Reading(**shared | {"action": own, "reward": None, "actions": labels, "allowed": rule})
             for own, labels, rule in zip(self.action, self.actions, self.allowed, strict=True)

@@ -7,7 +7,7 @@ from scipy import stats
 
 import posterity as po
 from posterity.inference.draws import Draws
-from posterity.offline.flattery import Flattery
+from posterity.offline.posterior import SelectionBias
 
 BUSES = Path(__file__).parents[3] / "shared" / "data" / "rust_bus.csv"
 DISCOUNTED = po.Discounted(0.9)
@@ -66,7 +66,7 @@ def test_a_right_model_passes_its_checks_and_holds_the_truth(log, prior):
     assert fit.gain.estimate == pytest.approx(best.value - current, rel=0.15)
     assert fit.verdict == "better"
     assert all(check["passed"] for check in fit.to_dict()["method"]["checks"])
-    assert fit.to_dict()["method"].get("flattery", 0) == 0
+    assert fit.to_dict()["method"]["selection_bias"] == 0
     assert fit.evaluate(best.policy)["value"] == fit.learned._asdict()
 
 
@@ -136,15 +136,15 @@ def test_an_action_that_does_nothing_is_seldom_called_better():
 
 
 @pytest.mark.parametrize("choices", [1, 4, 30])
-def test_flattery_undoes_the_choice_of_signs_that_are_only_noise(choices):
+def test_selection_bias_undoes_the_choice_of_signs_that_are_only_noise(choices):
     """Each choice is worth ± its effect, which is 0 and is measured with standard normal error."""
     rng, gains, alarms = np.random.default_rng(0), [], []
     for _ in range(1000):
         worth = abs(rng.normal(size=choices)) + rng.normal(size=(400, choices))
         gain = Draws(worth.sum(axis=1))
-        flattery = Flattery.of(Draws(abs(worth).sum(axis=1) - gain.draws))
-        gains.append(gain.median - flattery.estimate)
-        alarms.append(gain.interval()[0] > flattery.low)
+        bias = SelectionBias.of(Draws(abs(worth).sum(axis=1) - gain.draws))
+        gains.append(gain.median - bias.estimate)
+        alarms.append(gain.interval()[0] > bias.low)
     assert np.mean(gains) == pytest.approx(0, abs=4 * stats.sem(gains))
     assert np.mean(alarms) <= 0.05
 

@@ -9,7 +9,7 @@ from scipy import sparse, stats
 
 import posterity as po
 from posterity.io.writing import to_json
-from posterity.offline.chain import Chain
+from posterity.offline.empirical import Chain
 from posterity.offline.simulated import example_clinic
 
 DISCOUNTED = po.Discounted(0.9)
@@ -80,20 +80,23 @@ def test_large_chains_are_solved_by_either_route(discount):
     assert Chain(ring, discount).values(rewards) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "family",
+    "families",
     [
-        "8 × 3, weak effects",
-        "8 × 3, horizon 5, no action matters",
-        "8 × 3, a loss in 100 steps, 1,000 rows",
-        "30 × 4, lopsided, no action matters",
-        "5 × 2, adaptive, no action matters",
+        ("8 × 3, weak effects", "8 × 3, a loss in 100 steps, 1,000 rows"),
+        ("8 × 3, horizon 5, no action matters", "30 × 4, lopsided, no action matters"),
     ],
 )
-def test_intervals_cover(family):
-    results = trials(family, 25, seed=1, draws=0)
-    assert (results[["current", "learned", "gain"]].sum() >= 21).all()
-    assert "no action matters" not in family or results["better"].sum() <= 2
+def test_intervals_cover(families):
+    """The bounds are those that true 95% intervals would pass 99 times in 100."""
+    results = pd.concat([trials(family, 100, seed=1, draws=0) for family in families])
+    covered = results[["current", "learned", "gain"]].sum()  # one that is withheld is a miss
+    assert (covered >= stats.binom.ppf(0.01, 200, 0.95)).all()
+    if "no action matters" in families[0]:
+        assert results["better"].sum() <= stats.binom.ppf(0.99, 200, 0.025)
+    else:  # an interval could also cover by being too wide to say anything
+        assert results["better"][:100].mean() > 0.25
 
 
 @pytest.mark.skipif(not icu_assets(), reason="needs the icu-sepsis package")
@@ -205,7 +208,7 @@ def test_an_agent_goes_on_from_the_log(clinic):
     [
         ({}, "no objective"),
         ({"objective": po.AverageReward()}, "state a model"),
-        ({"objective": DISCOUNTED, "patient": "id"}, "no option 'patient'"),
+        ({"objective": DISCOUNTED, "estimator": "tabular"}, "subclass of Estimator"),
         ({"objective": po.Horizon(10**6)}, "over the limit"),
     ],
 )

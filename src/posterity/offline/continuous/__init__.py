@@ -1,1 +1,0 @@
-"""`fit`, for a log whose states are real numbers."""

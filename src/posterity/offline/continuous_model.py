@@ -1,0 +1,313 @@
+"""The estimator under a linear or Gaussian-process model, whose states are real numbers.
+
+The policy is planned in the posterior's mean model. It and the behaviour policy, which is learned
+from the log, are then simulated in each posterior draw. A model that fails a check loses its
+numbers.
+"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from scipy import special
+from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression
+from sklearn.tree import DecisionTreeClassifier
+
+from posterity._core.errors import InputError
+from posterity._core.randomness import stream
+from posterity._core.types import Columns, Range, Seed, TableLike
+from posterity.agents.agent import Agent
+from posterity.agents.registry import recipe, spec_for
+from posterity.inference.draws import Draws
+from posterity.inference.result import Inference
+from posterity.inference.rollouts import Simulated, Valued, rollout_steps, simulate_values
+from posterity.inference.trust import too_few_uses
+from posterity.io.logs.reader import Dataset, read_log
+from posterity.io.logs.reading import Reading
+from posterity.mdp.columns import Variables
+from posterity.mdp.continuous import Chooser, Policy, Simulator, rollout
+from posterity.mdp.objectives import Objective
+from posterity.mdp.task import Task, checked_range
+from posterity.mdp.trajectories import Trajectories
+from posterity.offline.estimator import Estimate, Estimator, Interval, Optimum, Target
+from posterity.offline.posterior import Check, SelectionBias, first_failure
+from posterity.posteriors.conjugate import Moments
+from posterity.posteriors.gaussian_process import GaussianProcess
+from posterity.posteriors.linear import Linear
+from posterity.posteriors.priors import posterior_of
+from posterity.posteriors.regression import FunctionPrior, RegressionPosterior
+
+_BEST_ACTION = "It varies within each band. For a state, see fit.agent().probabilities(state)."
+_EXACT = 1e-3  # a residual this small beside its target's spread is the prior's shrinkage
+_MOST_ROWS = 20_000
+_MOST_CURVED = 12  # columns whose products are all tried
+_LEVEL = 0.001
+_MATERIAL = 0.02  # of the residual variance: a large log shows up faults that change nothing
+_FEWEST_EPISODES = 10
+_PATHS = 4000
+_REFITS = 40
+_LEAF = 20
+_SPREAD = 10  # of the inputs: it weakens the penalty, whose option scikit-learn is renaming
+
+
+class ContinuousModel(Estimator):
+    def __init__(self, prior: FunctionPrior | str, lags: int = 0, inputs: Columns = ()) -> None:
+        self.prior, self.lags, self.inputs = prior, lags, inputs
+
+    def read(self, log: TableLike, reading: Reading, objective: Objective) -> Dataset:
+        variables = Variables(reading.state, lags=self.lags, inputs=self.inputs)
+        return read_log(log, reading, variables=variables)
+
+    def learn(self) -> Policy:
+        steps, reading, length = self.steps, self.data.reading, rollout_steps(self.objective)
+        assert steps.starts is not None
+        self._posterior = self._updated(None if reading.reward_columns else reading.reward)
+        self._is_linear = isinstance(self._posterior.prior, Linear)
+        if reading.reward_columns and self._is_linear and not self._curvature("rewards").passed:
+            note = "Rewards are not linear, so a Gaussian process models them."
+            self.data.account.notes.append(note)
+            self._posterior = self._updated(GaussianProcess())
+
+        self._behaviour = BehaviourPolicy(steps, self.seed)
+        self._checks = [
+            *([self._curvature("dynamics")] if self._is_linear else []),
+            check_memory(steps, self._residuals("dynamics")),
+            check_returns(steps, self._posterior.mean(steps.starts), self._behaviour(-1), length),
+        ]
+        failure = first_failure(self._checks)
+        misfit = failure and f"The model does not fit the log: {failure}"
+        self._reason = too_few_uses(self._posterior) or misfit
+        self._valued = self._simulate({})
+        self._bias = SelectionBias.of(self._valued.shortfall("learned")[1])
+        self._simulated: dict[Any, Simulated] = dict(self._valued.by_name)
+        return self._valued.plan
+
+    def estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
+        values = self._values(policy)
+        if baseline is not None:
+            values = values.minus(self._values(baseline))
+        found = self._interval(values.draws)
+        return self._bias.taken_from(found) if policy == "learned" else found
+
+    def optimum(self) -> Optimum:
+        optimal, regret = map(self._interval, self._valued.shortfall("learned"))
+        return Optimum(self._bias.taken_from(optimal), regret, self._reason or _BEST_ACTION)
+
+    def method(self) -> dict[str, Any]:
+        current, learned = self._values("current"), self._values("learned")
+        return {
+            "model": "linear" if self._is_linear else "Gaussian process",
+            "intervals": "credible",
+            "draws": len(current.changes),
+            "selection_bias": 0.0 if self._reason else self._bias.estimate,
+            "monte_carlo_error": {
+                "current": current.error,
+                "learned": learned.error,
+                "gain": learned.minus(current).error,
+            },
+            "parameters": {
+                f"{row['target']}, {row['term']}": {key: row[key] for key in Interval._fields}
+                for row in self._posterior.parameter_rows()
+                if row["identified"] and not self._reason
+            },
+            "checks": [check._asdict() for check in self._checks],
+        }
+
+    def posterior(self) -> RegressionPosterior:
+        return self._posterior.copy()
+
+    def inference(self) -> Inference:
+        raise InputError("For draws with continuous states, use infer(fit.posterior).")
+
+    def agent(
+        self, name: str | None, reward_range: Range | None, rng: Seed, options: dict[str, Any]
+    ) -> Agent:
+        stated = {"prior": self._posterior.prior, "rewards": self._posterior.rewards}
+        chosen = spec_for(name or "default", self.steps.space, **options)
+        task = Task(self.steps.space, self.objective, checked_range(reward_range))
+        return Agent(recipe(chosen.name, **stated | chosen.options), task, rng, self.steps)
+
+    def _updated(self, rewards: Any) -> RegressionPosterior:
+        steps = self.steps
+        task = Task(steps.space, self.objective, (steps.rewards.min(), steps.rewards.max()))
+        posterior: Any = posterior_of(task, self.prior, rewards)
+        posterior.add(steps)
+        return posterior
+
+    def _residuals(self, name: str) -> np.ndarray:
+        residuals, steps = self._posterior.residuals(name), self.steps
+        targets = steps.rewards if name == "rewards" else steps.next_states[:, steps.space.outputs]
+        return residuals * (np.nanstd(residuals, axis=0) > _EXACT * targets.std(axis=0))
+
+    def _curvature(self, name: str) -> Check:
+        return check_curvature(self.steps, self._residuals(name), name)
+
+    def _values(self, policy: Any) -> Simulated:
+        """Every simulation meets the same draws and random numbers, so differences are paired."""
+        if policy not in self._simulated:
+            self._simulated[policy] = self._simulate({"own": lambda _: policy}).by_name["own"]
+        return self._simulated[policy]
+
+    def _simulate(self, policies: dict[str, Any]) -> Valued:
+        assert self.steps.starts is not None
+        return simulate_values(
+            self._posterior,
+            self.objective,
+            policies or {"current": self._behaviour},
+            self.steps.starts,
+            starts_are_a_sample=True,
+            draws=2 if self._reason else self.draws,  # then only the plan is of use
+            paths=None,
+            planner=None,
+            seed=self.seed,
+            progress=None,
+        )
+
+    def _interval(self, draws: Draws) -> Estimate:
+        if self._reason:
+            return Estimate.withheld(self._reason)
+        return Estimate(*Interval(**draws.to_dict()))
+
+
+class BehaviourPolicy:
+    """A logistic regression or a tree, whichever better predicts rows that are held out.
+
+    Called with a draw's number it gives a Bayesian bootstrap of itself, and with −1 the plain fit.
+    """
+
+    def __init__(self, steps: Trajectories, seed: int) -> None:
+        rng, self._seed = stream(seed, 1), seed
+        rows = steps.rows(rng.permutation(steps.size)[:_MOST_ROWS])
+        moments = Moments.of(rows.states)
+        self._centre, self._scales = moments.mean, moments.scales()
+        inputs, half = self._scaled(rows.states), rows.size // 2
+
+        def loss(model: Any) -> float:
+            fitted = clone(model).fit(inputs[:half], rows.actions[:half])
+            taken = fitted.classes_ == rows.actions[half:, None]
+            return -np.log((fitted.predict_proba(inputs[half:]) * taken).sum(axis=1) + 1e-3).sum()
+
+        models = [
+            DecisionTreeClassifier(min_samples_leaf=_LEAF, max_leaf_nodes=leaves, random_state=0)
+            for leaves in (2, 4, 8, 16, 64)
+        ]
+        if len(set(rows.actions[:half])) > 1:
+            models.append(LogisticRegression(max_iter=1000))
+        best = min(models, key=loss) if half else models[0]
+        weights = [*rng.exponential(size=(_REFITS, rows.size)), None]
+        self._fits = [clone(best).fit(inputs, rows.actions, weight) for weight in weights]
+
+    def __call__(self, draw: int) -> Chooser:
+        fitted = self._fits[draw if draw < 0 else draw % _REFITS]
+
+        def choose(states: np.ndarray, stage: int) -> np.ndarray:
+            totals = fitted.predict_proba(self._scaled(states)).cumsum(axis=1)
+            coins = stream(self._seed, 2, stage).random((len(states), 1))
+            return fitted.classes_[(coins > totals[:, :-1]).sum(axis=1)]
+
+        return choose
+
+    def _scaled(self, states: np.ndarray) -> np.ndarray:
+        return _SPREAD * (states - self._centre) / self._scales
+
+
+# Checks of the model against the log
+
+
+def check_curvature(steps: Trajectories, residuals: np.ndarray, name: str) -> Check:
+    """Do the state, the action and their squares and products explain what the model left?"""
+    rows = np.arange(steps.size)[:: -(-steps.size // _MOST_ROWS)]
+    codes = steps.space.codes[steps.actions[rows]]
+    plain = _standardised(np.column_stack([codes, steps.states[rows]]))
+    pairs = itertools.combinations_with_replacement(plain.T[:_MOST_CURVED], 2)
+    terms = np.column_stack([plain, *(one * other for one, other in pairs)])
+    share = _unexplained(residuals[rows], terms)
+    detail = (
+        f"squares and products explain {share:.0%} of the noise in the {name}. Add features, or "
+        "use the Gaussian process."
+    )
+    return Check(name, not share, True, detail if share else f"the {name} show no curvature.")
+
+
+def check_memory(steps: Trajectories, residuals: np.ndarray) -> Check:
+    """Does the step before explain what the model left?"""
+    rows = np.flatnonzero(_follows(steps))
+    rows = rows[:: max(-(-len(rows) // _MOST_ROWS), 1)]
+    present, before = (
+        np.column_stack([steps.states[at], steps.space.regressors[steps.actions[at]]])
+        for at in (rows, rows - 1)
+    )
+    share = _unexplained(residuals[rows], before, present)
+    detail = f"the step before explains {share:.0%} of the noise in the dynamics. Add a lag."
+    return Check("memory", not share, True, detail if share else "earlier steps add nothing.")
+
+
+def check_returns(steps: Trajectories, model: Simulator, behaviour: Chooser, length: int) -> Check:
+    """Does current practice earn in the model what it earned in the log, over its first steps?"""
+    assert steps.episodes is not None
+    firsts = np.flatnonzero(np.diff(steps.episodes, prepend=-1))
+    if len(firsts) < _FEWEST_EPISODES:
+        return Check("practice", False, False, "too few episodes to compare totals with the log's.")
+    breaks = np.append(np.flatnonzero(~_follows(steps)), steps.size)
+    lengths = np.minimum(breaks[breaks.searchsorted(firsts, "right")] - firsts, length)
+    running = np.append(0, steps.rewards.cumsum())
+    earned, length = running[firsts + lengths] - running[firsts], lengths.max()
+    simulated, alive = np.zeros((2, length + 1))
+    for stage, (step, is_live) in enumerate(rollout(model, behaviour, _PATHS, length, 0)):
+        simulated[stage], alive[stage] = np.mean(step.rewards * is_live), is_live.mean()
+    # An episode that was cut short is excused what the model's live ones go on to earn.
+    to_come = simulated[::-1].cumsum()[::-1] / np.maximum(alive, 1 / _PATHS)
+    expected = to_come[0] - np.where(steps.terminated[firsts + lengths - 1], 0, to_come[lengths])
+    misses = earned - expected
+    error = misses.std(ddof=1) * np.sqrt(1 / len(misses) + 1 / _PATHS)
+    limit = special.stdtrit(len(misses) - 1, 1 - _LEVEL / 2) * error
+    detail = (
+        f"in its first steps current practice earned {earned.mean():.4g} an episode, and earns "
+        f"{expected.mean():.4g} in the model."
+    )
+    passed = abs(misses.mean()) <= max(limit, _MATERIAL * np.abs(earned).mean())
+    return Check("practice", bool(passed), True, detail)
+
+
+def _follows(steps: Trajectories) -> np.ndarray:
+    """Whether each row came one step after the row before it."""
+    assert steps.episodes is not None
+    assert steps.steps is not None
+    is_next = (np.diff(steps.episodes) == 0) & (np.diff(steps.steps) == 1)
+    return np.append(False, is_next & (steps.next_states[:-1] == steps.states[1:]).all(axis=1))
+
+
+def _standardised(columns: np.ndarray) -> np.ndarray:
+    moments = Moments.of(columns)
+    return (columns - moments.mean) / moments.scales()
+
+
+def _unexplained(
+    residuals: np.ndarray, terms: np.ndarray, given: np.ndarray | None = None
+) -> float:
+    """The most that `terms` explain of any target beyond `given`, or 0 if that is not convincing.
+
+    It is a score test that allows unequal variances (Wooldridge 1990).
+    """
+    seen = ~np.isnan(residuals[:, 0])
+    if seen.sum() < 2 * terms.shape[1]:
+        return 0.0
+    known = np.ones((seen.sum(), 1))
+    if given is not None:
+        known = np.hstack([known, _standardised(given[seen])])
+    both = _standardised(np.hstack([residuals, terms])[seen])
+    both -= known @ np.linalg.lstsq(known, both, rcond=1e-9)[0]
+    targets, terms = np.hsplit(both, [residuals.shape[1]])
+    axes, strengths, _ = np.linalg.svd(terms, full_matrices=False)
+    axes, shares = axes[:, strengths > 1e-6 * np.sqrt(len(terms))], [0.0]
+    for target in targets.T[targets.std(axis=0) > 1e-6] if axes.size else ():
+        scores = axes * target[:, None]
+        statistic = scores.sum(axis=0) @ np.linalg.lstsq(scores, np.ones(len(scores)))[0]
+        share = (np.sum(scores.sum(axis=0) ** 2) / (target @ target)) - axes.shape[1] / len(axes)
+        if (
+            special.chdtrc(axes.shape[1], statistic) < _LEVEL / targets.shape[1]
+            and share > _MATERIAL
+        ):
+            shares.append(float(share))
+    return max(shares)

@@ -1,0 +1,159 @@
+"""What the Bayesian estimators share: a posterior or an agent from a log, and selection bias."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from posterity._core.errors import InputError
+from posterity.agents.agent import Agent
+from posterity.agents.registry import SAMPLING_DEFAULT, recipe
+from posterity.inference.draws import Draws
+from posterity.inference.infer import infer
+from posterity.inference.result import Inference
+from posterity.io.logs.reader import Dataset
+from posterity.mdp.objectives import Objective
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.task import Task, checked_range
+from posterity.mdp.trajectories import Trajectories
+from posterity.offline.empirical import start_distribution, visit_counts
+from posterity.offline.estimator import Estimate, Estimator
+from posterity.posteriors.dirichlet import Dirichlet
+from posterity.posteriors.posterior import Posterior
+from posterity.posteriors.priors import checked_prior
+from posterity.posteriors.rewards import ArrivalRewards, NormalGamma
+from posterity.posteriors.tabular import TabularPosterior
+
+_VAGUE = 0.01  # rows' worth of belief in the overall mean reward
+
+# Where no action matters, the best policy's apparent gain is in proportion to the noise. A draw
+# adds its own noise to the log's, which makes √2 times as much, so the mean regret of the log's
+# policy is √2 − 1 times its selection bias.
+_BIAS_PER_REGRET = 1 / (math.sqrt(2) - 1)
+
+
+class Check(NamedTuple):
+    """One test of whether a model agrees with the log that it was fitted to."""
+
+    name: str
+    passed: bool
+    decisive: bool  # whether failing it takes the model's numbers away
+    detail: str
+
+
+def first_failure(checks: list[Check]) -> str | None:
+    return next((check.detail for check in checks if check.decisive and not check.passed), None)
+
+
+class SelectionBias(NamedTuple):
+    """What comes off an estimate and a lower limit, for the policy of a posterior's mean.
+
+    A policy that fits a log's noise looks better than it is, and a vague prior believes it.
+    """
+
+    estimate: float
+    low: float
+
+    @classmethod
+    def of(cls, regret: Draws) -> "SelectionBias":
+        """The limit takes the root mean square: a lucky log leaves regret only in the tail."""
+        excess = _BIAS_PER_REGRET * np.nan_to_num(regret.draws, posinf=0)
+        return cls(float(excess.mean()), math.sqrt((excess**2).mean()))
+
+    def taken_from(self, found: Estimate) -> Estimate:
+        return found._replace(estimate=found.estimate - self.estimate, low=found.low - self.low)
+
+
+def finite_posterior(data: Dataset, objective: Objective, prior: Any = None) -> TabularPosterior:
+    prior, task = checked_prior(prior), _task(data.trajectories, objective)
+    rewards = None if prior.supplies_rewards else _reward_prior(data, task, prior)
+    posterior = prior.posterior(task, rewards)
+    posterior.add(data.allowed_steps())
+    return posterior
+
+
+def finite_agent(
+    data: Dataset,
+    objective: Objective,
+    prior: Any,
+    name: str | None,
+    reward_range: Any,
+    rng: Any,
+    options: dict[str, Any],
+) -> Agent:
+    task = _task(data.trajectories, objective, reward_range)
+    chosen = recipe(name or SAMPLING_DEFAULT, **options)
+    if (own := chosen.posterior(task)) is not None:
+        stated = {} if prior is None else {"prior": prior}
+        if not (prior or own.prior).supplies_rewards:
+            known = _known_rewards(data, prior or own.prior)
+            stated |= {} if known is None else {"rewards": known}
+        chosen = recipe(chosen.name, **stated | chosen.options)
+    return Agent(chosen, task, rng, data.allowed_steps())
+
+
+def infer_policy(
+    estimator: Estimator, posterior: Posterior, policy: np.ndarray, usual_draws: int
+) -> Inference:
+    """Draws of a policy's value and regret, from the states in which the log's episodes began."""
+    return infer(
+        posterior,
+        policy=completed(policy, estimator.steps.space),
+        start=start_distribution(estimator.steps),
+        draws=estimator.draws or usual_draws,
+        keep_q=False,
+        seed=estimator.seed,
+        jobs=estimator.jobs,
+    )
+
+
+def completed(policy: np.ndarray, space: FiniteSpace) -> np.ndarray:
+    """As `evaluate` and `infer` take it, with any allowed action where it has none."""
+    whole = np.where(policy.any(axis=-1, keepdims=True), policy, space.uniform_policy())
+    return whole[0] if len(whole) == 1 else whole
+
+
+def _task(steps: Trajectories, objective: Objective, reward_range: Any = None) -> Task:
+    low, high = float(steps.rewards.min()), float(steps.rewards.max())
+    seen = (low, high) if low < high else (min(low, 0), max(high, 0) or float(low == 0))
+    return Task(steps.space, objective, checked_range(reward_range) or seen)
+
+
+def _reward_prior(data: Dataset, task: Task, prior: Any) -> Any:
+    steps = data.trajectories
+    if (known := _known_rewards(data, prior)) is not None:
+        return known
+    if isinstance(prior, Dirichlet):
+        if arrivals := _arrival_rewards(steps):
+            return arrivals
+    elif (untried := steps.space.allowed & (visit_counts(steps) == 0)).any():
+        raise InputError(
+            f"The log never tries {steps.space.name_pair(untried.argmax())}, and the model says "
+            "nothing of its reward. Give rewards by state and action, as a table or a function."
+        )
+    spread = float(steps.rewards.var()) or 1e-18 * np.ptp(task.reward_range) ** 2
+    return NormalGamma(float(steps.rewards.mean()), _VAGUE, 0.5, spread / 2)
+
+
+def _arrival_rewards(steps: Trajectories) -> ArrivalRewards | None:
+    """If every row's reward is set by where it led, as with survival."""
+    by_outcome = np.full(len(steps.space.states) + 1, np.median(steps.rewards))
+    by_outcome[steps.outcomes] = steps.rewards
+    is_plain = (by_outcome[steps.outcomes] == steps.rewards).all()
+    return ArrivalRewards(by_outcome) if is_plain and steps.size >= 2 * len(by_outcome) else None
+
+
+def _known_rewards(data: Dataset, prior: Any) -> np.ndarray | None:
+    """`[s, a]`, if the user's rule gives every allowed pair one reward, whatever follows."""
+    rule, steps = data.reward_rule, data.trajectories
+    if rule is None or rule.needs_outcome:
+        return None
+    rewards, end = np.zeros(steps.space.shape), len(steps.space.states)
+    try:
+        for state, action in np.argwhere(steps.space.allowed).tolist():
+            rewards[state, action] = rule.reward(state, action, end)
+    except InputError:
+        if not isinstance(prior, Dirichlet):  # a stated model reaches pairs that the log does not
+            raise
+        return None
+    return rewards
