@@ -56,6 +56,7 @@ from .posteriors.dirichlet import Dirichlet as Dirichlet
 from .posteriors.gaussian_process import GaussianProcess as GaussianProcess
 from .posteriors.increments import Increments as Increments
 from .posteriors.linear import Linear as Linear
+from .posteriors.mixed.prior import MixedEffects as MixedEffects
 from .posteriors.parametric.prior import Parametric as Parametric
 from .posteriors.posterior import Posterior as Posterior
 from .posteriors.rewards import Beta as Beta

@@ -17,6 +17,7 @@ from posterity._core.loops import copy_rows
 from posterity.agents.cohort import CohortLearner, PlanDraw
 from posterity.agents.exploration import NO_EXPLORATION, greedy_part
 from posterity.agents.learner import Learner, ModelLearner, planning_discount, require_plan
+from posterity.agents.mixed import MixedLearner
 from posterity.agents.players import GameLearner, Players, SolveGameDraw
 from posterity.agents.spec import ModelBasedSpec
 from posterity.environments.families import river_model, toy_model
@@ -35,6 +36,7 @@ from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.counts import Arrays
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.games import MultiplayerPosterior
+from posterity.posteriors.mixed.prior import MixedPosterior
 from posterity.posteriors.parametric.prior import AtomPosterior, Parametric, draw_atom, load_atom
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.priors import checked_prior, names_function_prior, posterior_of
@@ -119,6 +121,8 @@ class PosteriorSampling(ModelBasedSpec):
         if isinstance(posterior, RegressionPosterior):
             rule = PlanDraw(checked_planner(self.planner), objective)
             return CohortLearner.of(posterior, rule, *timing)
+        if isinstance(posterior, MixedPosterior):
+            return MixedLearner.of(posterior, *timing)
         if isinstance(posterior, MultiplayerPosterior):
             # Play may end anywhere, so the draws have a state for that.
             running = posterior.running(ACTING_TOLERANCE, task.space.with_end)
@@ -131,6 +135,8 @@ class PosteriorSampling(ModelBasedSpec):
         return self.posterior(task, learner).to_arrays()
 
     def exploring(self, learner: Any, task: Task[Any], steps: int) -> Learner:
+        if isinstance(learner, MixedLearner):
+            return learner.exploring(self.exploration_rule)
         rule = self.exploration_rule or NO_EXPLORATION
         if isinstance(learner, GameLearner):
             return Players.of(learner, rule, steps)
@@ -139,7 +145,7 @@ class PosteriorSampling(ModelBasedSpec):
         return super().exploring(learner, task, steps)
 
     def service_greedy(self, learner: ModelLearner, task: Task[Any]) -> ModelLearner:
-        if isinstance(learner, CohortLearner | GameLearner):
+        if isinstance(learner, CohortLearner | GameLearner | MixedLearner):
             return learner
         running, rule = self.finite_prior.service(learner.posterior, task), learner.rule
         if isinstance(rule, SolveAtom):  # the atoms are new, and the plan in force stays

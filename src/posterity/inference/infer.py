@@ -7,9 +7,11 @@ from posterity._core.errors import InputError, whole_number
 from posterity._core.types import Label, PolicyLike, Start, State
 from posterity.inference.exact import infer_exactly
 from posterity.inference.games import GAME_DRAWS, infer_game
+from posterity.inference.mixed import infer_mixed
 from posterity.inference.result import Inference
 from posterity.inference.rollouts import infer_by_rollouts
 from posterity.mdp.objectives import Objective, checked_objective
+from posterity.posteriors.mixed.prior import MixedPosterior
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.regression import RegressionPosterior
 from posterity.posteriors.tabular import TabularPosterior
@@ -74,7 +76,7 @@ def infer(
     shared["seed"] = whole_number("seed", seed, least=0)
     is_continuous = isinstance(posterior, RegressionPosterior)
     if not is_continuous and (paths is not None or planner is not None):
-        raise InputError("paths and planner are for continuous states. Finite ones are solved.")
+        raise InputError("paths and planner are for models that are simulated. This one is solved.")
     if isinstance(posterior, TabularPosterior):
         options: dict[str, Any] = {"candidates": candidates, "keep_q": keep_q, "jobs": jobs}
         return infer_exactly(posterior, objective, policy=policy, draws=draws, **options, **shared)
@@ -83,5 +85,7 @@ def infer(
     if isinstance(posterior, RegressionPosterior):
         options = {"draws": draws, "paths": paths, "planner": planner}
         return infer_by_rollouts(posterior.copy(), objective, policy, **options, **shared)
+    if isinstance(posterior, MixedPosterior):
+        return infer_mixed(posterior.copy(), objective, policy, draws=draws, **shared)
     draws = GAME_DRAWS if draws is None else draws
     return infer_game(posterior, objective, **shared | {"policies": policy, "draws": draws})

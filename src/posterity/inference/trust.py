@@ -11,7 +11,7 @@ from scipy import sparse
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.tabular import reachable
 from posterity.posteriors.dirichlet import Dirichlet
-from posterity.posteriors.regression import RegressionPosterior
+from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.tabular import TabularPosterior
 
 VISITS_FOR_VALUES = 10
@@ -51,11 +51,11 @@ def thinness(space: FiniteSpace, thin: np.ndarray, visits: np.ndarray, needed: i
     )
 
 
-def too_few_uses(posterior: RegressionPosterior) -> str | None:
+def too_few_uses(posterior: Posterior, each_action: bool = False) -> str | None:
     """With continuous states, why values would describe only the prior, if they would."""
     actions, visits = posterior.space.actions, posterior.visits
     # Doses on a grid inform one another, so only some of them need to have been tried.
-    place = -2 if posterior.space.has_doses and len(actions) > 1 else 0
+    place = -2 if posterior.space.has_doses and len(actions) > 1 and not each_action else 0
     if visits[least := np.argsort(visits, kind="stable")[place]] < VISITS_FOR_VALUES:
         return (
             f"It needs {VISITS_FOR_VALUES} uses of an action to learn its effect, but "

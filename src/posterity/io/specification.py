@@ -16,6 +16,7 @@ from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.gaussian_process import GaussianProcess
 from posterity.posteriors.increments import Increments
 from posterity.posteriors.linear import Linear
+from posterity.posteriors.mixed.prior import MixedEffects
 from posterity.posteriors.rewards import Beta, KnownRewards, NormalGamma
 from posterity.solvers.fitted_q import FittedQ
 
@@ -29,6 +30,7 @@ _STORABLE: dict[str, type] = {
     "Variables": Variables,
     "Linear": Linear,
     "GaussianProcess": GaussianProcess,
+    "MixedEffects": MixedEffects,
     "FittedQ": FittedQ,
 }
 _KEYS = {cls: key for key, cls in _STORABLE.items()}

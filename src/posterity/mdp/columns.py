@@ -101,8 +101,17 @@ def is_continuous(states: Any) -> bool:
     return isinstance(states, Variables) or (hasattr(states, "low") and hasattr(states, "sample"))
 
 
-StateSet: TypeAlias = Union[LabelSet, Variables, "gymnasium.spaces.Box"]
-"""Finite states as a `LabelSet`, or continuous ones as `Variables` or a Box."""
+def is_context(states: Any) -> bool:
+    """Whether `states` gives each column's kind, as in `{"steps": "number", "place": [...]}`."""
+    return isinstance(states, Mapping) and all(
+        kind == "number" if isinstance(kind, str) else np.iterable(kind) for kind in states.values()
+    )
+
+
+StateSet: TypeAlias = Union[
+    LabelSet, Variables, "gymnasium.spaces.Box", Mapping[str, str | Sequence[Any]]
+]
+"""Finite states as a `LabelSet`; continuous ones as `Variables` or a Box; or a study's context."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from posterity._core.arrays import numeric
 from posterity._core.errors import InputError, finite_number
-from posterity.mdp.columns import ColumnSpace, is_continuous
+from posterity.mdp.columns import ColumnSpace, Variables, is_context, is_continuous
 from posterity.mdp.objectives import Objective, UntilTerminal
 from posterity.mdp.spaces import FiniteSpace, GameSpace, StateSpace
 
@@ -65,6 +65,12 @@ def state_space(
     **columns: Any,
 ) -> Any:
     """The space that a user's arguments describe. `columns` are options of a `ColumnSpace`."""
+    if is_context(states):
+        categories = {name: kind for name, kind in states.items() if not isinstance(kind, str)}
+        states, columns = (
+            Variables(list(states)),
+            {"categories": categories, "allows_missing": True},
+        )
     if is_continuous(states):
         if allowed is not None or players is not None:
             raise InputError(

@@ -13,7 +13,8 @@ MAX_REWARD = 1e100  # so that sums of squares stay finite
 Space = TypeVar("Space", default=Any, covariant=True)
 
 _TRANSITION = ("states", "actions", "rewards", "next_states", "terminated")
-_COLUMNS = (*_TRANSITION, "truncated", "subjects", "episodes", "steps", "probabilities")
+_OPTIONAL = ("truncated", "subjects", "episodes", "steps", "probabilities", "action_probabilities")
+_COLUMNS = (*_TRANSITION, *_OPTIONAL)
 
 
 class Transition(NamedTuple):
@@ -59,6 +60,8 @@ class Trajectories(Generic[Space]):
         steps: how many steps of its episode came before, in the table or not.
         probabilities: the probability with which the action was chosen.
         starts: the first state of each episode, even if that step is not in the table.
+        action_probabilities: `[row, action]`, with which each action might have been chosen. Where
+            the subject was not available, the first action has probability 1.
     """
 
     space: Space
@@ -73,6 +76,7 @@ class Trajectories(Generic[Space]):
     steps: np.ndarray | None = None
     probabilities: np.ndarray | None = None
     starts: np.ndarray | None = None
+    action_probabilities: np.ndarray | None = None
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

@@ -10,20 +10,28 @@ from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.games import MultiplayerPosterior
 from posterity.posteriors.gaussian_process import GaussianProcess
 from posterity.posteriors.linear import Linear
+from posterity.posteriors.mixed.prior import MixedEffects
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.regression import FunctionPrior
 from posterity.posteriors.tabular import TabularPrior
 
 FUNCTION_PRIORS: dict[str, Any] = {"linear": Linear, "gp": GaussianProcess}
+COLUMN_PRIORS: dict[str, Any] = FUNCTION_PRIORS | {"mixed": MixedEffects}
 
 
 def posterior_of(task: Task[Any], prior: Any = None, rewards: Any = None) -> Posterior:
     """The posterior before any data. The prior and the rewards are as `Posterior` takes them."""
     if isinstance(task.space, ColumnSpace):
-        usual = "gp" if task.features is None else "linear"
+        is_context = bool(task.space.categories) or task.space.allows_missing
+        usual = "mixed" if is_context else "gp" if task.features is None else "linear"
         if not (rewards is None or (callable(rewards) and not isinstance(rewards, type))):
-            rewards = _function_prior("rewards", rewards)
-        return _function_prior("prior", usual if prior is None else prior).posterior(task, rewards)
+            rewards = _column_prior("rewards", rewards, FUNCTION_PRIORS)
+        prior = _column_prior("prior", usual if prior is None else prior, COLUMN_PRIORS)
+        if is_context and isinstance(prior, FunctionPrior):
+            raise InputError(
+                "A context may have categories and missing values: use MixedEffects()."
+            )
+        return prior.posterior(task, rewards)
     if isinstance(task.space, GameSpace):
         return MultiplayerPosterior.of(task, checked_prior(prior), rewards)
     return checked_prior(prior).posterior(task, rewards)
@@ -40,15 +48,14 @@ def checked_prior(prior: Any) -> TabularPrior:
 
 def names_function_prior(prior: Any) -> bool:
     if isinstance(prior, str):
-        return prior.strip().lower() in FUNCTION_PRIORS
-    return isinstance(prior, FunctionPrior)
+        return prior.strip().lower() in COLUMN_PRIORS
+    return isinstance(prior, FunctionPrior | MixedEffects)
 
 
-def _function_prior(name: str, prior: Any) -> FunctionPrior:
+def _column_prior(name: str, prior: Any, kinds: dict[str, Any]) -> Any:
     if isinstance(prior, str):
-        return one_of(f"{name} for continuous states", prior, FUNCTION_PRIORS)()
-    if not isinstance(prior, FunctionPrior):
-        raise InputError(
-            f"With continuous states, {name} may be Linear() or GaussianProcess(), not {prior!r}."
-        )
+        return one_of(f"{name} for continuous states", prior, kinds)()
+    if not isinstance(prior, (FunctionPrior, *kinds.values())):
+        listed = " or ".join(f"{kind.__name__}()" for kind in kinds.values())
+        raise InputError(f"With continuous states, {name} may be {listed}, not {prior!r}.")
     return prior

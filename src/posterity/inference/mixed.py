@@ -1,0 +1,62 @@
+"""The posterior of policies' values under a mixed-effects model.
+
+A value is a new subject's. Policies see the context and the step, and not who the subject is.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from posterity._core.blas import one_blas_thread
+from posterity._core.errors import whole_number
+from posterity._core.randomness import stream
+from posterity._core.work import tracked_job
+from posterity.inference.draws import Draws
+from posterity.inference.result import Inference, value_by_repeating
+from posterity.inference.rollouts import DRAWS, rollout_steps
+from posterity.inference.trust import too_few_uses
+from posterity.mdp.objectives import Objective, discount_of
+from posterity.posteriors.mixed.prior import MixedPosterior
+
+MAX_DRAWS = 100_000
+
+
+@one_blas_thread
+def infer_mixed(
+    posterior: MixedPosterior,
+    objective: Objective,
+    policy: Any,
+    *,
+    start: Any,
+    draws: int | None,
+    seed: int,
+    progress: bool | None,
+) -> Inference:
+    """The arguments are those of `infer`."""
+    draws = whole_number("draws", DRAWS if draws is None else draws, least=2, most=MAX_DRAWS)
+    steps, discount = rollout_steps(objective), discount_of(objective)
+    mean = posterior.mean(start)
+    plan = mean.plan(steps, discount)[0]
+    usage = mean.population.usage_of(plan if policy is None else policy, steps)
+    values, optimal = np.empty((2, draws))
+    with tracked_job("Solving", draws, progress) as job:
+        for draw, model in enumerate(posterior.sample(draws, stream(seed))):
+            values[draw] = model.value(usage, discount)
+            optimal[draw] = max(model.plan(steps, discount)[1], values[draw])
+            job.report(1)
+    found = {"optimal_value": Draws(optimal)}
+    if policy is not None:
+        found |= {"value": Draws(values), "regret": Draws(optimal - values)}
+    reason = too_few_uses(posterior, each_action=True)
+    options: dict[str, Any] = {"start": start, "draws": draws, "seed": seed, "progress": progress}
+    return Inference(
+        posterior,
+        objective,
+        dict.fromkeys(found, reason) if reason else {},
+        partial(value_by_repeating, partial(infer_mixed, posterior, objective, **options)),
+        optimal_value=found["optimal_value"],
+        value=found.get("value"),
+        regret=found.get("regret"),
+        plan=plan,
+    )
