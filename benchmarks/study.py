@@ -1,31 +1,46 @@
-"""A study under kills, at a million decisions, and through to `fit`'s intervals.
+"""A study under kills, at a million decisions, as a service, and through to `fit`'s intervals.
 
-Run `python benchmarks/study.py kills [KILLS]`, `... speed [DECISIONS]` or `... coverage [STUDIES]`.
+Run `python benchmarks/study.py` with `kills [KILLS]`, `speed [DECISIONS]`, `memory [PEOPLE]`,
+`service [SECONDS]` or `coverage [STUDIES]`.
 """
 
+import http.client
 import itertools
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import pandas as pd
+import psutil
 from calibration import QUANTITIES, trial
 from log_families import DISCOUNTED, Case, random_case
 
 import posterity as po
 from posterity.study import store
-from posterity.study.decisions import drawn_action, uniform_draw
+from posterity.study.assignment import drawn_action, uniform_draw
 from posterity.study.design import Design
 
 SETTINGS: dict[str, Any] = {"objective": DISCOUNTED, "reward_range": (0, 1)}
+PLACES = ["home", "work", "other"]
+CONTEXT: dict[str, Any] = {
+    "context": {"steps": "number", "mood": "number", "place": PLACES},
+    "actions": ["wait", "nudge"],
+    "decisions": 140,
+    "update_every": "manual",
+    "seed": 0,
+}
+TOKEN = "for-this-benchmark-only"
 
 
 def without_syncs() -> Any:
@@ -111,7 +126,7 @@ def _fill(study: po.Study, decisions: int) -> None:
             uniform = uniform_draw(design, at + 1, key)
             action = drawn_action(chances[state], uniform)
             drawn = *texts[state], uniform, action, chances[state][action]
-            yield at + 1, key, subject + 1, day, 0, state, 0, *drawn, now, "posterior", None
+            yield at + 1, key, subject + 1, day, 0, state, 0, *drawn, now, "posterior", None, None
 
     def outcomes() -> Iterator[tuple[Any, ...]]:
         for at, state in enumerate(rng.integers(50, size=decisions).tolist(), 1):
@@ -120,7 +135,7 @@ def _fill(study: po.Study, decisions: int) -> None:
     with store.Store(study.path).writing() as database:
         database.execute("PRAGMA cache_size = -400000")
         names = [[f"p{subject}"] for subject in range(subjects)]
-        database.executemany("INSERT INTO subjects VALUES (NULL, ?1, ?1)", names)
+        database.executemany("INSERT INTO subjects VALUES (NULL, ?1, ?1, 0)", names)
         for table, made in (("decisions", rows()), ("outcomes", outcomes())):
             for cells in made:
                 store.insert(database, table, *cells, store.checksum(*cells))
@@ -169,6 +184,110 @@ def speed(folder: Path, decisions: int = 1_000_000) -> None:
     print(f"\nThe file holds {path.stat().st_size / 1e6:.0f} MB.")
 
 
+def _context(rng: np.random.Generator) -> dict[str, Any]:
+    return {"steps": rng.normal(), "mood": rng.normal(), "place": PLACES[rng.integers(3)]}
+
+
+def _context_study(people: int, days: int = 100) -> tuple[po.Study, list[float]]:
+    """In memory, with the processor time that a decision and its outcome took on each day."""
+    study, rng = po.Study.create(None, **CONTEXT), np.random.default_rng(0)
+    times = []
+    for day in range(days):
+        visits = [(f"p{n}-day{day}", f"p{n}", _context(rng), rng.normal()) for n in range(people)]
+        start = time.process_time()
+        for key, subject, context, reward in visits:
+            study.decide(key, subject, context)
+            study.record(key, reward)
+        times.append((time.process_time() - start) / people)
+        if day == 2:
+            study.update()
+    return study, times
+
+
+def memory(folder: Path, people: int = 1000) -> None:
+    study, times = _context_study(people)
+    print(f"A decision and its outcome: {1e6 * np.median(times):.0f} µs of the processor.")
+    print("| Call | Median ms | Processor ms |\n|---|---|---|")
+    _report("update", lambda _: study.update(), 3, lambda at: study.record("p0-day0", at))
+    _report("audit", lambda _: study.audit(), 1)
+
+
+class Service:
+    """`posterity study serve` as a process, on a free port of loopback."""
+
+    def __init__(self, path: Path, *flags: str, token: str | None = TOKEN) -> None:
+        command = [sys.executable, "-m", "posterity", "study", "serve", path, "--port", "0", *flags]
+        environment = os.environ | {"POSTERITY_TOKEN": token or ""}
+        self.process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+        self.token = token or self.process.stderr.readline().split()[-1]
+        self.announced = self.process.stderr.readline()
+        self.port = int(self.announced.rpartition(":")[2])
+        self._own = threading.local()
+
+    def request(self, method: str, path: str, body: Any = None, **headers: str) -> tuple[int, Any]:
+        """The status and the answer. Each thread keeps a connection open."""
+        if not hasattr(self._own, "connection"):
+            self._own.connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        usual = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        body = json.dumps(body).encode() if isinstance(body, dict) else body
+        try:
+            self._own.connection.request(method, path, body, usual | headers)
+            response = self._own.connection.getresponse()
+            answer = response.read().decode()
+        except (OSError, http.client.HTTPException):
+            self._own.connection.close()
+            raise
+        is_json = response.getheader("Content-Type") == "application/json"
+        return response.status, json.loads(answer) if is_json else answer
+
+    def kill(self) -> str:
+        """End it with no warning, and return the rest of its log."""
+        self.process.kill()
+        return self.process.communicate()[1]
+
+
+def service(folder: Path, seconds: int = 30, rate: int = 200) -> None:
+    """Decisions at a fixed rate, each with its outcome, while updates run one after another.
+
+    A decision's time counts from when it was due to be sent, so a queue cannot hide.
+    """
+    _context_study(1000)[0].backup(folder / "study.db")
+    server, rng, is_over = Service(folder / "study.db"), np.random.default_rng(1), threading.Event()
+    bodies = [{"subject": f"p{n % 1000}", "context": _context(rng)} for n in range(seconds * rate)]
+
+    def visit(number: int, due: float) -> float:
+        assert server.request("PUT", f"/decisions/{number}", bodies[number])[0] == 200
+        waited = time.perf_counter() - due
+        assert server.request("PUT", f"/decisions/{number}/outcome", {"reward": 0.5})[0] == 200
+        return waited
+
+    def keep_updating() -> set[int]:
+        versions = set()
+        while not is_over.wait(0.01):
+            versions.add(server.request("POST", "/updates")[1]["version"])
+        return versions
+
+    try:
+        server.request("GET", "/status")
+        with ThreadPoolExecutor(17) as pool:
+            updates, start, visits = pool.submit(keep_updating), time.perf_counter(), []
+            for number in range(len(bodies)):
+                time.sleep(max((due := start + number / rate) - time.perf_counter(), 0))
+                visits.append(pool.submit(visit, number, due))
+            wait(visits)
+            taken = time.perf_counter() - start
+            is_over.set()
+        processor = sum(psutil.Process(server.process.pid).cpu_times()[:2])
+    finally:
+        server.kill()
+    median, slow = 1000 * np.quantile([each.result() for each in visits], [0.5, 0.99])
+    print(
+        f"{len(visits) / taken:.0f} decisions a second and as many outcomes, during "
+        f"{len(updates.result())} updates. Median {median:.1f} ms; 99th percentile {slow:.1f} ms. "
+        f"The service used {processor / taken:.0%} of a core."
+    )
+
+
 def simulated_study(
     path: Path, rng: np.random.Generator, effect: float, subjects: int = 60, days: int = 20
 ) -> Case:
@@ -212,5 +331,7 @@ def kills(folder: Path, count: int = 200) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        run = {"kills": kills, "speed": speed, "coverage": coverage}[sys.argv[1]]
+        run = {each.__name__: each for each in (kills, speed, memory, service, coverage)}[
+            sys.argv[1]
+        ]
         run(Path(scratch), *map(int, sys.argv[2:]))

@@ -7,7 +7,7 @@ from scipy import optimize, stats
 import posterity as po
 from posterity.io.logs.reader import read_log
 from posterity.io.logs.reading import Reading
-from posterity.study.decisions import drawn_action, limited
+from posterity.study.assignment import drawn_action, limited
 
 SHARE = st.sampled_from([0.0, 0.05, 0.25, 0.5, 1.0]) | st.floats(0.001, 1)
 

@@ -1,9 +1,13 @@
 import contextlib
+import multiprocessing
+import os
 import shutil
 import sqlite3
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import pytest
 from study import killed_writers
@@ -173,3 +177,56 @@ def test_an_audit_finds_what_was_changed(first_format, change, fault):
     edit(first_format.path, f"{change} WHERE id = 1")
     [found, *_] = first_format.audit().faults.values()
     assert fault in found
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ("UPDATE outcomes SET reward = -reward WHERE reward = 1", "outcome was changed"),
+        ("UPDATE outcomes SET decision = 3 WHERE id = 1", "outcome was changed"),
+        ("UPDATE decisions SET subject = subject + 7 WHERE id = 2", "was changed"),
+        ("DELETE FROM outcomes WHERE id = 2", "is missing"),
+        ("DELETE FROM outcomes WHERE id = (SELECT max(id) FROM outcomes)", "is missing"),
+        ("DELETE FROM outcomes", "is missing"),
+        ("DELETE FROM decisions WHERE id = (SELECT max(id) FROM decisions)", "is missing"),
+    ],
+)
+def test_an_audit_covers_outcomes_and_the_last_records(first_format, change, fault):
+    edit(first_format.path, change)
+    [found, *_] = first_format.audit().faults.values()
+    assert fault in found
+
+
+def test_an_old_study_that_cannot_be_written_is_read_without_a_change(tmp_path, monkeypatch):
+    edit(path := tmp_path / "old.db", (Path(__file__).parent / "format-1.sql").read_text())
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write to any file
+    study = po.Study(path)
+    assert study.audit().decisions == len(study.export()) == 4
+    with pytest.raises(po.StorageError, match="cannot be opened or written"):
+        study.record(study.export()["key"][0], dropout=True)
+    assert path.read_bytes() == before
+
+
+@on_posix
+def test_a_child_forked_during_another_threads_transaction_can_write(create, monkeypatch):
+    study, is_open = create(update_every="manual"), threading.Event()
+    monkeypatch.setattr(store, "PATIENCE", 1)
+
+    def hold():
+        with study._store.writing():
+            is_open.set()
+            time.sleep(0.2)
+
+    threading.Thread(target=hold).start()
+    is_open.wait()
+    child = multiprocessing.get_context("fork").Process(target=study.decide, args=("k", 1, "low"))
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+    assert study.export()["key"].tolist() == ["k"]
+
+
+def test_a_unc_path_has_no_host_in_its_uri():
+    assert store.sqlite_uri(PureWindowsPath(r"\\lab\share\a b.db")) == "file:////lab/share/a%20b.db"
+    assert store.sqlite_uri(PureWindowsPath(r"C:\trials\s.db")) == "file:///C:/trials/s.db"

@@ -92,3 +92,19 @@ def test_a_pilot_with_lags_is_the_prior(create):
 def test_bad_settings_are_refused_at_creation(create, changes, message):
     with pytest.raises(po.InputError, match=message):
         create(**LINE | changes)
+
+
+@pytest.mark.slow
+def test_survivors_who_drop_out_do_not_make_their_action_look_riskier(create):
+    """Resting has the lower risk, 0.1 against 0.2, but most of its survivors are not seen again."""
+    variables = po.Variables(["x", "weather"], inputs="weather")
+    study = create(**LINE | {"states": variables}, update_every="manual")
+    rng = np.random.default_rng(0)
+    for key in range(800):
+        action, (now, after) = LINE["actions"][key % 2], rng.normal(size=(2, 2))
+        ends, leaves = key // 2 % 10 <= key % 2, action == "rest" and rng.random() < 0.8
+        study.decide(key, key, now)
+        after = None if ends or leaves else after
+        study.record(key, 1.0, after, ends, delivered=action, dropout=leaves and not ends)
+    study.update()
+    assert study.decide("new", "new", [0, 0]).probabilities["rest"] > 0.9

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import posterity as po
-from posterity._core.errors import PosterityError
+from posterity._core.errors import InputError, PosterityError
 from posterity._core.options import converted
 from posterity.cli import flags
 from posterity.cli.flags import assignments, option, parts
@@ -34,6 +34,11 @@ KeyFlag = Annotated[str, option("TEXT", "Your name for the decision, such as p1-
 def create(
     path: StudyArgument,
     config: Annotated[Path | None, option("FILE.toml", "Settings. Flags override them.")] = None,
+    context: Annotated[
+        list[str] | None,
+        option("NAME[=X,Y]", "A field of the context: a number, or categories. Give it for each."),
+    ] = None,
+    decisions: Annotated[int | None, option("N", "With a context, each subject's number.")] = None,
     states: Annotated[str | None, option("N|X,Y", "The states, or their number.")] = None,
     actions: Annotated[str | None, option("N|X,Y", "The actions, or their number.")] = None,
     variables: Annotated[
@@ -49,9 +54,15 @@ def create(
         list[str] | None, option("STATE=X,Y", "This state's only actions. Give it for each.")
     ] = None,
     exploration: Annotated[
-        str | None, option("P", "The chance of a random action, or t^-0.25.  [default: 0.05]")
+        str | None,
+        option(
+            "P", "The chance of a random action, or t^-0.25.  [default: 0.05; with a context, 0]"
+        ),
     ] = None,
-    floor: Annotated[str | None, option("P|ACTION=P", "The least probability.")] = None,
+    floor: Annotated[
+        str | None,
+        option("P|ACTION=P", "The least probability.  [default: 0; with a context, 0.2/actions]"),
+    ] = None,
     ceiling: Annotated[str | None, option("P|ACTION=P", "The greatest probability.")] = None,
     burn_in: Annotated[
         int | None, option("N", "Each subject's first decisions, with fixed probabilities.")
@@ -77,6 +88,8 @@ def create(
 
     choices = {state: parts(text) for state, text in assignments("--allowed", allowed).items()}
     flagged = {
+        "context": _context(context) if context else None,
+        "decisions": decisions,
         "states": _labels(states),
         "actions": _labels(actions),
         "variables": parts(variables) or None,
@@ -114,7 +127,10 @@ def decide(
     path: StudyArgument,
     key: KeyFlag,
     subject: Annotated[str, option("TEXT", "Whom the decision is for.")],
-    state: Annotated[str, option("STATE", "The subject's state now: a label, or X=1,Y=2.")],
+    state: Annotated[
+        str,
+        option("STATE", "The state or context now: a label, or X=1,Y=2.", "--state", "--context"),
+    ],
     unavailable: Annotated[
         bool, option("", "The subject cannot be treated now.", "--unavailable")
     ] = False,
@@ -131,7 +147,7 @@ def decide(
     if as_json:
         print_json(decision.to_dict())
     else:
-        source = decision.source
+        source: str = decision.source
         if source in ("posterior", "stale"):
             source = f"{source} version {decision.version}"
         say(f"{decision.action} (probability {number(decision.probability)}, {source})")
@@ -257,10 +273,43 @@ def backup(
     note(f"Wrote {copy}")
 
 
+@study.command()
+def serve(
+    path: StudyArgument,
+    port: Annotated[int, option("N", "0 takes any free one.  [default: 8000]")] = 8000,
+    host: Annotated[str, option("ADDRESS", "To listen on.  [default: 127.0.0.1]")] = "127.0.0.1",
+    update_every: Annotated[
+        str | None, option("TIME", "Such as 24h.  [default: as the study's own setting says]")
+    ] = None,
+) -> None:
+    """Serve the study over HTTP. Requests need the token in POSTERITY_TOKEN, or a new one."""
+    try:
+        from posterity.study import service
+    except ModuleNotFoundError as error:
+        message = f"The service needs {error.name}. Install it: pip install 'posterity[server]'."
+        raise InputError(message) from None
+    service.serve(po.Study(path), host, port, update_every, announce=note)
+
+
 def _state(opened: "po.Study", text: str | None) -> Any:
-    if text is None or "states" in opened.design:
+    design = opened.design
+    if text is None or ("states" in design and not text.startswith("state=")):
         return text
+    if "context" in design:  # a field with nothing after its = is missing
+        if not all("=" in part for part in parts(text)):
+            raise InputError("Give the context as NAME=VALUE, with commas between.")
+        pairs = (part.partition("=")[::2] for part in parts(text))
+        return {name.strip(): value.strip() or None for name, value in pairs}
     return assignments("The state", parts(text)) if "=" in text else parts(text)
+
+
+def _context(texts: list[str]) -> dict[str, Any]:
+    """From such as steps,mood and place=home,work."""
+    fields: dict[str, Any] = {}
+    for text in texts:
+        names, _, kind = (part.strip() for part in text.partition("="))
+        fields |= dict.fromkeys(parts(names), "number" if kind in ("", "number") else _labels(kind))
+    return fields
 
 
 def _labels(text: str | None) -> int | list[Any] | None:

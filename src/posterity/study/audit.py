@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from posterity._core.errors import StorageError
-from posterity.study.decisions import (
+from posterity.study.assignment import (
+    LEARNED,
     Policy,
     Progress,
+    Situation,
     Source,
     Version,
     drawn_action,
@@ -20,7 +22,7 @@ from posterity.study.decisions import (
     probabilities,
     uniform_draw,
 )
-from posterity.study.design import Design, Stored
+from posterity.study.design import Design
 from posterity.study.store import Database, checksum, single
 
 _ROUNDING = 1e-12
@@ -69,13 +71,15 @@ def _decision_faults(database: Database, design: Design) -> Iterator[tuple[str, 
 
     @lru_cache(100_000)
     def fault_of_probabilities(
-        source: Source, step: int, state: Stored, version: int, best: str, logged: str
+        source: Source, situation: Situation, version: int, best: str, logged: str
     ) -> str | None:
-        shares = parsed(best)
-        if source not in ("posterior", "stale"):
+        shares, state = parsed(best), situation.state
+        if source not in LEARNED:
             if not _are_close(shares, fixed_shares(design, source, state)):
                 return "its fixed probabilities are not those of the design"
-        elif design.is_finite and shares != policy_of(version).chance_best(step, state):
+        elif design.keeps_plans and not _are_close(
+            shares, policy_of(version).chance_best(situation)
+        ):
             return "its chances of being best are not those of its version"
         due = probabilities(design, source, shares, versions[version].exploration, state)
         if not _are_close(parsed(logged), due):
@@ -83,15 +87,16 @@ def _decision_faults(database: Database, design: Design) -> Iterator[tuple[str, 
         return None
 
     def fault_of(row: tuple[Any, ...]) -> str | None:
-        number, key, _, _, *assignment, uniform, action, probability, _, source, _, stored = row
-        chances = parsed(assignment[-1])
+        number, key, subject, _, step, state, version, best, logged = row[:9]
+        uniform, action, probability, _, source, _, dose, stored = row[9:]
+        chances, situation = parsed(logged), Situation.of(design, step, state, subject, dose)
         if uniform != uniform_draw(design, number, key):
             return "its uniform draw does not follow from the seed"
         if action != drawn_action(chances, uniform):
             return "its action does not follow from its probabilities and uniform draw"
         if probability != chances[action]:
             return "its probability is not that of its action"
-        if fault := fault_of_probabilities(source, *assignment):
+        if fault := fault_of_probabilities(source, situation, version, best, logged):
             return fault
         return None if stored == checksum(*row[:-1]) else f"it {_CHANGED}"
 

@@ -3,7 +3,6 @@
 import dataclasses
 import secrets
 from collections.abc import Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,11 +27,14 @@ from posterity.mdp.task import checked_range
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.counts import counts_to_arrays
 from posterity.posteriors.linear import Linear, NamedFeatures
+from posterity.posteriors.mixed.prior import MixedEffects
 from posterity.posteriors.rewards import ANY_REWARD
 from posterity.posteriors.tabular import TabularPosterior
-from posterity.study.design import Design, find_label
-from posterity.study.tables import OWN_COLUMNS
+from posterity.study.design import Design, find_label, seconds
+from posterity.study.tables import OWN_COLUMNS, probability_columns
 
+EXPLORATION = 0.05
+CONTEXT_FLOORS = 0.2  # what the floors of a study with a context add up to, by default
 MIN_DRAWS, MAX_DRAWS = 500, 100_000
 MAX_CELLS = 2_000_000  # of a finite study's table of probabilities
 MAX_PLANS = 200_000  # steps × draws × actions, of about a kilobyte each
@@ -49,9 +51,20 @@ class VariableSettings(Settings):
     inputs: StrictStr | list[str] = ()  # type: ignore[assignment]
 
 
+class PriorSettings(Settings):
+    """The arguments of `MixedEffects`."""
+
+    mean: dict[str, Number] | None = None
+    sd: dict[str, Number] | None = None
+    subject_sd: dict[str, Number] | None = None
+
+
 class StudySettings(ObjectiveSettings):
     """A study's TOML file. What it leaves out has the default of `Study.create`."""
 
+    context: dict[str, Literal["number"] | list[Any]] | None = None
+    decisions: WholeNumber | None = None
+    prior: PriorSettings | None = None
     states: WholeNumber | list[Any] | None = None
     variables: StrictInt | StrictStr | list[str] | VariableSettings | None = None
     features: StrictStr | list[str] | None = None
@@ -87,6 +100,8 @@ class StudySettings(ObjectiveSettings):
         own = (name for name in StudySettings.model_fields if name not in _OBJECTIVE_SETTINGS)
         given = {"objective": self.objective(), **self.given(*own)}
         given |= {name: value for name, value in (overrides or {}).items() if value is not None}
+        if self.prior is not None:
+            given["prior"] = MixedEffects(**self.prior.given())
         if "variables" in given:
             if "states" in given:
                 raise InputError("Give the states or the variables, not both.")
@@ -107,26 +122,41 @@ _OBJECTIVE_SETTINGS = frozenset(ObjectiveSettings.model_fields)
 
 def new_design(settings: dict[str, Any]) -> Design:
     """From the arguments of `Study.create`."""
-    if callable(settings["exploration"]):
-        raise InputError("A study stores no code. Give exploration as a number, or as in t^-0.25.")
-    Exploration.of(settings["exploration"])
+    has_context = settings["context"] is not None
+    if has_context == (settings["states"] is not None):
+        raise InputError("Give either the context or the states (--context or --states).")
     actions, seed = _exportable(Labels("action", settings["actions"])), settings["seed"]
+    ceiling = _by_action("ceiling", settings["ceiling"], actions, 1.0)
+    usual = min(CONTEXT_FLOORS / len(actions), *ceiling) if has_context else 0.0
+    floor = _by_action(
+        "floor", {} if settings["floor"] is None else settings["floor"], actions, usual
+    )
+    exploration = settings["exploration"]
+    if exploration is None:
+        exploration = 0.0 if has_context and min(floor) else EXPLORATION
+    if callable(exploration):
+        raise InputError("A study stores no code. Give exploration as a number, or as in t^-0.25.")
+    Exploration.of(exploration)
     document: dict[str, Any] = {
-        "objective": objective_to_json(checked_objective(settings["objective"])),
         "reward_range": checked_range(settings["reward_range"]),
-        "exploration": np.array(settings["exploration"]).item(),
+        "reward_bounds": ANY_REWARD,
+        "exploration": np.array(exploration).item(),
         "update_every": _update_rule(settings["update_every"]),
-        "draws": whole_number("draws", settings["draws"], MIN_DRAWS, MAX_DRAWS),
         "seed": str(secrets.randbits(128) if seed is None else whole_number("seed", seed, least=0)),
         "actions": list(actions),
-        "floor": _by_action("floor", settings["floor"], actions, 0.0),
-        "ceiling": _by_action("ceiling", settings["ceiling"], actions, 1.0),
+        "floor": floor,
+        "ceiling": ceiling,
     }
     design = Design(document, {})
-    if settings["states"] is None:
-        raise InputError("Give the states, with --states or in the file of settings.")
-    add_model = _add_linear_model if is_continuous(settings["states"]) else _add_finite_model
-    add_model(design, settings, actions)
+    if has_context:
+        _add_context_model(design, settings)
+    else:
+        if settings["decisions"] is not None:
+            raise InputError("decisions is for a study with a context. With states, use a horizon.")
+        document["objective"] = objective_to_json(checked_objective(settings["objective"]))
+        document["draws"] = whole_number("draws", settings["draws"], MIN_DRAWS, MAX_DRAWS)
+        add_model = _add_linear_model if is_continuous(settings["states"]) else _add_finite_model
+        add_model(design, settings, actions)
     _add_safeguards(design, settings, actions)
     return design
 
@@ -185,7 +215,7 @@ def _add_safeguards(design: Design, settings: dict[str, Any], actions: Labels) -
         if settings[name] is not None:
             design.document[name] = _fixed_probabilities(name, settings[name], design, actions)
     if settings["deadline"] is not None:
-        design.document["deadline"] = _seconds(settings["deadline"])
+        design.document["deadline"] = seconds("deadline", settings["deadline"])
 
 
 def _fixed_probabilities(name: str, given: Any, design: Design, actions: Labels) -> list[float]:
@@ -200,18 +230,6 @@ def _fixed_probabilities(name: str, given: Any, design: Design, actions: Labels)
     if (np.abs(chances.clip(*design.limits) - chances) > _ROUNDING).any():
         raise InputError(f"The probabilities in {name} must keep to the floor and the ceiling.")
     return list(chances.tolist())
-
-
-def _seconds(deadline: Any) -> float:
-    import pandas as pd
-
-    has_unit = isinstance(deadline, str) and deadline.strip()[-1:].isalpha()
-    try:
-        if (has_unit or isinstance(deadline, timedelta)) and pd.Timedelta(deadline) > timedelta(0):
-            return pd.Timedelta(deadline).total_seconds()
-    except (ValueError, OverflowError):
-        pass
-    raise InputError(f"deadline is a length of time, such as '36h' or '2 days', not {deadline!r}.")
 
 
 def _agent(agent: str | AgentSpec, options: dict[str, Any]) -> AgentSpec:
@@ -300,7 +318,7 @@ def _add_linear_model(design: Design, settings: dict[str, Any], actions: Labels)
     if settings["allowed"] is not None or as_list(settings["terminal"]):
         raise InputError("allowed and terminal are for finite states. Leave them out.")
     space = ColumnSpace.of(settings["states"], actions)
-    design.document.update(variables=dataclasses.asdict(space.variables), reward_bounds=ANY_REWARD)
+    design.document["variables"] = dataclasses.asdict(space.variables)
     chosen = _agent(settings["agent"] or "psrl", settings["options"])
     prior = chosen.options.get("prior", "linear")
     prior = Linear() if isinstance(prior, str) and prior.lower() == "linear" else prior
@@ -317,8 +335,47 @@ def _add_linear_model(design: Design, settings: dict[str, Any], actions: Labels)
         design.arrays.update(_pilot(design, settings).to_arrays("pilot."))
 
 
+def _add_context_model(design: Design, settings: dict[str, Any]) -> None:
+    options, context, decisions = (
+        dict(settings["options"]),
+        settings["context"],
+        settings["decisions"],
+    )
+    prior = options.pop("prior", None) or MixedEffects()
+    unused = [name for name in ("objective", "allowed", "agent") if settings[name] is not None]
+    if unused := unused + ["terminal"] * len(as_list(settings["terminal"])) + list(options):
+        raise InputError(f"A study with a context has no setting {unused[0]}. Leave it out.")
+    if not isinstance(prior, MixedEffects):
+        raise InputError(f"With a context, the prior is MixedEffects(...), not {prior!r}.")
+    if not (isinstance(context, Mapping) and context):
+        raise InputError(
+            'Give the context by field: {"steps": "number", "place": ["home", "work"]}.'
+        )
+    design.document["context"] = {
+        name: "number"
+        if isinstance(kind, str) and kind == "number"
+        else list(_exportable(_categories(name, kind)))
+        for name, kind in context.items()
+    }
+    design.document["decisions"] = (
+        None if decisions is None else whole_number("decisions", decisions)
+    )
+    _check_column_names(design)
+    if settings["pilot"] is not None:
+        raise InputError("With a context, give a pilot as prior=MixedEffects.from_pilot(...).")
+    design.document["prior"] = dataclasses.asdict(prior)
+
+
+def _categories(name: str, kind: Any) -> Labels:
+    if isinstance(kind, str) or not np.iterable(kind):
+        raise InputError(
+            f'The context\'s {name} is "number" or a list of categories, not {kind!r}.'
+        )
+    return Labels(name, kind)
+
+
 def _check_column_names(design: Design) -> None:
-    taken = set(OWN_COLUMNS)
+    taken = {*OWN_COLUMNS, *map(str.lower, probability_columns(design.space.actions))}
     for name in (*design.space.variables.columns, *design.reading()["next_state"]):
         if name.lower() in taken:
             raise InputError(f"The export would have two columns called {name}. Rename it.")

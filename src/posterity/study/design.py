@@ -4,10 +4,12 @@ Reading a design needs no compiled code. A finite state is stored as its index, 
 as little-endian doubles. A next state leaves out its lags, which follow from the decision.
 """
 
+import contextlib
 import difflib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +18,12 @@ import numpy as np
 from posterity._core.errors import InputError, StorageError
 from posterity.mdp.columns import ColumnSpace, Variables
 from posterity.mdp.labels import Labels
-from posterity.mdp.objectives import Objective, horizon_of, objective_from_json
-from posterity.mdp.spaces import FiniteSpace
-from posterity.mdp.task import Task, checked_range
+from posterity.mdp.objectives import Horizon, Objective, horizon_of, objective_from_json
+from posterity.mdp.task import Task, checked_range, state_space
 from posterity.study.store import Arrays, Database, insert, packed, unpacked
 
 MAX_EXTRAS = 10_000  # characters of JSON, for one state
-_DOUBLES = "<f8"
+DOUBLES = "<f8"
 
 Stored = int | bytes
 """A state as it is stored."""
@@ -54,12 +55,9 @@ class Design:
         document = self.document
         if self.is_finite:
             names = ("states", "actions", "terminal", "allowed")
-            return FiniteSpace.of(*(document[name] for name in names))
-        if not self.has_context:
-            return ColumnSpace.of(Variables(**document["variables"]), document["actions"])
-        context = document["context"]
-        categories = {name: kind for name, kind in context.items() if kind != "number"}
-        return ColumnSpace.of(Variables(list(context)), document["actions"], categories, True)
+            return state_space(*(document[name] for name in names))
+        states = document["context"] if self.has_context else Variables(**document["variables"])
+        return state_space(states, document["actions"])
 
     @cached_property
     def is_finite(self) -> bool:
@@ -70,6 +68,11 @@ class Design:
     def has_context(self) -> bool:
         """Whether it is described by a context, and so has no objective and no next states."""
         return "context" in self.document
+
+    @property
+    def keeps_plans(self) -> bool:
+        """Of past versions. A linear model's take megabytes, and hold subjects' own states."""
+        return self.is_finite or self.has_context
 
     @cached_property
     def objective(self) -> Objective | None:
@@ -84,6 +87,9 @@ class Design:
     @cached_property
     def task(self) -> Task[Any]:
         """What its agent is told."""
+        if self.has_context:
+            decisions = self.document["decisions"]
+            return Task(self.space, decisions and Horizon(decisions))
         return Task(self.space, self.objective, checked_range(self.document["reward_range"]))
 
     @cached_property
@@ -125,22 +131,22 @@ class Design:
         state = space.checked_states(name, given)
         if state.ndim > 1:
             raise InputError(f"{name} is that of one subject. Make a call for each.")
-        return (state + 0.0).astype(_DOUBLES).tobytes(), _as_json(extras)  # −0 + 0 is 0
+        return (state + 0.0).astype(DOUBLES).tobytes(), _as_json(extras)  # −0 + 0 is 0
 
     def encoded(self, states: Sequence[Stored | None], is_next: bool = False) -> np.ndarray:
         """Stored states as the space encodes them. One that is None becomes −1, or NaN."""
         if self.is_finite:
             return np.nan_to_num(np.array(states, float), nan=-1).astype(np.int64)
         width = len((self._unlagged if is_next else self.space).variables.columns)
-        empty = np.full(width, np.nan, _DOUBLES).tobytes()
+        empty = np.full(width, np.nan, DOUBLES).tobytes()
         blobs: Any = [state or empty for state in states]
-        return np.frombuffer(b"".join(blobs), _DOUBLES).reshape(len(states), width)
+        return np.frombuffer(b"".join(blobs), DOUBLES).reshape(len(states), width)
 
     def shown(self, state: Any) -> Any:
         """A stored state in the user's terms: a label, or a dict by column."""
         if self.is_finite:
             return self.space.states[state]
-        values, shown = np.frombuffer(state, _DOUBLES).tolist(), {}
+        values, shown = np.frombuffer(state, DOUBLES).tolist(), {}
         for name, value in zip(self.space.variables.columns, values, strict=False):
             levels = self.space.categories.get(name)
             shown[name] = None if value != value else levels[int(value)] if levels else value
@@ -197,6 +203,17 @@ def find_label(labels: Labels, given: Any) -> int:
     from posterity.io.logs.labels import Finder
 
     return Finder(labels).find(given)
+
+
+def seconds(name: str, given: Any) -> float:
+    """From a timedelta, or text with a unit."""
+    import pandas as pd
+
+    has_unit = isinstance(given, str) and given.strip()[-1:].isalpha()
+    with contextlib.suppress(ValueError, OverflowError):
+        if (has_unit or isinstance(given, timedelta)) and pd.Timedelta(given) > timedelta(0):
+            return pd.Timedelta(given) / timedelta(seconds=1)
+    raise InputError(f"{name} is a length of time, such as '36h' or '2 days', not {given!r}.")
 
 
 def _is_missing(value: Any) -> bool:

@@ -5,6 +5,7 @@ its draws into plans: arrays from which `Policy` answers without any compiled co
 """
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -20,12 +21,14 @@ from posterity.agents.registry import recipe
 from posterity.io.specification import decode_options
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.counts import STEPS, STORED_PARTS, Counts, counts_to_arrays, no_counts
+from posterity.posteriors.mixed.prior import MixedEffects
 from posterity.posteriors.tabular import EXACT, drawn_matrix
 from posterity.solvers.fitted_values import plan_index
-from posterity.study.decisions import Progress, Version
+from posterity.study.assignment import Progress, Version
 from posterity.study.design import Design
 from posterity.study.outcomes import is_whole
 from posterity.study.store import Arrays, Database, Store, insert, now, packed, single, unpacked
+from posterity.study.tables import probability_rows
 
 _CHUNK = 2000  # outcomes read in one transaction, which writers must wait for
 _IMPUTATIONS = 50
@@ -48,6 +51,8 @@ def update(store: Store, design: Design, wanted: int) -> Version:
             latest = Progress.read(database).version
             if version.id == latest.id + 1 and version.last_outcome > latest.last_outcome:
                 write_version(database, design, latest := version, *blobs)
+        if latest is version:
+            trim_plans(store, design, [version.id - 1])
         if latest.last_outcome >= wanted:
             return latest
 
@@ -56,13 +61,37 @@ def write_version(
     database: Database, design: Design, version: Version, plans: bytes, memory: bytes
 ) -> None:
     """Put a version in force."""
-    if not design.is_finite:  # such plans can take megabytes, and hold subjects' own states
+    if not design.keeps_plans:
         database.execute("DELETE FROM plans")
     insert(database, "versions", *version)
     insert(database, "plans", version.id, plans)
     database.execute("DELETE FROM memory")
     insert(database, "memory", memory)
     database.execute("UPDATE progress SET failed_outcome = NULL, failure = NULL")
+
+
+def trim_plans(store: Store, design: Design, versions: Iterable[int]) -> None:
+    """Of past versions' estimates for each subject, keep only those that a decision used.
+
+    An audit needs no others. So the file grows only with the decisions, and an erased subject's
+    estimates go.
+    """
+    if not design.has_context:
+        return
+    for version in versions:
+        with store.reading() as database:
+            stored = single(database, "SELECT arrays FROM plans WHERE version = ?", version)
+            query = "SELECT subject FROM decisions WHERE version = ? AND dose IS NOT NULL"
+            used = [subject for (subject,) in database.execute(query, [version])]
+        plans = unpacked(stored)
+        rows = len(plans["means"]) - 1  # the last is for a new subject
+        unused = np.setdiff1d(np.arange(rows), used)
+        if plans["variances"][unused].any():
+            plans["means"][unused] = plans["variances"][unused] = 0
+            trimmed = packed(plans)
+            with store.writing() as database:
+                query = "UPDATE plans SET arrays = ? WHERE version = ? AND arrays = ?"
+                database.execute(query, [trimmed, version, stored])
 
 
 def next_draft(store: Store, design: Design) -> Draft:
@@ -80,6 +109,7 @@ def draft(news: "News", number: int) -> Draft:
     """Version `number`. This is the slow part, and the only one that needs compiled code."""
     design = news.design
     learn = _learn_finite if design.is_finite else _learn_linear
+    learn = _learn_context if design.has_context else learn
     plans, memory, transitions = learn(news, stream(design.seed, number))
     if any(np.isnan(plan).any() for plan in plans.values()):
         raise ConvergenceError("The update gave plans that are not numbers, so it was not used.")
@@ -98,8 +128,8 @@ def stored_agent(design: Design) -> Any:
 class News:
     """The outcomes after `since`, up to `until`, and the `memory` of those before.
 
-    A step has the action that was delivered. Steps at which the subject was unavailable are left
-    out, since they could differ from the others in more than their action.
+    A step has the action that was delivered. Without a context, steps at which the subject was
+    unavailable are left out, since they could differ from the others in more than their action.
     """
 
     store: Store
@@ -138,6 +168,34 @@ class News:
             WHERE o.id > :since AND o.id <= :until AND o.replaces <= :since ORDER BY 1, 2"""
         )
 
+    def every_step(self) -> Trajectories:
+        """With a context: all the decisions, for each adds to a dose. A missing reward is NaN."""
+        query = """SELECT state, coalesce(delivered, action), iif(late, NULL, reward), subject,
+                step, probabilities
+            FROM decisions d LEFT JOIN outcomes o
+                ON o.id = (SELECT max(id) FROM outcomes WHERE decision = d.id AND id <= :until)
+            WHERE d.id > :first AND d.id <= :first + :size"""
+        [(last,)] = self._rows("SELECT last_decision FROM progress")
+        parts = []
+        for first in range(0, last + 1, _CHUNK):
+            rows = self._rows(query, first=first, size=_CHUNK)
+            states, actions, rewards, subjects, steps, chances = _columns(rows, 6)
+            contexts = self.design.encoded(states)
+            taken = np.array(actions, np.int64), np.array(rewards, float)
+            parts.append(
+                Trajectories(
+                    self.design.space,
+                    contexts,
+                    *taken,
+                    contexts,
+                    np.zeros(len(rows), bool),
+                    subjects=np.array(subjects, np.int64),
+                    steps=np.array(steps, np.int64),
+                    action_probabilities=probability_rows(self.design, chances),
+                )
+            )
+        return Trajectories.joined(parts)
+
     def _standing(self, condition: str, **values: int) -> Trajectories:
         rows = self._rows(
             f"""SELECT state, coalesce(delivered, action), reward, next_state, terminated, step
@@ -147,7 +205,7 @@ class News:
             )""",
             **values,
         )
-        states, actions, rewards, after, ends, steps = zip(*rows, strict=True) if rows else [()] * 6
+        states, actions, rewards, after, ends, steps = _columns(rows, 6)
         return Trajectories(
             self.design.space,
             self.design.encoded(states),
@@ -162,6 +220,16 @@ class News:
         with self.store.reading() as database:
             values |= {"since": self.since, "until": self.until}
             return database.execute(query, values).fetchall()
+
+
+def _columns(rows: list[Any], width: int) -> list[Any]:
+    return list(zip(*rows, strict=True)) or [()] * width
+
+
+def _learn_context(news: News, rng: np.random.Generator) -> tuple[Arrays, Arrays, int]:
+    posterior = MixedEffects(**news.design.document["prior"]).posterior(news.design.task)
+    posterior.add(news.every_step())
+    return posterior.allocation().to_arrays(), {}, posterior.transitions
 
 
 def _endings_are_real(steps: Trajectories, horizon: int) -> bool:
@@ -185,10 +253,10 @@ def _learn_finite(news: News, rng: np.random.Generator) -> tuple[Arrays, Arrays,
     if censored.size:
         posterior = agent.posterior(design.task)
         posterior.restore(counts_to_arrays(counts))
-        running, whole, shares = posterior.running(EXACT), counts, 0.0
+        running, whole, shares = posterior.running(EXACT), counts, np.zeros(())
         for batch in np.array_split(np.arange(draws), _IMPUTATIONS):
             counts = whole.with_steps(_imputed(censored, drawn_matrix(running.sample(rng)), rng))
-            shares += frequencies(counts, len(batch)) * (len(batch) / draws)
+            shares = shares + frequencies(counts, len(batch)) * (len(batch) / draws)
     else:
         shares = frequencies(counts, draws)
     plans = {"chance_best": shares, "visits": counts.visits()}

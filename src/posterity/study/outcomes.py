@@ -11,12 +11,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from posterity._core.errors import InputError, finite_number
-from posterity._core.types import Label
-from posterity.study.decisions import erased_name, find_subject, flag
+from posterity.study.decisions import ConflictError, NotFoundError, erased_name, find_subject, flag
 from posterity.study.design import Design, Stored, find_label
 from posterity.study.store import Database, checksum, insert, now, single
 
 IS_STANDING = "o.id = (SELECT max(id) FROM outcomes WHERE decision = o.decision)"
+_MARK_REVISED = """UPDATE subjects SET is_revised = 1 WHERE id = (
+    SELECT d.subject FROM decisions d
+    JOIN decisions later ON later.subject = d.subject AND later.time = d.time + 1 WHERE d.id = ?
+)"""
 
 # `reward_range` bounds only the mean. A reward is taken for a mistake if it lies beyond the range
 # by more than both of these, in widths of the range and in standard deviations of recent rewards.
@@ -41,7 +44,7 @@ class Outcome:
     terminated: bool
     dropout: bool
     status: Literal["new", "repeated", "corrected"]
-    delivered: Label
+    delivered: Any
     late: bool
 
     def to_dict(self) -> dict[str, Any]:
@@ -128,7 +131,9 @@ def record_outcome(
         [key],
     ).fetchall()
     if not rows:
-        raise InputError(f"No decision has the key {key!r}. Use the key that `decide` was given.")
+        raise NotFoundError(
+            f"No decision has the key {key!r}. Use the key that `decide` was given."
+        )
     decision, state, action, decided_at, last_outcome, replaces, late = rows[-1][:7]
     earlier = [Report(Transition._make(row[7:11]), *row[11:]) for row in rows if replaces]
     last: Any = earlier[-1] if earlier else Report(Transition(), 0, action)
@@ -142,7 +147,7 @@ def record_outcome(
     if merged != last:
         status = "new" if last.transition == Transition() else "corrected"
         if merged in earlier and not restore:
-            raise InputError(
+            raise ConflictError(
                 f"This outcome of {key!r} was recorded before and then corrected, so it may be a "
                 "late retry. The correction stands. To undo it, add restore=True (--restore)."
             )
@@ -157,6 +162,8 @@ def record_outcome(
         cells = (*row, None if delivered == action else delivered, late, extras)
         insert(database, "outcomes", *cells, checksum(*cells))
         database.execute("UPDATE progress SET last_outcome = ?", [number])
+        if design.has_context and delivered != last.delivered:
+            database.execute(_MARK_REVISED, [decision])
     shown = None if next_state is None else design.shown(next_state)
     label = design.space.actions[delivered]
     return Outcome(key, reward, shown, bool(terminated), bool(dropout), status, label, bool(late))
@@ -207,7 +214,7 @@ def _check_plausible(database: Database, design: Design, reward: float) -> None:
 def withdraw(database: Database, design: Design, name: str | int, erase: bool) -> None:
     """Bar a subject from further decisions and, with `erase`, remove their name and records."""
     if (subject := find_subject(database, design, name)) is None:
-        raise InputError(f"No subject is called {name!r}. Use the name that `decide` was given.")
+        raise NotFoundError(f"No subject is called {name!r}. Use the name that `decide` was given.")
     query = "SELECT withdrawn_at, erasure FROM withdrawals WHERE subject = ?"
     withdrawn_at, erasure = database.execute(query, [subject]).fetchone() or (None, None)
     if erasure or (withdrawn_at and not erase):

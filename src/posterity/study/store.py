@@ -79,9 +79,14 @@ PRAGMA user_version = 1;
 _TO_SECOND_FORMAT = (
     "ALTER TABLE decisions ADD source TEXT NOT NULL DEFAULT 'posterior'",
     "ALTER TABLE decisions ADD extras TEXT",  # JSON: the state's fields that the model does not use
+    "ALTER TABLE decisions ADD dose BLOB",  # with a context, the subject's: little-endian doubles
     "ALTER TABLE decisions ADD checksum INTEGER",
     """UPDATE decisions SET checksum = checksum(id, key, subject, time, step, state, version,
-        chance_best, probabilities, uniform, action, probability, decided_at, source, extras)""",
+        chance_best, probabilities, uniform, action, probability, decided_at, source, extras, dose
+    )""",
+    # Whether late news of a delivery has changed the subject's dose since their last decision.
+    "ALTER TABLE subjects ADD is_revised INTEGER NOT NULL DEFAULT 0",
+    "CREATE INDEX decisions_by_version ON decisions (version) WHERE dose IS NOT NULL",
     "ALTER TABLE outcomes ADD delivered INTEGER",  # NULL if it is the action that was assigned
     "ALTER TABLE outcomes ADD late INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE outcomes ADD extras TEXT",
@@ -181,7 +186,7 @@ class Store:
     def compact(self) -> None:
         """Write the database afresh, so that nothing deleted lingers in its free space."""
         with self.reading() as database:
-            database.executescript("COMMIT; VACUUM; BEGIN")
+            database.executescript("VACUUM; BEGIN")  # a script commits before it starts
 
     def begin(self, statement: str) -> Database:
         """A connection on which the transaction has begun. The caller holds the lock."""

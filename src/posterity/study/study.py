@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -14,9 +15,20 @@ from posterity._core.types import Label, LabelSet, Range, State, TableLike
 from posterity.io.files import PathLike
 from posterity.mdp.columns import Variables
 from posterity.mdp.objectives import Objective
-from posterity.study import decisions, outcomes, tables
+from posterity.study import outcomes, tables
+from posterity.study.assignment import Policy, Progress, Version
 from posterity.study.audit import Audit, audit
-from posterity.study.decisions import Decision, Identifier, Policy, Progress, Request, Version
+from posterity.study.decisions import (
+    Decision,
+    Identifier,
+    Request,
+    checked_step,
+    earlier_decision,
+    flag,
+    identifier,
+    log,
+    make_decision,
+)
 from posterity.study.design import Design
 from posterity.study.outcomes import Outcome, Report
 from posterity.study.store import Database, Store, packed, require_vacant
@@ -26,6 +38,9 @@ if TYPE_CHECKING:
 
     from posterity.agents.spec import AgentSpec
     from posterity.offline.result import Fit
+
+_UPDATE = "import sys, posterity; posterity.Study(sys.argv[1]).update()"
+_LONGEST_UPDATE = 3600  # seconds
 
 
 class Study:
@@ -39,12 +54,13 @@ class Study:
     Example:
         >>> import posterity as po
         >>> study = po.Study.create(
-        ...     None, states=["low", "high"], actions=["wait", "nudge"],
-        ...     objective=po.Discounted(0.9), reward_range=(0, 1), burn_in=2,
+        ...     None,
+        ...     context={"steps": "number", "place": ["home", "work"]},
+        ...     actions=["wait", "nudge"],
         ... )
-        >>> study.decide("p1-day1", "p1", "low").probabilities
+        >>> study.decide("p1-day1", "p1", {"steps": None, "place": "home"}).probabilities
         {'wait': 0.5, 'nudge': 0.5}
-        >>> study.record("p1-day1", reward=1, next_state="high").status
+        >>> study.record("p1-day1", reward=0.4).status
         'new'
         >>> bool(study.audit())
         True
@@ -69,13 +85,15 @@ class Study:
         path: PathLike | None,
         *,
         actions: LabelSet,
+        context: Mapping[str, Literal["number"] | Sequence[Label]] | None = None,
+        decisions: int | None = None,
         states: LabelSet | Variables | None = None,
         objective: Objective | None = None,
         reward_range: Range | None = None,
         terminal: Label | Sequence[Label] = (),
         allowed: Mapping[Any, Any] | ArrayLike | None = None,
-        exploration: float | str = 0.05,
-        floor: float | Mapping[Any, float] = 0.0,
+        exploration: float | str | None = None,
+        floor: float | Mapping[Any, float] | None = None,
         ceiling: float | Mapping[Any, float] = 1.0,
         burn_in: int = 0,
         burn_in_probabilities: Mapping[Any, float] | None = None,
@@ -94,16 +112,21 @@ class Study:
         Args:
             path: its file, or None to keep it in memory.
             actions: a count or a list of labels. The first is that of a subject who is unavailable.
-            states: a count or a list of labels. `Variables` give a linear model, which
-                `prior=Linear(...)` may specify.
-            objective: what to maximise for each subject.
+            context: what is known at each decision: for each field, "number" or a list of its
+                categories. The model is then `MixedEffects`, which `prior=` may specify, and the
+                first action is to do nothing.
+            decisions: with a context, how many each subject has, if that is known.
+            states: in place of a context, a count or a list of labels. `Variables` give a linear
+                model, which `prior=Linear(...)` may specify.
+            objective: with states, what to maximise for each subject.
             reward_range: the lowest and highest mean reward of a step.
             terminal: the states in which an episode ends.
             allowed: a dict from states to their actions, or a mask. Other states allow any.
             exploration: the chance of a uniformly random action, or a decay such as "t^-0.25",
-                where t is 1 more than the transitions learned from.
+                where t is 1 more than the transitions learned from. By default 0.05, or 0 where a
+                study with a context has a floor.
             floor, ceiling: limits on each allowed action's probability: a number, or a dict by
-                action.
+                action. The floor is by default 0 or, with a context, 0.2 over the actions' number.
             burn_in: how many of each subject's first decisions have fixed probabilities.
             burn_in_probabilities: those, by action. Actions that are not named share what is left.
             fallback: probabilities by action, for use while updates fail. By default the last good
@@ -165,7 +188,8 @@ class Study:
         Args:
             key: your name for this decision, such as "p1-day3".
             subject: whom it is for.
-            state: the subject's state. Fields of a dict that the model does not use are stored too.
+            state: the subject's state or context, in which None is missing. Fields of a dict that
+                the model does not use are stored too.
             available: False if the subject cannot be treated now, which gives the first action.
             step: the place within the horizon, from 0. By default it follows the subject's last,
                 and starts again at the horizon or a recorded termination.
@@ -179,12 +203,12 @@ class Study:
         request = Request.checked(design, key, subject, state, step, available)
         while True:
             with self._store.writing() as database:
-                if earlier := decisions.earlier_decision(database, design, request):
+                if earlier := earlier_decision(database, design, request):
                     return earlier
                 progress = Progress.read(database)
                 if not (wait and progress.is_update_due(database, design)):
                     policy = self._policy(database, progress.version)
-                    return decisions.make_decision(database, request, progress, policy)
+                    return make_decision(database, request, progress, policy)
             with contextlib.suppress(Exception):  # `update` has noted and logged it
                 self.update()
             wait = False
@@ -218,7 +242,7 @@ class Study:
         Returns:
             The outcome as it now stands.
         """
-        design, key = self._design, str(decisions.identifier("key", key))
+        design, key = self._design, str(identifier("key", key))
         report = Report.checked(design, reward, next_state, terminated, dropout, delivered)
         with self._store.writing() as database:
             return outcomes.record_outcome(database, design, key, report, restore, confirm)
@@ -231,24 +255,38 @@ class Study:
             erase: also remove their name, decisions and outcomes from the file, for good, and
                 update the posterior without them. `audit` still passes.
         """
-        name, erase = decisions.identifier("subject", subject), decisions.flag("erase", erase)
+        name, erase = identifier("subject", subject), flag("erase", erase)
         with self._store.writing() as database:
             outcomes.withdraw(database, self._design, name, erase)
         if erase:
             try:
-                self.update()
+                from posterity.study.learning import trim_plans
+
+                trim_plans(self._store, self._design, range(self.update()))
             finally:
                 self._store.compact()
 
-    def update(self) -> int:
-        """Learn from every outcome so far, and return the version of the posterior.
+    @property
+    def update_due(self) -> bool:
+        """Whether the study's `update_every` calls for an update now."""
+        with self._store.reading() as database:
+            return Progress.read(database).is_update_due(database, self._design)
 
-        If it fails, decisions are marked as fallbacks until an update succeeds.
+    def update(self, *, isolated: bool = False) -> int:
+        """Learn from every outcome so far. If that fails, decisions are fallbacks until it works.
+
+        Args:
+            isolated: work in a process of its own, which cannot hold up or crash this one.
+
+        Returns:
+            The version of the posterior.
         """
         with self._store.reading() as database:
             progress = Progress.read(database)
         if progress.version.last_outcome >= progress.last_outcome:
             return progress.version.id
+        if isolated and self.path is not None:
+            return self._update_in_a_process(progress)
         try:
             from posterity.study import learning
 
@@ -259,8 +297,23 @@ class Study:
             self._note_failure(progress, str(error) if is_own else type(error).__name__)
             raise
 
+    def _update_in_a_process(self, before: Progress) -> int:
+        import subprocess
+
+        command = [sys.executable, "-P", "-c", _UPDATE, str(self.path)]
+        with contextlib.suppress(subprocess.TimeoutExpired, OSError):
+            subprocess.run(command, capture_output=True, timeout=_LONGEST_UPDATE, check=False)
+        with self._store.reading() as database:
+            after = Progress.read(database)
+        if after.version.last_outcome >= before.last_outcome:
+            return after.version.id
+        is_explained = (after.failed_outcome or 0) >= before.last_outcome
+        reason = after.failure if is_explained else "its process was killed, or took over an hour"
+        self._note_failure(before, str(reason))
+        raise PosterityError(f"The update failed: {reason}")
+
     def _note_failure(self, before: Progress, reason: str) -> None:
-        decisions.log.warning("The study's update failed: %s", reason)
+        log.warning("The study's update failed: %s", reason)
         with contextlib.suppress(StorageError), self._store.writing() as database:
             if Progress.read(database).version == before.version:
                 query = "UPDATE progress SET failed_outcome = ?, failure = ?"
@@ -277,7 +330,7 @@ class Study:
             Counts; the `version` and how many outcomes are `waiting`; any `update_failure`; and
             under `policy` a row for each state and allowed action.
         """
-        design, step = self._design, decisions.checked_step(self._design, step)
+        design, step = self._design, checked_step(self._design, step)
         with self._store.reading() as database:
             progress, states = Progress.read(database), tables.states_to_show(database, design)
             shown = self._policy(database, progress.version)
@@ -291,6 +344,7 @@ class Study:
                 shown, source = Policy(design, *next_draft(self._store, design)[:2]), "posterior"
         return tallies | {
             "version": progress.version.id,
+            "updated_at": progress.version.made_at,
             "waiting": progress.last_outcome - progress.version.last_outcome,
             "update_due": is_due,
             "update_failure": progress.failure,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from posterity.mdp.labels import Labels
-from posterity.study.decisions import FALLBACKS, Policy, Source
+from posterity.study.assignment import FALLBACKS, Policy, Situation, Source
 from posterity.study.design import Design, Stored
 from posterity.study.outcomes import IS_STANDING, is_whole
 from posterity.study.store import Database, single
@@ -27,9 +27,10 @@ OWN_COLUMNS = frozenset([*_TYPES, *_TEXTS, "action", "delivered"])
 
 def decision_table(database: Database, design: Design) -> "pd.DataFrame":
     """A row for each decision, with its outcome as it stands."""
-    query = """SELECT key, name AS subject, time, state, action, probability, reward, next_state,
+    by_action = "probabilities," if design.has_context else ""
+    query = f"""SELECT key, name AS subject, time, state, action, probability, reward, next_state,
             terminated, dropout, step, version, decided_at, source != 'unavailable' AS available,
-            coalesce(delivered, action) AS delivered, late, source, d.extras,
+            coalesce(delivered, action) AS delivered, late, source, {by_action} d.extras,
             o.extras AS next_extras
         FROM decisions d JOIN subjects s ON s.id = d.subject
         LEFT JOIN outcomes o ON o.id = (SELECT max(id) FROM outcomes WHERE decision = d.id)
@@ -78,16 +79,30 @@ def _typed(design: Design, name: str, cells: Any) -> Iterator[tuple[str, Any]]:
             yield prefix + column, _label_column(levels, values) if levels else values
     elif name.endswith("state"):
         yield name, _label_column(space.states, cells)
+    elif name == "probabilities":
+        chances = probability_rows(design, cells)
+        yield from zip(probability_columns(space.actions), chances.T, strict=True)
     elif name in ("action", "delivered"):
         yield name, _label_column(space.actions, cells)
     else:
         yield name, cells.astype(_TYPES[name]) if name in _TYPES else cells.tolist()
 
 
+def probability_columns(actions: Labels) -> list[str]:
+    """Those of a study with a context, which exports every action's probability."""
+    return [f"probability_{action}" for action in actions]
+
+
+def probability_rows(design: Design, texts: Sequence[str]) -> np.ndarray:
+    """`[decision, action]`, from the JSON in which decisions hold them."""
+    numbers = json.loads(f"[{','.join(text[1:-1] for text in texts)}]")
+    return np.array(numbers, float).reshape(-1, len(design.space.actions))
+
+
 def _extra_columns(prefix: str, cells: Any) -> Iterator[tuple[str, list[Any]]]:
     if not cells.any():
         return
-    rows = [json.loads(cell) if cell else {} for cell in cells]
+    rows: list[dict[str, Any]] = [json.loads(cell) if cell else {} for cell in cells]
     for name in dict.fromkeys(name for row in rows for name in row):
         values = [row.get(name) for row in rows]
         yield prefix + name, [json.dumps(v) if isinstance(v, list | dict) else v for v in values]
@@ -160,13 +175,13 @@ def states_to_show(database: Database, design: Design) -> Sequence[Stored]:
 
 
 def policy_rows(
-    policy: Policy, source: Source, step: int, states: Sequence[Stored]
+    policy: Policy, source: Source, step: int, states: Sequence[Any]
 ) -> Iterator[dict[str, Any]]:
     """For each allowed pair: how often it is assigned, and how sure it is to be the best."""
     design, visits = policy.design, policy.plans.get("visits")
     for state in states:
-        chance_best = policy.chance_best(step, state)
-        chances = policy.assignment(source, step, state).probabilities
+        chance_best = policy.chance_best(Situation(step, state))
+        chances = policy.assignment(source, Situation(step, state)).probabilities
         for action in np.flatnonzero(design.allowed(state)):
             yield {
                 "state": design.shown(state),
