@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs benchmark peers
+.PHONY: demo quick test lint docs benchmark peers
 
 demo: .venv/.installed
 	$(BIN)/posterity compare riverswim --agents psrl,ucrl2 --steps 10000 --runs 100 --out results/demo
+
+quick: .venv/.installed-dev
+	$(BIN)/pytest -q -n auto -m "not slow"
 
 test: lint
 	$(BIN)/pytest -q -n auto
@@ -15,8 +18,8 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.installed
-	$(BIN)/python docs/write_api.py
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict --quiet
 
 benchmark: .venv/.installed-dev peers
 	$(BIN)/python benchmarks/features.py
@@ -33,7 +36,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,docs]"
 	touch $@ .venv/.installed
 
 peers: .peers/rlberry/.installed .peers/games/.installed

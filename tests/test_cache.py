@@ -23,7 +23,7 @@ CALLER = """
 from typing import NamedTuple
 
 from posterity._core.jit import kernel
-from posterity.cli.output import number
+from posterity.callee import number
 
 class Ours(NamedTuple):
     value: int

@@ -2,13 +2,13 @@
 
 import pkgutil
 import re
-import runpy
 import shlex
 import sys
 from pathlib import Path
 
 import pytest
 
+import posterity as po
 from posterity.cli.app import run
 
 ROOT = Path(__file__).parent.parent
@@ -23,6 +23,7 @@ def commands(block):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("posterity ")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -44,9 +45,9 @@ def test_links_lead_somewhere(page):
     assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
 
 
-def test_the_api_reference_is_that_of_the_docstrings():
-    written = runpy.run_path(str(ROOT / "docs/write_api.py"))["page"]()
-    assert written == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "run `make docs`"
+def test_the_api_reference_lists_every_public_name():
+    listed = re.findall(r"::: posterity\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
+    assert sorted(listed) == sorted(po.__all__)
 
 
 def test_the_map_of_the_papers_names_what_exists():
@@ -59,4 +60,8 @@ def test_the_map_of_the_papers_names_what_exists():
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [
+        page.name
+        for page in PAGES[1:]
+        if page.stem != "index" and f"(docs/{page.name})" not in readme
+    ] == []

@@ -8,6 +8,7 @@ from .agents.agent import load_agent as load_agent
 from .agents.play import Play as Play
 from .agents.play import play as play
 from .agents.registry import recipe as recipe
+from .agents.spec import AgentSpec as AgentSpec
 from .environments.builtins import deepsea as deepsea
 from .environments.builtins import environment as environment
 from .environments.builtins import random_mdp as random_mdp
@@ -45,6 +46,7 @@ from .mdp.objectives import AverageReward as AverageReward
 from .mdp.objectives import Discounted as Discounted
 from .mdp.objectives import Horizon as Horizon
 from .mdp.objectives import UntilTerminal as UntilTerminal
+from .mdp.trajectories import Trajectories as Trajectories
 from .offline.estimator import Estimate as Estimate
 from .offline.estimator import Estimator as Estimator
 from .offline.fit import fit as fit

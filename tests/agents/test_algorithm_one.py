@@ -77,7 +77,7 @@ def test_each_form_of_exploration_sets_the_rate_of_its_step(rule, rate):
     show(agent, 0, 9000, 1000)
     show(agent, 1, 1000, 9000)
     assert agent.probabilities(0, draws=20)[1] == pytest.approx(rate / 2)
-    assert agent.learner.rates[agent.learner.position[0]] == pytest.approx(rate)
+    assert agent.learner.rate == pytest.approx(rate)
 
 
 @pytest.mark.parametrize("rule", [1.5, -0.1, "t^0.5", "often", lambda t: -1, lambda t: np.nan])

@@ -141,7 +141,7 @@ def test_a_saved_agent_keeps_what_it_learned(tmp_path):
         po.load_agent(tmp_path / "agent")
     resumed = po.load_agent(tmp_path / "agent", rewards=GLUCOSE.rewards)
     assert np.allclose(resumed.posterior.parameters().high, agent.posterior.parameters().high)
-    assert resumed.learner.schedule.steps == agent.learner.schedule.steps == 3
+    assert resumed.learner.learner.schedule.steps == resumed.learner.steps == 3
     assert resumed.rng.bit_generator.state == agent.rng.bit_generator.state
     assert resumed.act(states).shape == (70,)
 

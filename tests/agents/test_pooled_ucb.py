@@ -118,7 +118,7 @@ def test_its_probabilities_are_its_actions_and_asking_changes_nothing():
 def test_bad_constants_and_damaged_values_are_refused(tmp_path):
     with pytest.raises(po.InputError, match="width must be from 0"):
         po.recipe("default:width=-1")
-    with pytest.raises(po.InputError, match="It has: width, neglect"):
+    with pytest.raises(po.InputError, match="It has: exploration, schedule, width, neglect"):
         po.recipe("default:radius=osband")
     path = tmp_path / "agent.npz"
     po.agent(states=2, actions=2, objective=po.Discounted(0.9), reward_range=(0, 1)).save(path)

@@ -76,7 +76,7 @@ def test_regret_20_is_blind_at_a_fully_mixed_equilibrium():
 def test_rewards_are_learned_and_keep_their_kind(kind):
     game = po.random_game(2, 2, kind=kind)
     posterior = observed(game, 500, np.random.default_rng(0), kind=kind, reward_range=(-1, 1))
-    for drawn in (posterior.sample(0), posterior.mean()):
+    for drawn in (posterior.sample(rng=0), posterior.mean()):
         assert drawn.kind == kind
         np.testing.assert_allclose(drawn.rewards, game.rewards, atol=0.03)
         np.testing.assert_allclose(drawn.transitions, game.transitions, atol=0.12)

@@ -3,7 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from coins import PRIOR, coin_prior, tossed
+from coins import PRIOR, coin_prior, coins, tossed
 from scipy import stats
 
 import posterity as po
@@ -182,7 +182,7 @@ def test_bad_requests_are_refused(posterior, options, message):
 
 
 def test_arviz_keeps_a_parameter_that_has_the_name_of_one_of_its_axes():
-    prior = po.Parametric(lambda draw: coin(draw), {"draw": stats.beta(2, 6)})
+    prior = po.Parametric(lambda draw: coins(np.array([draw])), {"draw": stats.beta(2, 6)})
     found = po.infer(po.Posterior(2, 1, prior=prior), po.Horizon(2), draws=500)
     assert float(found.to_arviz().posterior["parameter draw"].mean()) == pytest.approx(
         0.25, abs=0.03

@@ -244,7 +244,7 @@ def test_a_probability_below_zero_by_rounding_is_zero():
 )
 def test_scipys_newer_distributions_give_the_posterior_of_the_older(new, old):
     def odds(theta):
-        return coin(theta / (1 + theta))
+        return one_coin(theta / (1 + theta))
 
     first, second = (
         moments(toss(po.Posterior(2, 1, prior=po.Parametric(odds, prior)), 12, 30).running(0.0))
@@ -256,6 +256,6 @@ def test_scipys_newer_distributions_give_the_posterior_of_the_older(new, old):
 def test_a_discrete_prior_has_quantiles_in_its_far_tail():
     prior = stats.poisson(3)
     scores = np.array([[0.0], [5.0], [9.0], [20.0], [36.0]])
-    values = po.Parametric(lambda rate: coin(0.5), prior).parameters.values(scores)[:, 0]
+    values = po.Parametric(lambda rate: one_coin(0.5), prior).parameters.values(scores)[:, 0]
     tails = stats.norm.sf(scores[:, 0])
     assert ((prior.sf(values) <= tails) & (tails < prior.sf(values - 1))).all()

@@ -10,7 +10,6 @@ from scipy import optimize, stats
 import posterity as po
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.continuous import continuing_rollout
-from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.gaussian_process import MarginalLikelihood
 
 GLUCOSE = po.glucose()
@@ -121,7 +120,7 @@ def test_named_features_and_lags():
 
 
 def test_inputs_are_drawn_from_those_seen():
-    model = glucose_posterior(glucose_steps(200, 10, 2)).sample(0)
+    model = glucose_posterior(glucose_steps(200, 10, 2)).sample(rng=0)
     rng = np.random.default_rng(0)
     diet = model.step(model.first_states(20_000, rng), np.zeros(20_000, int), rng).next_states[:, 1]
     assert np.mean(diet == 0) == pytest.approx(0.4, abs=0.04)
@@ -145,7 +144,7 @@ def test_gaussian_process_learns_a_curve_its_noise_and_what_is_irrelevant():
     assert np.std(law.means[:, 0] - means[:, 0]) < 0.07
     assert law.covariance[0, 0] ** 0.5 == pytest.approx(0.1, rel=0.2)
     assert np.abs(model.step(states, actions, rng).rewards - rewards).mean() < 0.01
-    drawn = [posterior.sample(rng).normal(states, actions).means[:, 0] for _ in range(200)]
+    drawn = [posterior.sample(rng=rng).normal(states, actions).means[:, 0] for _ in range(200)]
     low, high = np.quantile(drawn, [0.025, 0.975], axis=0)
     assert np.mean((low < means[:, 0]) & (means[:, 0] < high)) > 0.85
 
@@ -154,11 +153,11 @@ def test_evidence_and_its_gradient():
     rng, space = np.random.default_rng(0), ColumnSpace.of(po.Variables(2), 1)
     inputs = rng.normal(size=(40, 3))
     y = np.sin(inputs[:, :1]) + rng.normal(0, 0.2, (40, 1))
-    waves = po.GaussianProcess(30).choose(space, Trajectories.empty(space), y[:0])
-    evidence, points = MarginalLikelihood(inputs, y, waves), np.array([[0.2, 0.5, 1], [1, 0, 0.3]])
+    basis = po.GaussianProcess(30).choose(space, space.no_steps(), y[:0])
+    evidence, points = MarginalLikelihood(inputs, y, basis), np.array([[0.2, 0.5, 1], [1, 0, 0.3]])
 
     def exact(logs):
-        features = waves.height * np.cos(inputs / np.exp(logs) @ waves.frequencies + waves.phases)
+        features = basis.height * np.cos(inputs / np.exp(logs) @ basis.frequencies + basis.phases)
         features, centred = features - features.mean(axis=0), y[:, 0] - y.mean()
         kernel = features @ features.T / evidence(logs)[2] + np.eye(40)
         squares = centred @ np.linalg.solve(kernel, centred)
@@ -191,7 +190,7 @@ def test_exploding_collinear_and_constant_data_stay_finite(prior):
     states = np.column_stack([x, 2 * x, np.full(12, 0.1), np.zeros(12)])
     posterior = po.Posterior(po.Variables(4), 2, prior=prior)
     posterior.update(states, [0] * 12, x**2, states * [1e3, 1e3, 1, 1])
-    model = posterior.sample(rng)
+    model = posterior.sample(rng=rng)
     policy = po.plan(model, po.Horizon(20))
     assert np.isfinite(policy.coefficients).all()
     path = continuing_rollout(model, policy.choose, 5, 400, rng)

@@ -39,10 +39,12 @@ def test_a_batch_equals_its_rows_one_by_one(rows):
     for row in rows:
         single.update(*row)
         stepped.update(Transition(*row, False))
-    counts = Counter((2 * s + a, STATES if ends else after) for s, a, _, after, ends in rows)
+    expected_counts = Counter(
+        (2 * s + a, STATES if ends else after) for s, a, _, after, ends in rows
+    )
     for counts in (batch.counts, single.counts, stepped):
-        assert counted(counts) == counts
-        for pair, _ in counts:
+        assert counted(counts) == expected_counts
+        for pair, _ in expected_counts:
             rewards = [reward for s, a, reward, *_ in rows if 2 * s + a == pair]
             expected = [np.mean(rewards), len(rewards) * np.var(rewards)]
             assert counts.pairs[pair, [MEAN, SQUARES]] == pytest.approx(expected, abs=1e-9)

@@ -144,7 +144,7 @@ class PosteriorSampling(ModelBasedSpec):
             return rule.wrap(learner, task.space, steps)
         return super().exploring(learner, task, steps)
 
-    def service_greedy(self, learner: ModelLearner, task: Task[Any]) -> ModelLearner:
+    def _service_greedy(self, learner: ModelLearner, task: Task[Any]) -> ModelLearner:
         if isinstance(learner, CohortLearner | GameLearner | MixedLearner):
             return learner
         running, rule = self.finite_prior.service(learner.posterior, task), learner.rule

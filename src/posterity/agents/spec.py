@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -39,7 +40,7 @@ class AgentSpec(ABC):
         is_default: whether it was asked for as "default", which depends on the kind of state.
     """
 
-    exploration: Any = None
+    exploration: float | str | Callable[[int], float] | None = None
     name: str = field(default="", init=False)
     options: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     is_default: bool = field(default=False, init=False, repr=False)
@@ -50,6 +51,7 @@ class AgentSpec(ABC):
 
     @cached_property
     def exploration_rule(self) -> Exploration | None:
+        """`exploration`, checked."""
         return None if self.exploration is None else Exploration.of(self.exploration)
 
     @abstractmethod
@@ -60,21 +62,21 @@ class AgentSpec(ABC):
         """A new learner."""
         return self.exploring(self.greedy_learner(task, rng), task, 0)
 
-    def exploring(self, learner: Any, task: Task[Any], steps: int) -> Learner:
+    def exploring(self, learner: Learner, task: Task[Any], steps: int) -> Learner:
         """A greedy learner that has observed `steps` steps, with this agent's exploration."""
         rule = self.exploration_rule
         return learner if rule is None else rule.wrap(learner, task.space, steps)
 
-    def service(self, learner: Any, task: Task[Any]) -> Learner:
+    def service(self, learner: Learner, task: Task[Any]) -> Learner:
         """Do what `observe` asked of Python, and return the learner to go on with."""
-        greedy = self.service_greedy(greedy_part(learner), task)
+        greedy = self._service_greedy(greedy_part(learner), task)
         return self.exploring(greedy, task, getattr(learner, "steps", 0))
 
-    def service_greedy(self, learner: Any, task: Task[Any]) -> Learner:
+    def _service_greedy(self, learner: Any, task: Task[Any]) -> Learner:
         """Do what compiled code cannot, such as growing an array."""
         return learner
 
-    def posterior(self, task: Task[Any], learner: Any = None) -> Posterior | None:
+    def posterior(self, task: Task[Any], learner: Learner | None = None) -> Posterior | None:
         """A copy of what a learner believes, or with none the prior. None if it keeps neither."""
         return None
 
@@ -150,6 +152,6 @@ class CountBasedSpec(ModelBasedSpec):
     def to_arrays(self, task: Task, learner: ModelLearner) -> Arrays:
         return counts_to_arrays(learner.posterior.counts, self.stored(learner.posterior))
 
-    def service_greedy(self, learner: ModelLearner, task: Task) -> ModelLearner:
+    def _service_greedy(self, learner: ModelLearner, task: Task) -> ModelLearner:
         counts, stored = learner.posterior.counts.with_room(), self.stored(learner.posterior)
         return learner._replace(posterior=self.parts(task, counts, stored)[0])
