@@ -142,10 +142,12 @@ def kernel(
         @functools.wraps(body)
         def call(*arguments: Any) -> Any:
             classes = component_classes(arguments) if open_to_users else ()
-            if classes not in entries:
+            try:
+                entry = entries[classes]
+            except KeyError:
                 with _making_entry:
-                    entries.setdefault(classes, _entry_point(call, classes))
-            return entries[classes](*arguments)
+                    entry = entries.setdefault(classes, _entry_point(call, classes))
+            return entry(*arguments)
 
         _compile_calls(call, body, inline=inline, **options)
         return cast(Function, call)

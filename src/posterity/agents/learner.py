@@ -72,11 +72,12 @@ class ModelLearner(NamedTuple):
     progress: np.ndarray
 
     def act(self, state: Any, rng: np.random.Generator) -> Any:
-        if self.progress[IS_STALE]:
+        progress = self.progress
+        if progress[IS_STALE]:
             self.rule.plan(self.posterior, rng)
             self.schedule.restart()
-            self.progress[IS_STALE] = 0
-        return int(self.rule.policy[self.progress[STAGE], state])
+            progress[IS_STALE] = 0
+        return int(self.rule.policy[progress[STAGE] if self.horizon else 0, state])
 
     def observe(self, transition: Any) -> bool:
         keep_time(self.schedule, self.horizon, self.progress, transition)

@@ -175,8 +175,12 @@ class FiniteSpace(StateSpace):
             chosen = self.actions.find(action)
         if not allowed[at][chosen]:
             raise InputError(f"Not allowed: {self.name_pair(at * len(self.actions) + chosen)}.")
-        ends = bool(terminated) or terminal[after]
-        return Transition._make((at, chosen, self._reward(reward), after, ends, bool(truncated)))
+        if not (type(reward) is float and abs(reward) <= MAX_REWARD):
+            reward = self._reward(reward)
+        ends, is_cut = terminal[after] or bool(terminated), bool(truncated)
+        return tuple.__new__(
+            Transition, (at, chosen, reward, after, ends, is_cut)
+        )  # twice as quick
 
     def allowed_in(self, states: Any) -> np.ndarray:
         return self.allowed[states]

@@ -114,7 +114,7 @@ class MultiplayerPosterior(Posterior):
     def _check_kind(self, rewards: np.ndarray) -> None:
         if self.known is None and self.kind != GENERAL_SUM:
             implied = rewards[..., :1] * _signs(self.kind, rewards.shape[-1])
-            if not np.allclose(rewards, implied, rtol=1e-6, atol=0):
+            if not (np.abs(rewards - implied) <= 1e-6 * np.abs(implied)).all():
                 raise InputError(f'These rewards are not {self.kind}. Use kind="general-sum".')
 
 

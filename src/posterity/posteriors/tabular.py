@@ -220,7 +220,9 @@ class TabularPosterior(Posterior):
             if (pair, outcome) not in self._explained:  # a sparse look-up takes many steps' time
                 self.check_outcomes(np.array([pair]), np.array([outcome]))
                 self._explained.add((pair, outcome))
-        self.check_rewards(step.reward, step.reward)
+        low, high = self.reward_bounds
+        if not low <= step.reward <= high:
+            self.check_rewards(step.reward, step.reward)
 
     def check_outcomes(self, pairs: np.ndarray, outcomes: np.ndarray) -> None:
         """Refuse transitions that the prior rules out."""
