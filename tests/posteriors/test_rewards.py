@@ -69,3 +69,34 @@ def test_known_rewards_ignore_the_data():
 def test_bad_input_is_refused(attempt, message):
     with pytest.raises(po.InputError, match=message):
         attempt()
+
+
+@pytest.mark.parametrize("bounds", [(0, 1), (-2, 6)])
+def test_a_model_drawn_under_a_beta_prior_has_rewards_at_the_two_ends(bounds, tmp_path):
+    posterior = po.Posterior(1, 2, rewards=po.Beta(), reward_range=bounds)
+    po.write_model(posterior.sample(rng=0), tmp_path / "drawn.npz")
+    model = po.read_model(tmp_path / "drawn.npz")
+    env = po.to_gymnasium(model)
+    env.reset(seed=0)
+    logged = po.simulate_log(model, [0], subjects=4000, steps=1).reward
+    for rewards in (logged, [env.step(0)[1] for _ in range(4000)]):
+        assert set(rewards) == set(bounds)
+        assert np.mean(rewards) == pytest.approx(model.rewards[0, 0], abs=0.03 * np.ptp(bounds))
+
+
+def test_a_model_drawn_under_a_normal_gamma_prior_has_its_posterior_noise():
+    prior, rewards = po.NormalGamma(0, 2, 3, 4), np.array([1.0, 4.0, -2.0, 3.0])
+    posterior = po.Posterior(1, 1, rewards=prior)
+    posterior.update([0] * 4, [0] * 4, rewards, [0] * 4)
+    models = posterior.sample(4000, rng=0)
+    rate = 4 + 2 * rewards.var() + 2 * 4 * rewards.mean() ** 2 / (2 * 6)
+    precisions, means = models.reward_noise.ravel() ** -2, models.rewards.ravel()
+    assert stats.kstest(precisions, stats.gamma(5, scale=1 / rate).cdf).pvalue > 0.01
+    assert stats.kstest((means - 1) * np.sqrt(6 * precisions), "norm").pvalue > 0.01
+    assert models[7].reward_noise == models.reward_noise[7]
+
+
+def test_bayesian_regret_is_that_of_noisy_rewards():
+    prior = po.Posterior(10, 3, rewards=po.Beta(), reward_range=(0, 1))
+    result = po.compare(prior.sample, "default", po.Horizon(10), steps=20_000, runs=30)
+    assert 80 < result.regret["default"].mean() < 135  # with constant rewards it is near 31

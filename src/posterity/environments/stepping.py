@@ -36,6 +36,8 @@ class ModelEnvironment(NamedTuple):
     rewards: np.ndarray
     spreads: np.ndarray  # [s, a], of Gaussian noise
     is_bernoulli: bool
+    lowest: float  # these two are what a Bernoulli reward can be
+    highest: float
     terminal: np.ndarray
     starts: np.ndarray
     cumulative_starts: np.ndarray
@@ -58,7 +60,8 @@ class ModelEnvironment(NamedTuple):
         outcome = search(self.cumulative, self.offsets[pair], self.offsets[pair + 1], rng.random())
         successor, reward = self.successors[outcome], self.rewards[outcome]
         if self.is_bernoulli:
-            reward = 1.0 if rng.random() < reward else 0.0
+            wins = rng.random() * (self.highest - self.lowest) < reward - self.lowest
+            reward = self.highest if wins else self.lowest
         elif self.spreads[state, action] > 0:
             reward += self.spreads[state, action] * rng.standard_normal()
         self.position[_STATE], self.position[_STAGE] = successor, stage
@@ -88,6 +91,7 @@ def model_environment(mdp: MDP, objective: Objective | None) -> ModelEnvironment
         rewards.copy(),
         mdp.reward_noise.copy() if is_gaussian else np.zeros(mdp.space.shape),
         mdp.is_bernoulli,
+        *(mdp.reward_range if mdp.is_bernoulli else (0.0, 0.0)),
         mdp.terminal,
         starts,
         mdp.start[starts].cumsum(),

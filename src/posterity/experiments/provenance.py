@@ -104,6 +104,7 @@ def _contents(value: Any) -> Iterator[Any]:
         yield from ("agent", value.name, sorted(value.options.items()))
     elif isinstance(value, MDP) and _is_ours(type(value).__module__):
         yield from ("model", value.transitions, value.rewards, value.reward_noise, value.start)
+        yield from value.stated_range or ()
         yield from (value.states, value.actions, value.terminal, value.allowed)
         yield from (value.time_limit, value.reward_range)
     elif isinstance(value, Labels):

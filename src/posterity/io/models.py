@@ -28,7 +28,15 @@ VERSION = 2
 _MODEL_COLUMNS = ("state", "action", "next_state", "probability", "reward")
 _GAME_COLUMNS = ("state", "next_state", "probability")
 _REQUIRED = ("transitions", "rewards")
-_MODEL_ARRAYS = ("start", "terminal", "allowed", "states", "actions", "reward_noise")
+_MODEL_ARRAYS = (
+    "start",
+    "terminal",
+    "allowed",
+    "states",
+    "actions",
+    "reward_noise",
+    "reward_range",
+)
 _GAME_ARRAYS = ("start", "terminal", "states", "players")
 _SPARSE_PARTS = ("data", "indices", "indptr")
 _OF_A_PLAYER = re.compile(r"(action|reward)[\s_-]*([^\s_-].*)", re.IGNORECASE)
@@ -109,6 +117,8 @@ def write_model(mdp: MDP, path: PathLike) -> None:
             arrays |= {f"{name}_{part}": getattr(array, part) for part in _SPARSE_PARTS}
         else:
             arrays[name] = array
+    if mdp.stated_range:
+        arrays["reward_range"] = np.array(mdp.stated_range)
     if mdp.reward_noise is not None:
         arrays["reward_noise"] = np.asarray(mdp.reward_noise)
     document = {

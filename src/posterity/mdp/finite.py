@@ -36,7 +36,9 @@ class MDP:
         allowed: a mask `[s, a]`. The rows of other actions are ignored.
         states, actions: labels. By default, 0, 1, 2, …
         reward_noise: None for constant rewards, "bernoulli", or the standard deviation of Gaussian
-            noise, as a number or `[s, a]`.
+            noise, as a number or shaped like the mean rewards.
+        reward_range: bounds on a mean reward, which agents are told. By default, the model's own
+            lowest and highest. Bernoulli rewards fall at its two ends, by default 0 and 1.
         objective: the objective to use where none is given.
         time_limit: the step at which a simulated episode is cut short, unless a horizon says.
         layout: "action-first" for transitions `[a, s, s']`, as MDPtoolbox has them. Rewards are
@@ -66,6 +68,7 @@ class MDP:
         states: LabelSet | None = None,
         actions: LabelSet | None = None,
         reward_noise: Literal["bernoulli"] | ArrayLike | None = None,
+        reward_range: Range | None = None,
         objective: Objective | None = None,
         time_limit: int | None = None,
         layout: Literal["state-first", "action-first"] | None = None,
@@ -87,6 +90,9 @@ class MDP:
             MAX_REWARD,
             f"The reward of {{}} must be a finite number, within ±{MAX_REWARD:g}.",
         )
+        self.stated_range = checked_range(reward_range)
+        if self.stated_range:
+            self._check_rewards(*self.stated_range, "The reward of {} is outside reward_range.")
         self.reward_noise = self._checked_noise(reward_noise)
         self.start = validation.start_distribution(start, self.space)
         self.objective = None if objective is None else checked_objective(objective)
@@ -119,7 +125,7 @@ class MDP:
 
     @property
     def is_bernoulli(self) -> bool:
-        """Whether each reward is drawn as 0 or 1."""
+        """Whether each reward is drawn as one end of `reward_range`."""
         return isinstance(self.reward_noise, str)
 
     @property
@@ -137,8 +143,8 @@ class MDP:
     @cached_property
     def reward_range(self) -> tuple[float, float]:
         """Bounds on a step's mean reward, never of zero width."""
-        if self.is_bernoulli:
-            return 0.0, 1.0
+        if self.stated_range or self.is_bernoulli:
+            return self.stated_range or (0.0, 1.0)
         if self._rewards_by_outcome:
             possible = self.rewards.data if self.is_sparse else self.rewards[self.transitions > 0]
         else:
@@ -179,6 +185,8 @@ class MDP:
         model.reward_range = self.reward_range
         for name in ("transitions", "rewards", "mean_rewards"):
             setattr(model, name, getattr(self, name)[int(index)])
+        if np.ndim(self.reward_noise) == 3:
+            model.reward_noise = self.reward_noise[int(index)]
         return model
 
     def __repr__(self) -> str:
@@ -212,9 +220,11 @@ class MDP:
         if noise is None:
             return None
         if isinstance(noise, str) and noise.lower() == "bernoulli":
-            self._check_rewards(0, 1, "The Bernoulli reward of {} must be from 0 to 1.")
+            if not self.stated_range:
+                self._check_rewards(0, 1, "The Bernoulli reward of {} must be from 0 to 1.")
             return "bernoulli"
-        if isinstance(noise, str) or np.shape(noise) not in ((), self.space.shape):
+        shapes = (), self.space.shape, self.mean_rewards.shape
+        if isinstance(noise, str) or np.shape(noise) not in shapes:
             raise InputError(
                 'reward_noise must be None, "bernoulli", or the standard deviation of Gaussian '
                 f"noise: a number or an array of shape {self.space.shape}."

@@ -39,7 +39,8 @@ def simulate_log(mdp: MDP, policy: Any, subjects: int, steps: int, rng: Any = 0)
             break
     subject, times, state, action, reward, after = map(np.concatenate, zip(*batches, strict=True))
     if mdp.is_bernoulli:
-        reward = (rng.random(len(reward)) < reward).astype(float)
+        low, high = mdp.reward_range
+        reward = np.where(rng.random(len(reward)) * (high - low) < reward - low, high, low)
     elif mdp.reward_noise is not None:
         reward = rng.normal(reward, mdp.reward_noise[state, action])
     names, deeds = (pd.Series(list(labels)).to_numpy() for labels in (mdp.states, mdp.actions))

@@ -155,7 +155,9 @@ def reward_prior(rewards: Any, dynamics: Any) -> RewardPrior:
     """From a prior, its name, or known means. By default the dynamics' own, or normal-gamma."""
     if rewards is None:
         supplied = dynamics.supplies_rewards
-        return ModelledRewards(dynamics.has_bernoulli_rewards) if supplied else NormalGamma()
+        return (
+            ModelledRewards(dynamics.supplied_noise == "bernoulli") if supplied else NormalGamma()
+        )
     if isinstance(rewards, str):
         names: dict[str, Any] = {"normal-gamma": NormalGamma, "beta": Beta, "known": KnownRewards}
         return one_of("reward prior", rewards, names)()
@@ -247,6 +249,16 @@ class _NormalGamma(NamedTuple):
 
     def expected_means(self, pairs: np.ndarray) -> np.ndarray:
         return _shrunk(pairs, self.mean, self.strength)
+
+    def draw_noise(
+        self, pairs: np.ndarray, means: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """The standard deviations that go with drawn `means[..., pair]`. Never compiled."""
+        squares = pairs[:, SQUARES] + pairs[:, VISITS] * (pairs[:, MEAN] - means) ** 2
+        squares += self.strength * (means - self.mean) ** 2
+        shapes = np.broadcast_to(self.shape + (pairs[:, VISITS] + 1) / 2, means.shape)
+        variances = (self.rate + squares / 2) / np.maximum(rng.gamma(shapes), _LEAST_PRECISION)
+        return np.minimum(np.sqrt(variances), MAX_REWARD)
 
 
 @kernel

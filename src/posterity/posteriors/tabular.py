@@ -36,6 +36,9 @@ from posterity.posteriors.posterior import Posterior, Prior
 from posterity.posteriors.rewards import (
     ANY_REWARD,
     ArrivalRewards,
+    Beta,
+    ModelledRewards,
+    NormalGamma,
     RewardPosterior,
     Rewards,
     reward_prior,
@@ -101,9 +104,9 @@ class TabularPrior(Prior, Generic[Running]):
         return False
 
     @property
-    def has_bernoulli_rewards(self) -> bool:
-        """Whether it supplies rewards that are 0 or 1."""
-        return False
+    def supplied_noise(self) -> str | float | None:
+        """The `reward_noise` of the rewards that it supplies, as `MDP` takes it."""
+        return None
 
     @property
     def start(self) -> np.ndarray | None:
@@ -161,12 +164,33 @@ class TabularPosterior(Posterior):
         space, start = self.space, self.start_in_models(start)
         states, actions = space.shape
         if alone and states**2 * actions > MAX_DENSE_CELLS / 10:
-            model = self.running(EXACT).sample(rng)
-            matrix = drawn_matrix(model)[: states * actions, :states]
-            return [model_over(space, matrix, model.rewards[:states], start=start)]
+            model = (running := self.running(EXACT)).sample(rng)
+            matrix, rewards = (
+                drawn_matrix(model)[: states * actions, :states],
+                model.rewards[:states],
+            )
+            noise = self._noise(running, rewards, rng)
+            return [model_over(space, matrix, rewards, start=start, **noise)]
         transitions, rewards = empty_draws(space, count)
-        draw_models(self.running(0.0), rng, transitions, rewards)
-        return model_over(space, transitions, rewards, start=start)
+        draw_models(running := self.running(0.0), rng, transitions, rewards)
+        noise = self._noise(running, rewards, rng)
+        return model_over(space, transitions, rewards, start=start, **noise)
+
+    def _noise(self, running: Any, means: np.ndarray, rng: np.random.Generator) -> dict[str, Any]:
+        """Options of `MDP` that make drawn models' rewards as random as the prior says they are."""
+        if isinstance(self.rewards, Beta):
+            return {"reward_noise": "bernoulli", "reward_range": self.task.reward_range}
+        if isinstance(self.rewards, ModelledRewards):
+            return {"reward_noise": self.prior.supplied_noise}
+        if not isinstance(self.rewards, NormalGamma):
+            return {}
+        pairs, noise = self.counts.pairs, np.zeros(means.shape)
+        by_pair = (
+            array.reshape(-1, self.space.allowed.size)[:, : len(pairs)] for array in (means, noise)
+        )
+        drawn, written = by_pair
+        written[:] = running.rewards.draw_noise(pairs, drawn, rng)
+        return {"reward_noise": noise}
 
     def mean(self, start: Any = None) -> MDP:
         space, running = self.space, self.running(EXACT)
@@ -259,7 +283,7 @@ class TabularPosterior(Posterior):
         matrix, rewards = mdp.outcomes()
         self.check_outcomes(entry_rows(matrix), matrix.indices)
         if mdp.is_bernoulli:
-            self.check_rewards(0, 1)
+            self.check_rewards(*mdp.reward_range)
         elif np.any(mdp.reward_noise):
             self.check_rewards(*ANY_REWARD)
         else:

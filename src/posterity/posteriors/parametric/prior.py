@@ -140,8 +140,9 @@ class Parametric(TabularPrior["AtomPosterior"]):
         return as_arrays(self.at_median)[1] is not None
 
     @property
-    def has_bernoulli_rewards(self) -> bool:
-        return _noise(self.reward_noise) == BERNOULLI
+    def supplied_noise(self) -> str | float | None:
+        noise = _noise(self.reward_noise)
+        return {BERNOULLI: "bernoulli", NO_NOISE: None}.get(noise, noise)
 
     def running(
         self, task: Task, rewards: RewardPosterior, counts: Counts, tolerance: float, stored: Arrays
