@@ -1,1 +1,1 @@
-"""Worlds to try an agent in."""
+"""Problems to try an agent on."""

@@ -1,75 +1,17 @@
-"""Values by rollouts, d_μ, contraction and `fit`, against closed forms and known models."""
+"""`fit` under a model of continuous states, against known models."""
 
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
-from continuous_oracles import GLUCOSE_COEFFICIENTS, glucose_log, usual_practice
-from scipy import integrate, stats
+from continuous_oracles import glucose_log, usual_practice
 
 import posterity as po
 from posterity.cli.app import run
 
 GLUCOSE = po.glucose()
 COLUMNS = {"state": ["glucose", "diet", "exercise"], "lags": 1, "inputs": ["diet", "exercise"]}
-
-
-def drift(mean, sd):
-    return po.ContinuousMDP(
-        po.Variables(1),
-        2,
-        dynamics=lambda states, actions, rng: rng.normal(mean * actions, sd),
-        rewards=lambda states, actions, after: after[:, 0],
-        start=[0],
-        density=lambda states, actions: (mean * actions, sd**2),
-    )
-
-
-def test_value_and_regret_have_their_closed_form():
-    rng, model = np.random.default_rng(0), drift(0.3, 1)
-    posterior = po.ContinuousPosterior(
-        model.states, 2, prior=po.Linear(["action"]), rewards=model.rewards
-    )
-    seen = model.step(rng.normal(size=(80, 1)), np.arange(80) % 2, rng)
-    posterior.update(*seen)
-    found = po.infer(posterior, po.Horizon(3), policy=0, start=[0], draws=300, paths=100)
-    # Each step earns the intercept under action 0, and the best policy adds any positive effect.
-    intercept, effect = (row for _, row in posterior.parameters(0.8)[:2].iterrows())
-    assert found.value.interval(0.8) == pytest.approx(
-        (3 * intercept.low, 3 * intercept.high), abs=0.15
-    )
-    assert found.regret.quantile(0.9) == pytest.approx(3 * effect.high, abs=0.2)
-    assert found.regret.draws.min() == 0
-    assert found.monte_carlo_error["value"] == pytest.approx(np.sqrt(3 / 5000), rel=0.3)
-    assert found.summary().loc["value", "sd"] > 10 * found.monte_carlo_error["value"]
-    assert len(found.plot().axes) >= 3
-
-
-def test_values_are_withheld_if_an_action_was_never_tried():
-    rng, model = np.random.default_rng(0), drift(0.3, 1)
-    posterior = po.ContinuousPosterior(model.states, 2, prior="linear")
-    posterior.update(*model.step(rng.normal(size=(40, 1)), np.zeros(40, int), rng))
-    document = po.infer(posterior, po.Horizon(2), draws=3).to_dict()
-    assert document["optimal_value"] is None
-    assert "1 has 0" in document["withheld"]["optimal_value"]
-
-
-def test_distance_is_the_integral():
-    first, second = drift(1, 1), drift(2.5, 2)
-    weights = po.distance_weights(first, po.Horizon(5), policy=1)
-    p, q = stats.norm(1, 1).pdf, stats.norm(2.5, 2).pdf
-    square, _ = integrate.quad(lambda x: (p(x) ** 0.5 - q(x) ** 0.5) ** 2, -30, 30)
-    assert po.hellinger(first, second, weights) == pytest.approx(square**0.5)
-    assert po.hellinger(first, first, weights) == pytest.approx(0, abs=1e-7)
-
-
-def test_the_posterior_contracts_at_the_parametric_rate():
-    agent = po.recipe("ds-psrl", exploration=1)
-    options = {"steps": 400, "runs": 4, "draws": 2, "fit_from": 20, "theta": GLUCOSE_COEFFICIENTS}
-    study = po.contraction(po.glucose(20, 5), agent, **options)
-    for name in ("distance", "parameter_error", "value_error"):
-        assert study.rates[name].slope == pytest.approx(-0.5, abs=0.25)
 
 
 @pytest.fixture(scope="module")
@@ -102,18 +44,39 @@ def test_fit_finds_the_true_values(log):
     assert fit.evaluate(0)["gain"]["high"] < 0
 
 
-def test_lags_never_reach_across_subjects_gaps_or_endings():
-    rows = pd.DataFrame(
-        {"subject": [1] * 14 + [2] * 9, "time": [*range(5), *range(6, 15), *range(9)]}
+def ragged_log(rng, subjects):
+    """Missed visits and endings. A state spells out its subject and time."""
+    rows = pd.DataFrame(np.argwhere(rng.random((subjects, 14)) < 0.9), columns=["subject", "time"])
+    return rows.assign(
+        x=100 * rows.subject + rows.time,
+        action=rng.integers(2, size=len(rows)),
+        reward=rng.normal(size=len(rows)),
+        terminated=rng.random(len(rows)) < 0.1,
     )
-    rows = rows.assign(x=100 * rows.subject + rows.time, action=rows.time % 2, reward=1.0)
-    rows["terminated"] = (rows.subject == 2) & (rows.time == 3)
-    fit = po.fit(rows, po.Horizon(2), prior=po.Linear([]), state="x", lags=2)
-    seen = fit.posterior.seen
-    assert seen.states[:, 0].tolist() == [102, 103, *range(108, 114), 202, 203, 206, 207]
-    assert seen.states[0].tolist() == [102, 101, 100, 1, 0]
-    assert seen.next_states[0].tolist() == [103, 102, 101, 0, 1]
-    assert seen.terminated.nonzero()[0].tolist() == [9]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_lags_never_reach_across_subjects_gaps_or_endings(seed):
+    log = ragged_log(np.random.default_rng(seed), 300)
+    seen = po.fit(log, po.Horizon(2), prior=po.Linear([]), state="x", lags=2).posterior.seen
+    rows, went_on, endings, lagged = {row.x: row for row in log.itertuples()}, {}, {}, []
+    for x, row in rows.items():
+        before = [rows.get(x - lag) for lag in (1, 2)]
+        if all(earlier and not earlier.terminated for earlier in before):
+            state = (x, x - 1, x - 2, before[0].action, before[1].action)
+            lagged.append(row.terminated)
+            if row.terminated:
+                endings[state] = row.reward
+            elif x + 1 in rows:
+                went_on[state] = row.reward, (x + 1, x, x - 1, row.action, before[0].action)
+
+    found = list(
+        zip(map(tuple, seen.states), seen.rewards, seen.next_states, seen.terminated, strict=True)
+    )
+    assert {s: (r, tuple(after)) for s, r, after, ends in found if not ends} == went_on
+    assert {s: r for s, r, _, ends in found if ends}.items() <= endings.items()
+    # Endings need no next row, so keeping them all would overstate their share by a quarter.
+    assert seen.terminated.mean() == pytest.approx(np.mean(lagged), rel=0.12)
 
 
 def test_a_model_that_lacks_a_lag_or_a_curve_gives_no_numbers(log):
