@@ -1,7 +1,8 @@
 """A problem made ready for runs: what agents are told, what they step, and their regret."""
 
-import copy
+import contextlib
 import inspect
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -82,9 +83,12 @@ class ProblemSource:
     def __init__(
         self, env: Any, objective: Objective | None, reward_range: Any, grid: Any, seed: int
     ) -> None:
+        if not (callable(env) or isinstance(env, MDP | ContinuousMDP)):
+            env = _model_or_copier(env)
         self._keyword = _seed_keyword(env) if callable(env) else None
-        if callable(env) and not self._keyword and isinstance(made := env(), MDP):
-            env = made  # once, so that every worker has the same
+        if callable(env) and not self._keyword:
+            with _closed_after(env()) as made:
+                env = made if isinstance(made, MDP) else env  # once, so all workers have the same
         self.env, self.reward_range, self.grid = env, reward_range, grid
         self._objective, self._seed = objective, seed
         self._is_batch = isinstance(env, MDP) and env.batch_size is not None
@@ -103,8 +107,11 @@ class ProblemSource:
         self._first = None
 
     def _new_problem(self, run: int) -> Problem:
-        env = self._make(run) if callable(self.env) or self._is_batch else self.env
-        make, objective, bounds = partial(self._make, run), self._objective, self.reward_range
+        with _closed_after(self._make(run)) as env:
+            return self._problem_of(env, partial(self._make, run))
+
+    def _problem_of(self, env: Any, make: Callable[[], Any]) -> Problem:
+        objective, bounds = self._objective, self.reward_range
         if is_continuous(getattr(env, "observation_space", None)):
             return gym_problem(env, make, objective, bounds, self.grid)
         if self.grid is not None:
@@ -124,7 +131,19 @@ class ProblemSource:
             return self.env[run]
         if self._keyword:
             return self.env(**{self._keyword: stream(self._seed, run, _MODEL)})
-        return self.env() if callable(self.env) else copy.deepcopy(self.env)
+        return self.env() if callable(self.env) else self.env
+
+
+def _model_or_copier(env: object) -> Any:
+    """In place of a user's Gymnasium environment, which is never stepped or closed."""
+    from posterity.environments.gym import EnvCopier, checked_env, from_gymnasium, has_model
+
+    env = checked_env(env)
+    return from_gymnasium(env) if has_model(env) else EnvCopier(env)
+
+
+def _closed_after(made: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.closing(made) if hasattr(made, "close") else contextlib.nullcontext(made)
 
 
 def _seed_keyword(make: Callable[..., Any]) -> str | None:
@@ -175,9 +194,16 @@ def gym_problem(
         space = FiniteSpace.of(env.observation_space, env.action_space)
     adapter = BoxEnvironment if isinstance(space, ColumnSpace) else GymEnvironment
     objective = checked_objective(objective)
+
+    def new_environment() -> GymEnvironment:
+        own = make_env()
+        stepped = adapter(own, space, horizon_of(objective))
+        weakref.finalize(stepped, own.close)  # when its run is over, however that ends
+        return stepped
+
     return Problem(
         Task(space, objective, checked_range(reward_range)),
-        lambda: adapter(make_env(), space, horizon_of(objective)),
+        new_environment,
         _NO_GAPS,
         "The environment's model is unknown, so there is no optimum to measure from.",
         None,

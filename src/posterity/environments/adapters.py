@@ -13,16 +13,22 @@ from posterity.mdp.trajectories import CohortStep, Trajectories, Transition
 
 
 class GymEnvironment:
-    """One with discrete spaces. It is seeded once, from the run's stream."""
+    """One with discrete spaces. It is seeded once, from the run's stream.
+
+    An `action_mask` in its `info` is known only on reaching a state, so agents cannot be told it.
+    An action that it forbids is replaced by a random one that it allows. That leaves the optimal
+    value as it is, and agents learn to avoid the forbidden action.
+    """
 
     def __init__(self, env: Any, space: Any, horizon: int) -> None:
         self._env, self.space, self._horizon = env, space, horizon
         self._is_seeded, self._stage = False, 0
         self._state: Any = None
+        self._info: Any = {}
 
     def begin_episode(self, rng: np.random.Generator) -> None:
         seed = None if self._is_seeded else int(rng.integers(2**32))
-        observation, _ = self._env.reset(seed=seed)
+        observation, self._info = self._env.reset(seed=seed)
         self._state, self._stage, self._is_seeded = self._first_state(observation), 0, True
 
     def current_state(self) -> Any:
@@ -32,16 +38,15 @@ class GymEnvironment:
         return self._stage
 
     def take(self, action: Any, rng: np.random.Generator) -> Any:
-        observation, reward, terminated, truncated = self._step(self.space.actions[action])
+        observation, reward, terminated, truncated = self._step(self.space.actions[action], rng)
         state, self._state = self._state, self._encode(observation)
         self._stage += 1
         is_cut = truncated or self._stage == self._horizon
         return Transition(state, action, reward, self._state, terminated, is_cut)
 
-    def _step(self, action: Any) -> tuple[Any, Any, bool, bool]:
-        observation, reward, ends, is_cut, _ = self._env.step(
-            in_space(action, self._env.action_space)
-        )
+    def _step(self, action: Any, rng: np.random.Generator) -> tuple[Any, Any, bool, bool]:
+        action = _playable(action, self._env.action_space, self._info, rng)
+        observation, reward, ends, is_cut, self._info = self._env.step(action)
         reward = finite_number("The environment's reward", float(reward))
         return observation, reward, bool(ends), bool(is_cut)
 
@@ -84,10 +89,12 @@ class ParallelEnvironment(GymEnvironment):
         actions = [env.action_space(player) for player in self._players]
         super().__init__(env, GameSpace.of(states, actions, players=self._players), horizon)
 
-    def _step(self, action: Any) -> tuple[Any, Any, bool, bool]:
-        labels = zip(self._players, action, strict=True)
-        actions = {p: in_space(label, self._env.action_space(p)) for p, label in labels}
-        observations, rewards, terminations, truncations, _ = self._env.step(actions)
+    def _step(self, action: Any, rng: np.random.Generator) -> tuple[Any, Any, bool, bool]:
+        actions = {
+            player: _playable(label, self._env.action_space(player), self._info.get(player), rng)
+            for player, label in zip(self._players, action, strict=True)
+        }
+        observations, rewards, terminations, truncations, self._info = self._env.step(actions)
         ends = all(terminations[player] for player in self._players)
         is_over = all(terminations[player] or truncations[player] for player in self._players)
         if not is_over:
@@ -110,6 +117,22 @@ class ParallelEnvironment(GymEnvironment):
                 f"Only {list(self._env.agents)} of the players {self._players} are in play. In a "
                 "Markov game all act at every step: keep each one until the episode ends."
             )
+
+
+def _playable(label: Any, space: Any, info: Any, rng: np.random.Generator) -> Any:
+    """The action as the space holds it or, if `info` has a mask that forbids it, an allowed one."""
+    mask = info.get("action_mask") if info else None
+    if mask is not None and (hasattr(space, "start") or hasattr(space, "spaces")):
+        label = _unmasked(label, space, mask, rng)
+    return in_space(label, space)
+
+
+def _unmasked(label: Any, space: Any, mask: Any, rng: np.random.Generator) -> Any:
+    """A mask is laid out as for `space.sample`: a space of several parts has one for each."""
+    if isinstance(label, tuple):
+        return tuple(_unmasked(part, space[k], mask[k], rng) for k, part in enumerate(label))
+    allowed = space.start + np.flatnonzero(mask)
+    return label if label in allowed or not len(allowed) else int(rng.choice(allowed))
 
 
 def in_space(label: Any, space: Any) -> Any:

@@ -1,12 +1,15 @@
 """To and from Gymnasium."""
 
+import contextlib
 import copy
+import weakref
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces, wrappers
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.utils import EzPickle
 
 from posterity._core.errors import InputError
 from posterity.environments.stepping import model_environment
@@ -64,7 +67,21 @@ class ModelEnv(gymnasium.Env[int, int]):
 
 
 def to_gymnasium(mdp: MDP, objective: Objective | None = None) -> ModelEnv:
-    """Step a model through Gymnasium's interface. A horizon truncates each episode."""
+    """Step a model through Gymnasium's interface.
+
+    Args:
+        mdp: the model. Observations and actions are the indices of its states and actions.
+        objective: a horizon truncates each episode. By default, the model's own objective.
+
+    Returns:
+        A Gymnasium environment. Its `info["action_mask"]` marks the allowed actions.
+
+    Example:
+        >>> import posterity as po
+        >>> state, info = po.to_gymnasium(po.riverswim()).reset(seed=0)
+        >>> state, info["action_mask"].tolist()
+        (0, [1, 1])
+    """
     return ModelEnv(mdp, objective)
 
 
@@ -73,6 +90,37 @@ def make_env(name: str, **options: Any) -> gymnasium.Env[Any, Any]:
         return gymnasium.make(name, **options)
     except (gymnasium.error.Error, ImportError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"Gymnasium could not make {name!r}: {error}") from None
+
+
+class EnvCopier:
+    """Makes copies of an environment as it now is, here or on a cluster.
+
+    An `EzPickle` environment copies itself by calling its constructor again, which would undo any
+    later change. So its attributes are copied too, unless it is known to be as it was made.
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any], *, is_unchanged: bool = False) -> None:
+        self.env = env
+        is_remade = isinstance(env.unwrapped, EzPickle) and not is_unchanged
+        self._attributes = vars(env.unwrapped) if is_remade else {}
+
+    @classmethod
+    def owning(cls, env: gymnasium.Env[Any, Any]) -> "EnvCopier":
+        """For one that was just made from an id. It is closed when it is no longer needed."""
+        copier = cls(env, is_unchanged=True)
+        weakref.finalize(copier, env.close)
+        return copier
+
+    def __call__(self) -> gymnasium.Env[Any, Any]:
+        try:
+            env, attributes = copy.deepcopy((self.env, self._attributes))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"Each run needs its own environment, and {self.env} cannot be copied ({error}). "
+                "Give its id, or a function that makes it."
+            ) from None
+        vars(env.unwrapped).update(attributes)
+        return env
 
 
 def checked_env(env: Any) -> gymnasium.Env[Any, Any]:
@@ -105,22 +153,43 @@ def _overrides_its_table(kind: Any) -> bool:
     )
 
 
-def from_gymnasium(env: Any, **options: Any) -> MDP:
-    """The model of a toy-text environment such as FrozenLake, given as an object or by its id."""
+def from_gymnasium(env: str | gymnasium.Env[Any, Any], **options: Any) -> MDP:
+    """Read the model of a toy-text environment, such as FrozenLake, from its table of outcomes.
+
+    Args:
+        env: the environment, or its id.
+        options: for `gymnasium.make`, with an id.
+
+    Returns:
+        The model, with the environment's time limit. An action that its `action_mask` forbids is
+        not allowed, unless the mask, like Taxi's, only marks actions that do nothing at a cost.
+
+    Example:
+        >>> import posterity as po
+        >>> lake = po.from_gymnasium("FrozenLake-v1", map_name="8x8")
+        >>> len(lake.states), lake.time_limit
+        (64, 100)
+    """
     if isinstance(env, str):
-        env = make_env(env, **options)
-    if not has_model(env):
+        with contextlib.closing(make_env(env, **options)) as made:
+            return from_gymnasium(made)
+    if options:
+        raise InputError(
+            f"The option {next(iter(options))} cannot change an environment that is already made. "
+            "Give it to gymnasium.make, or give the environment's id here."
+        )
+    if not has_model(checked_env(env)):
         raise InputError(
             f"{env} has no table of transitions, or a wrapper, subclass or option that departs "
             "from it, so its model is unknown. Agents can still be compared on it, by reward."
         )
-    core = env.unwrapped
+    core: Any = env.unwrapped
     if isinstance(core, ModelEnv):
         return _cut_short(core.mdp, time_limit(env))
     states, actions = Labels("state", core.observation_space), Labels("action", core.action_space)
     listed = [
         (states.find(state), actions.find(action), states.find(successor), chance, reward, ends)
-        for state, by_action in core.P.items()
+        for state, by_action in _allowed_outcomes(core).items()
         for action, outcomes in by_action.items()
         for chance, successor, reward, ends in outcomes
     ]
@@ -129,6 +198,22 @@ def from_gymnasium(env: Any, **options: Any) -> MDP:
     return mdp_from_outcomes(
         Outcomes(*columns), states, actions, core.initial_state_distrib, time_limit=time_limit(env)
     )
+
+
+def _allowed_outcomes(core: Any) -> dict[Any, dict[Any, Any]]:
+    """The table `P`, without the actions that `action_mask(state)` forbids."""
+    if not callable(getattr(core, "action_mask", None)):
+        return core.P
+    allowed, matters = {}, False
+    for state, by_action in core.P.items():
+        mask, first = core.action_mask(state), core.action_space.start
+        allowed[state] = {a: outcomes for a, outcomes in by_action.items() if mask[a - first]}
+        for action in by_action.keys() - allowed[state].keys():
+            matters |= any(
+                successor != state or reward >= 0 or ends
+                for _, successor, reward, ends in by_action[action]
+            )
+    return allowed if matters else core.P
 
 
 def _cut_short(mdp: MDP, limit: int | None) -> MDP:

@@ -76,6 +76,13 @@ class ModelEnvironment(NamedTuple):
 def model_environment(mdp: MDP, objective: Objective | None) -> ModelEnvironment:
     if mdp.batch_size is not None:
         raise InputError("Only a single model can be stepped. Choose one of the batch: mdp[k].")
+    horizon = horizon_of(objective) if objective else 0
+    if mdp.time_limit and horizon > mdp.time_limit:
+        raise InputError(
+            f"The environment cuts every episode at step {mdp.time_limit:,}, before the horizon of "
+            f"{horizon:,}. Shorten the horizon, or raise the time limit (in Gymnasium, "
+            "max_episode_steps)."
+        )
     starts = np.flatnonzero(mdp.start)
     if mdp.terminal[starts].any():
         state = mdp.states[starts[mdp.terminal[starts]][0]]
@@ -95,7 +102,7 @@ def model_environment(mdp: MDP, objective: Objective | None) -> ModelEnvironment
         mdp.terminal,
         starts,
         mdp.start[starts].cumsum(),
-        (objective and horizon_of(objective)) or mdp.time_limit or 0,
+        horizon or mdp.time_limit or 0,
         np.zeros(2, np.int64),
     )
 

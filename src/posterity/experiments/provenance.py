@@ -56,12 +56,29 @@ def is_users_module(name: str | None) -> bool:
     if name == "__main__" or name not in sys.modules:
         return True
     file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-    return isinstance(file, str) and file.endswith(".py") and not file.startswith(_installed())
+    return isinstance(file, str) and file.endswith(".py") and not _is_installed(name, file)
+
+
+def _is_installed(module: str, file: str) -> bool:
+    """In one of Python's own folders, or put by an installer anywhere else on the path."""
+    if file.startswith(_library_folders()):
+        return True
+    depth = module.count(".") + file.endswith("__init__.py")
+    parts = Path(file).parts
+    return len(parts) > depth + 1 and parts[-depth - 1] in _installed_in(parts[: -depth - 1])
 
 
 @cache
-def _installed() -> tuple[str, ...]:
+def _library_folders() -> tuple[str, ...]:
     return sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+
+
+@cache
+def _installed_in(folder: tuple[str, ...]) -> set[str]:
+    """The files and packages of a folder that an installer's records list."""
+    records = Path(*folder).glob("*.dist-info/RECORD")
+    lines = (line for record in records for line in record.read_text("utf-8").splitlines())
+    return {line.partition(",")[0].partition("/")[0] for line in lines}
 
 
 def fingerprint(value: Any) -> str:
@@ -106,7 +123,7 @@ def _contents(value: Any) -> Iterator[Any]:
         yield from ("model", value.transitions, value.rewards, value.reward_noise, value.start)
         yield from value.stated_range or ()
         yield from (value.states, value.actions, value.terminal, value.allowed)
-        yield from (value.time_limit, value.reward_range)
+        yield from (value.time_limit, value.reward_range, value.unmerged)
     elif isinstance(value, Labels):
         yield from value
     elif sparse.issparse(value):

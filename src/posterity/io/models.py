@@ -121,6 +121,8 @@ def write_model(mdp: MDP, path: PathLike) -> None:
         arrays["reward_range"] = np.array(mdp.stated_range)
     if mdp.reward_noise is not None:
         arrays["reward_noise"] = np.asarray(mdp.reward_noise)
+    if mdp.unmerged is not None:
+        arrays["unmerged"] = mdp.unmerged
     document = {
         "states": labels_to_json(mdp.states),
         "actions": labels_to_json(mdp.actions),
@@ -306,14 +308,17 @@ def _saved_model(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> MDP
         if name not in arrays:
             parts = tuple(arguments.pop(f"{name}_{part}") for part in _SPARSE_PARTS)
             arguments[name] = sparse.csr_array(parts, shape)
-    objective = document["objective"]
-    return MDP(
+    objective, unmerged = document["objective"], arguments.pop("unmerged", None)
+    mdp = MDP(
         **arguments,
         states=labels_from_json("state", document["states"]),
         actions=labels_from_json("action", document["actions"]),
         objective=objective and objective_from_json(objective),
         time_limit=document["time_limit"],
     )
+    if unmerged is not None:
+        mdp.keep_unmerged(unmerged)
+    return mdp
 
 
 def labels_to_json(labels: Labels) -> Any:

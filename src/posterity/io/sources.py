@@ -20,7 +20,7 @@ from posterity.mdp.finite import MDP
 from posterity.mdp.game import Game
 
 if TYPE_CHECKING:
-    import gymnasium
+    from posterity.environments.gym import EnvCopier
 
 # An ending such as .csv before any options, or a start that only a path has.
 _FILE_NAME = re.compile(r"[^=]*\.[A-Za-z]\w*|([./~\\]|[A-Za-z]:[/\\]).*")
@@ -28,7 +28,7 @@ _FILE_NAME = re.compile(r"[^=]*\.[A-Za-z]\w*|([./~\\]|[A-Za-z]:[/\\]).*")
 
 def resolve_environment(
     text: str,
-) -> "MDP | Callable[[np.random.Generator], MDP] | gymnasium.Env[Any, Any]":
+) -> "MDP | Callable[[np.random.Generator], MDP] | EnvCopier":
     """A model, a maker of one model for each run, or an environment whose model is unknown."""
     if is_built_in(text):
         return environment_per_run(text)
@@ -77,8 +77,8 @@ def resolve_any_model(text: str) -> MDP | ContinuousMDP:
     return model
 
 
-def _from_gymnasium_id(text: str) -> "MDP | gymnasium.Env[Any, Any]":
-    from posterity.environments.gym import from_gymnasium, has_model, make_env
+def _from_gymnasium_id(text: str) -> "MDP | EnvCopier":
+    from posterity.environments.gym import EnvCopier, from_gymnasium, has_model, make_env
 
     # Gymnasium's own `module:id` has a colon too.
     parts = re.fullmatch(r"([^=]*):([^:=]*=.*)", text)
@@ -91,7 +91,8 @@ def _from_gymnasium_id(text: str) -> "MDP | gymnasium.Env[Any, Any]":
         raise InputError(
             f"{text!r} is not a file, nor a built-in ({', '.join(BUILT_IN)}). {error}"
         ) from None
-    return from_gymnasium(env) if has_model(env) else env
+    copier = EnvCopier.owning(env)
+    return from_gymnasium(env) if has_model(env) else copier
 
 
 def is_dotted(name: Any) -> bool:

@@ -40,7 +40,8 @@ class MDP:
         reward_range: bounds on a mean reward, which agents are told. By default, the model's own
             lowest and highest. Bernoulli rewards fall at its two ends, by default 0 and 1.
         objective: the objective to use where none is given.
-        time_limit: the step at which a simulated episode is cut short, unless a horizon says.
+        time_limit: the step at which a simulated episode is cut short. A model is never
+            simulated under a longer horizon.
         layout: "action-first" for transitions `[a, s, s']`, as MDPtoolbox has them. Rewards are
             then `[s]`, `[s, a]` or `[a, s, s']`. The default is "state-first", except for a list
             of sparse matrices. The model's own arrays are always state-first.
@@ -97,6 +98,7 @@ class MDP:
         self.start = validation.start_distribution(start, self.space)
         self.objective = None if objective is None else checked_objective(objective)
         self.time_limit = None if time_limit is None else whole_number("time_limit", time_limit)
+        self.unmerged: np.ndarray | None = None  # see `keep_unmerged`
 
     @property
     def states(self) -> Labels:
@@ -145,7 +147,9 @@ class MDP:
         """Bounds on a step's mean reward, never of zero width."""
         if self.stated_range or self.is_bernoulli:
             return self.stated_range or (0.0, 1.0)
-        if self._rewards_by_outcome:
+        if self.unmerged is not None:
+            possible = self.unmerged[:, -1]
+        elif self._rewards_by_outcome:
             possible = self.rewards.data if self.is_sparse else self.rewards[self.transitions > 0]
         else:
             possible = self.rewards[..., self.allowed]
@@ -168,7 +172,15 @@ class MDP:
         return Tabular(as_rows(self.matrix), thawed(self.mean_rewards), self.allowed)
 
     def outcomes(self) -> tuple[Any, np.ndarray]:
-        """A single model's transitions as a CSR matrix, and the mean reward of each entry."""
+        """A single model's transitions as a CSR matrix, and the mean reward of each entry.
+
+        A next state has several entries in a row if it can be reached with different rewards.
+        """
+        if self.unmerged is not None:
+            pairs, successors, probabilities, rewards = self.unmerged.T
+            offsets = pairs.searchsorted(np.arange(self.allowed.size + 1))
+            entries = probabilities.copy(), successors.astype(np.int64), offsets
+            return sparse.csr_array(entries, self.matrix.shape), rewards.copy()
         matrix = sparse.csr_array(self.matrix)
         if self.is_sparse and self._rewards_by_outcome:
             return matrix, self.rewards.data
@@ -176,6 +188,21 @@ class MDP:
         if self._rewards_by_outcome:
             return matrix, self.rewards.reshape(matrix.shape)[rows, matrix.indices]
         return matrix, self.rewards.ravel()[rows]
+
+    def keep_unmerged(self, outcomes: np.ndarray) -> None:
+        """Simulate these outcomes, where one next state can be reached with different rewards.
+
+        Solvers need only the mean of those rewards, but an agent must see the ones that occur.
+
+        Args:
+            outcomes: rows of (s·A + a, next state, probability, reward), which add up to the model.
+        """
+        outcomes = outcomes[outcomes[:, 0].argsort(kind="stable")]
+        (pairs, successors), probabilities = outcomes[:, :2].T.astype(np.int64), outcomes[:, 2]
+        merged = sparse.csr_array((probabilities, (pairs, successors)), self.matrix.shape)
+        if not (np.isfinite(outcomes).all() and abs(merged - self.matrix).max() < 1e-9):
+            raise InputError("The listed outcomes do not add up to the model's transitions.")
+        self.unmerged = frozen(outcomes)
 
     def __getitem__(self, index: int) -> "MDP":
         """One model of a batch."""
@@ -317,4 +344,9 @@ def mdp_from_outcomes(
         means = rewards[first] + departures / totals
     at = np.divmod(cells, shape[1])
     transitions, by_outcome = (sparse.csr_array((data, at), shape) for data in (totals, means))
-    return model_over(space, transitions, by_outcome, start=start, **options)
+    mdp = model_over(space, transitions, by_outcome, start=start, **options)
+    used = mdp.allowed.ravel()[pairs]
+    if (rewards != rewards[first][cell])[used].any():
+        normalised = probabilities / np.bincount(pairs, probabilities)[pairs]
+        mdp.keep_unmerged(np.column_stack([pairs, successors, normalised, rewards])[used])
+    return mdp
