@@ -1,10 +1,13 @@
+import io
 import signal
 import subprocess
 import sys
 from importlib.metadata import version
 
+import typer
+
 from posterity import ConvergenceError
-from posterity.cli.app import run
+from posterity.cli.app import app, run
 
 
 def start(*arguments):
@@ -43,11 +46,11 @@ def test_a_closed_pipe_is_quiet():
 WRITES_SLOWLY = """
 import signal, time
 from posterity.cli.app import app, main
-from posterity.io.files import atomic_file
+from posterity.io.files import atomic_path
 
 @app.command()
 def slow(path: str):
-    with atomic_file(path):
+    with atomic_path(path):
         print("writing", flush=True)
         time.sleep(60)
 
@@ -63,3 +66,17 @@ def test_ctrl_c_exits_130_and_leaves_no_half_written_file(tmp_path):
     assert process.communicate() == ("", "")
     assert process.returncode == 130
     assert not list(tmp_path.iterdir())
+
+
+def command_lines(command, *names):
+    yield list(names)
+    for name, part in getattr(command, "commands", {}).items():
+        yield from command_lines(part, *names, name)
+
+
+def test_every_help_can_be_printed_in_windows_code_page(monkeypatch):
+    for line in command_lines(typer.main.get_command(app)):
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+        assert run([*line, "--help"]) == 0
+        assert b"Usage: posterity" in sys.stdout.buffer.getvalue()
+        assert b"\\u" not in sys.stdout.buffer.getvalue(), line

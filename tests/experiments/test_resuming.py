@@ -1,3 +1,4 @@
+import importlib
 import shutil
 import subprocess
 import sys
@@ -226,3 +227,14 @@ def test_an_attribute_is_not_taken_for_a_global_of_its_name():
         return fingerprint(namespace["act"])
 
     assert made(1) == made(2)
+
+
+def test_a_library_that_was_installed_on_pythonpath_is_not_the_users_code(monkeypatch):
+    """Sent to Dask's workers by value, a library's compiled parts would fail there."""
+    for name in ("library/__init__.py", "library/part.py", "library-1.dist-info/RECORD"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("library/part.py,,\n" if name.endswith("RECORD") else "")
+    monkeypatch.syspath_prepend(Path.cwd())
+    for name in ("library", "library.part", "own"):
+        monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
+        assert provenance.is_users_module(name) == (name == "own")

@@ -109,11 +109,11 @@ class Agent:
         learner.progress[STAGE], learner.progress[2:] = before.progress[STAGE], before.progress[2:]
         self._adopt(spec, learner._replace(schedule=before.schedule))
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write what it has learned, and all that it needs to go on.
 
         In a finite MDP it resumes exactly as if there had been no break. With continuous states or
-        in a game, it begins a new plan.
+        in a game, it begins a new plan. It replaces only a saved agent, unless `force` is true.
         """
         learner = greedy_part(self.learner)
         arrays = _model_based(self.spec).to_arrays(self.task, learner) | learner.working_state()
@@ -123,7 +123,7 @@ class Agent:
             "task": encode_task(self.task, arrays),
             "rng": encode_options(dict(self.rng.bit_generator.state), arrays, "rng"),
         }
-        write_archive(path, "agent", VERSION, document, arrays)
+        write_archive(path, "agent", VERSION, document, arrays, force=force)
 
     def _adopt(self, spec: AgentSpec, greedy: ModelLearner | None) -> None:
         self.spec, prior = spec, spec.posterior(self.task)

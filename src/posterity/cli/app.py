@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import os
 import signal
 import sys
@@ -51,6 +52,8 @@ def _posterity(
 
 def run(arguments: list[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for bad input, 1 for other failures."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Windows' code pages lack many letters
     try:
         app(arguments, prog_name="posterity")
     except SystemExit as ending:  # Typer ends this way, and quietly on a closed pipe

@@ -44,6 +44,7 @@ def compare(
     jobs: flags.JobsFlag = None,
     scheduler: flags.SchedulerFlag = None,
     out: flags.StoreFlag = None,
+    force: flags.ForceFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Compare learning agents on an environment, over many seeds.
@@ -63,7 +64,9 @@ def compare(
     if actions is not None:
         options["actions"] = flags.numbers("--actions", actions)
     spec = comparison_spec(environment, specs, objective, name=env, **options)
-    [result] = run_comparisons("comparison", [spec], out=out, jobs=jobs, client=scheduler)
+    [result] = run_comparisons(
+        "comparison", [spec], out=out, force=force, jobs=jobs, client=scheduler
+    )
     if as_json:
         print_json(result.to_dict())
     else:
@@ -170,17 +173,21 @@ def run_file(
     jobs: flags.JobsFlag = None,
     scheduler: flags.SchedulerFlag = None,
     out: flags.StoreFlag = None,
+    force: flags.ForceFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Run a grid of environments, agents and their options."""
     from posterity.experiments.experiment import run_experiment
 
-    _print_results(run_experiment(file, out=out, jobs=jobs, client=scheduler), as_json, out)
+    _print_results(
+        run_experiment(file, out=out, force=force, jobs=jobs, client=scheduler), as_json, out
+    )
 
 
 def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out of compare or run.")],
     out: flags.OutFlag = None,
+    force: flags.ForceFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Report stored runs again, without running anything."""
@@ -188,7 +195,7 @@ def report(
 
     result = load_results(folder)
     if out is not None:
-        result.save(out)
+        result.save(out, force=force)
     _print_results(result, as_json, out)
 
 

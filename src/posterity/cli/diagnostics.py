@@ -41,6 +41,7 @@ def contraction(
     seed: flags.SeedFlag = 0,
     jobs: flags.JobsFlag = None,
     out: flags.OutFlag = None,
+    force: flags.ForceFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Measure how fast a posterior closes in on a known model.
@@ -53,6 +54,7 @@ def contraction(
 
     from posterity.agents.registry import recipe
     from posterity.experiments.contraction import contraction
+    from posterity.experiments.provenance import fingerprint
     from posterity.io.results import claim_folder
     from posterity.io.sources import resolve_any_model
 
@@ -63,15 +65,17 @@ def contraction(
     description = f"{agent} on {model}, {objective}"
     settings = {"contraction": description, "prior": prior, "start": start} | options
     if out is not None:
-        claim_folder(out, settings)
+        settings["input"] = fingerprint((truth, spec))
+        claim_folder(out, settings, force=force)
     study = contraction(truth, spec, objective, jobs=jobs, **options)
     study = replace(study, description=description)
+    if out is not None:
+        study.save(out, settings, force=force)
     if as_json:
         print_json(study.to_dict())
     else:
         _print_study(study)
     if out is not None:
-        study.save(out, settings)
         note(f"Wrote the tables and {out / 'contraction.png'}")
 
 
@@ -137,6 +141,7 @@ def reproduce(
     seed: flags.SeedFlag = 0,
     jobs: flags.JobsFlag = None,
     out: flags.OutFlag = None,
+    force: flags.ForceFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Rerun a paper's experiment, and show its numbers beside ours."""
@@ -145,8 +150,10 @@ def reproduce(
 
     settings = {"reproduce": name, "runs": runs, "seed": seed}
     if out is not None:
-        claim_folder(out, settings)
+        claim_folder(out, settings, force=force)
     result = reproduce(name, runs, seed=seed, jobs=jobs)
+    if out is not None:
+        result.save(out, settings, force=force)
     if as_json:
         print_json(result.to_dict())
     else:
@@ -161,5 +168,4 @@ def reproduce(
     if out is None:
         note("Add --out DIR for the figures.")
     else:
-        result.save(out, settings)
         note(f"Wrote the table and figures to {out}")

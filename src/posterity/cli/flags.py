@@ -32,6 +32,9 @@ RewardRangeFlag = Annotated[
         "--reward-range", metavar="LOW,HIGH", help="The lowest and highest mean reward of a step."
     ),
 ]
+ForceFlag = Annotated[
+    bool, typer.Option("--force", help="Replace whatever is in the way of the output.")
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _SOURCES = (
     "A built-in (riverswim, deepsea, glucose, random:states=100), a Gymnasium id "

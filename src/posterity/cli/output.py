@@ -61,8 +61,7 @@ def print_table(
 
 def _write(text: str) -> None:
     """Flushed, so that a closed pipe or a full disk shows while the command can still answer."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    print(text, end="", flush=True)
 
 
 def number(value: float | None) -> str:

@@ -29,6 +29,7 @@ def solve(
         Path | None,
         typer.Option(metavar="FILE.csv", help="Write each state's best action and value."),
     ] = None,
+    force: flags.ForceFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Find a model's optimal policy, or a game's equilibrium.
@@ -48,7 +49,7 @@ def solve(
     if out is not None:
         flags.check_csv_output(user_path(out), user_path(model), "model")
     if game := resolve_game(model):
-        _solve_game(game, chosen, start, out, as_json)
+        _solve_game(game, chosen, start, out, force, as_json)
         return
     mdp = flags.chosen_model(model, start)
     solution = exact.solve(mdp, flags.required_objective(chosen, mdp.objective))
@@ -56,7 +57,7 @@ def solve(
         from posterity.io.policies import policy_frame
         from posterity.io.writing import write_csv
 
-        write_csv(policy_frame(solution), out)
+        write_csv(policy_frame(solution), out, "policy", force=force)
         note(f"Wrote {out}")
     if as_json:
         print_json(solution.to_dict())
@@ -86,7 +87,12 @@ def _print_solution(solution: "Solution") -> None:
 
 
 def _solve_game(
-    game: "Game", chosen: Objective | None, start: str | None, out: Path | None, as_json: bool
+    game: "Game",
+    chosen: Objective | None,
+    start: str | None,
+    out: Path | None,
+    force: bool,
+    as_json: bool,
 ) -> None:
     from posterity.io.models import starting_from
     from posterity.solvers.exact import solve
@@ -98,7 +104,7 @@ def _solve_game(
         from posterity.io.policies import equilibrium_frame
         from posterity.io.writing import write_csv
 
-        write_csv(equilibrium_frame(equilibrium), out)
+        write_csv(equilibrium_frame(equilibrium), out, "policy", force=force)
         note(f"Wrote {out}")
     if as_json:
         print_json(equilibrium.to_dict())

@@ -230,6 +230,7 @@ def export(
     history: Annotated[
         bool, option("", "List every outcome ever recorded instead.", "--history")
     ] = False,
+    force: flags.ForceFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Give a row for each decision, as `posterity fit` reads it."""
@@ -241,7 +242,7 @@ def export(
         flags.check_csv_output(user_path(out), path, "study")
     table = opened.history() if history else opened.export()
     if out is not None:
-        write_csv(table, out)
+        write_csv(table, out, "history" if history else "export", force=force, like=path)
         note(f"Wrote {len(table):,} rows to {out}")
     if as_json:
         print_json(table.to_dict("records"))

@@ -57,6 +57,7 @@ def compare(
     actions: ArrayLike | None = None,
     checkpoints: int | ArrayLike = 200,
     out: PathLike | None = None,
+    force: bool = False,
     client: ClientLike | None = None,
     progress: bool | None = None,
 ) -> Comparison:
@@ -80,6 +81,7 @@ def compare(
         actions: a grid of actions, for a Gymnasium environment whose own are continuous.
         checkpoints: how many points the curves have, or the steps at which they have them.
         out: a folder for the finished runs and the results. The same call again resumes.
+        force: whether to replace other results or runs that are in `out`.
         client: a Dask client or a scheduler's address, to run on its cluster.
         progress: whether to show a bar; by default, at a terminal or in a notebook.
 
@@ -108,7 +110,7 @@ def compare(
         checkpoints=checkpoints,
     )
     [result] = run_comparisons(
-        "comparison", [spec], out=out, jobs=jobs, client=client, progress=progress
+        "comparison", [spec], out=out, force=force, jobs=jobs, client=client, progress=progress
     )
     return result
 
@@ -145,6 +147,7 @@ def run_comparisons(
     specs: list[ComparisonSpec],
     *,
     out: PathLike | None,
+    force: bool,
     jobs: int | None,
     client: ClientLike | None,
     progress: bool | None = None,
@@ -161,13 +164,13 @@ def run_comparisons(
         from posterity.experiments.store import resumed
 
         figures = ("regret", "reward") if kind == "comparison" else figure_names(len(specs))
-        with resumed(out, kind, specs, executor, progress) as store:
-            claim_folder(out, store.settings, TABLES, figures)  # before the work, not after it
+        with resumed(out, kind, specs, executor, progress, force) as store:
+            claim_folder(out, store.settings, TABLES, figures, force=force)
             steps = pending_steps(store.tables)
             with tracked_job("Running", steps, progress) as job, store.saving(job):
                 executor.complete(specs, store.tables, job)
             comparisons = store.comparisons()
-            _result(kind, comparisons).save(out)
+            _result(kind, comparisons).save(out, force=force)
             return comparisons
 
 

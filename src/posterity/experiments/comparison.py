@@ -166,12 +166,12 @@ class Comparison:
         style.label(axes, "Step", f"Cumulative {self.measure}", title)
         return cast("Figure", axes.figure)
 
-    def save(self, folder: PathLike) -> None:
+    def save(self, folder: PathLike, *, force: bool = False) -> None:
         """Write the tables as CSV, the plot as PNG and PDF, and `result.json`.
 
-        A folder that holds other results is refused.
+        A folder that holds other results is refused, unless `force` is true.
         """
-        _save(self, folder, self.settings, {self.measure: self.plot()})
+        _save(self, folder, self.settings, {self.measure: self.plot()}, force)
 
     def _statistics(self, name: str) -> dict[str, dict[str, float]]:
         statistics = {}
@@ -242,14 +242,17 @@ class Comparisons(Mapping[str, Comparison]):
             result.plot(axes, log)
         return figure
 
-    def save(self, folder: PathLike) -> None:
-        """Write the tables as CSV, the plots as PNG and PDF, and `result.json`."""
+    def save(self, folder: PathLike, *, force: bool = False) -> None:
+        """Write the tables as CSV, the plots as PNG and PDF, and `result.json`.
+
+        A folder that holds other results is refused, unless `force` is true.
+        """
         results = list(self.values())
         figures = {
             name: Comparisons(results[page * _PANELS : (page + 1) * _PANELS]).plot()
             for page, name in enumerate(figure_names(len(self)))
         }
-        _save(self, folder, results[0].settings, figures)
+        _save(self, folder, results[0].settings, figures, force)
 
     def _stacked(self, table: Callable[[Comparison], "pd.DataFrame"]) -> "pd.DataFrame":
         import pandas as pd
@@ -263,7 +266,11 @@ def figure_names(environments: int) -> list[str]:
 
 
 def _save(
-    result: Comparison | Comparisons, folder: PathLike, settings: Any, figures: dict[str, "Figure"]
+    result: Comparison | Comparisons,
+    folder: PathLike,
+    settings: Any,
+    figures: dict[str, "Figure"],
+    force: bool,
 ) -> None:
     frames = (
         result.summary().reset_index(),
@@ -272,7 +279,7 @@ def _save(
         result.curves(),
     )
     tables = dict(zip(TABLES, frames, strict=True))
-    write_results(folder, settings, result.to_dict(), tables, figures)
+    write_results(folder, settings, result.to_dict(), tables, figures, force=force)
 
 
 def _totals(curves: Curves) -> Curves:

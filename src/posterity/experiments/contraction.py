@@ -143,10 +143,18 @@ class Contraction:
         )
         style.label(axes, self.against.capitalize(), "", _TITLES.get(name, name))
 
-    def save(self, folder: PathLike, settings: dict[str, Any] | None = None) -> None:
-        """Write the tables as CSV, the plot as PNG and PDF, and `result.json`."""
+    def save(
+        self, folder: PathLike, settings: dict[str, Any] | None = None, *, force: bool = False
+    ) -> None:
+        """Write the tables as CSV, the plot as PNG and PDF, and `result.json`.
+
+        A folder that holds other results is refused, unless they came from the same `settings` or
+        `force` is true.
+        """
         tables = {"rates": self.summary().reset_index(), "curves": self.to_frame()}
-        write_results(folder, settings, self.to_dict(), tables, {"contraction": self.plot()})
+        write_results(
+            folder, settings, self.to_dict(), tables, {"contraction": self.plot()}, force=force
+        )
 
 
 def contraction(

@@ -37,6 +37,7 @@ def run_experiment(
     experiment: PathLike | Mapping[str, Any],
     *,
     out: PathLike | None = None,
+    force: bool = False,
     jobs: int | None = None,
     client: ClientLike | None = None,
     progress: bool | None = None,
@@ -49,6 +50,7 @@ def run_experiment(
         experiment: a TOML file, or a dict laid out like one. A list of options is an axis of the
             grid.
         out: a folder for the finished runs and the results. The same call again resumes.
+        force: whether to replace other results or runs that are in `out`.
         jobs: threads; by default, one for each core.
         client: a Dask client or a scheduler's address, to run on its cluster.
         progress: whether to show a bar; by default, at a terminal or in a notebook.
@@ -70,7 +72,9 @@ def run_experiment(
         folder = readable_file(experiment).parent
     specs = _comparison_specs(settings, folder)
     return Comparisons(
-        run_comparisons("experiment", specs, out=out, jobs=jobs, client=client, progress=progress)
+        run_comparisons(
+            "experiment", specs, out=out, force=force, jobs=jobs, client=client, progress=progress
+        )
     )
 
 

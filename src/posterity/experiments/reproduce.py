@@ -87,9 +87,17 @@ class Reproduction:
         """The Matplotlib figures, by name."""
         return {name: draw() for name, draw in self.figures.items()}
 
-    def save(self, folder: PathLike, settings: dict[str, Any] | None = None) -> None:
-        """Write the table as CSV, the figures as PNG and PDF, and `result.json`."""
-        write_results(folder, settings, self.to_dict(), {"table": self.to_frame()}, self.plot())
+    def save(
+        self, folder: PathLike, settings: dict[str, Any] | None = None, *, force: bool = False
+    ) -> None:
+        """Write the table as CSV, the figures as PNG and PDF, and `result.json`.
+
+        A folder that holds other results is refused, unless they came from the same `settings` or
+        `force` is true.
+        """
+        write_results(
+            folder, settings, self.to_dict(), {"table": self.to_frame()}, self.plot(), force=force
+        )
 
 
 def reproduce(

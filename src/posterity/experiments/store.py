@@ -29,13 +29,14 @@ from posterity.experiments.comparison import Comparison
 from posterity.experiments.provenance import changed_versions, fingerprint, versions
 from posterity.experiments.runs import ComparisonSpec, Executor, Metadata, RunTable, pending_steps
 from posterity.io.archive import read_archive, write_archive
-from posterity.io.files import PathLike, atomic_file, user_path
+from posterity.io.files import PathLike, atomic_path, user_path
 from posterity.io.results import RUNS_INDEX, writable_folder
 from posterity.io.writing import to_json
 from posterity.mdp.objectives import objective_from_json, objective_to_json
 
 VERSION = 2  # format 1 had other keys, and fingerprints that only its own version could work out
 _CHUNKS, _LOCK, _CHUNK_KIND = "finished-runs", ".posterity.lock", "chunk of runs"
+_CHUNK_NAMES = "[0-9]*-[0-9]*-[0-9]*-*.npz"
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # between chunks
 _REPEATED_RUNS = 3  # of each agent in each environment
 
@@ -128,7 +129,7 @@ class RunStore:
             raise InputError(f"{file} is damaged, or is not ours. Choose another folder.") from None
         if store is None:
             raise InputError(f"{folder} was written by a newer posterity. Upgrade it.")
-        for chunk in (file.parent / _CHUNKS).glob("[0-9]*.npz"):
+        for chunk in (file.parent / _CHUNKS).glob(_CHUNK_NAMES):
             store._read_chunk(chunk)
         return store
 
@@ -140,27 +141,29 @@ class RunStore:
     def comparisons(self) -> list[Comparison]:
         return [table.comparison(self.settings) for table in self.tables]
 
-    def check_same(
-        self, wanted: "RunStore", specs: list[ComparisonSpec], executor: Executor, progress: Any
-    ) -> None:
-        """Refuse to take these runs as those of `wanted`, if they could differ."""
+    def mismatch(
+        self,
+        wanted: "RunStore",
+        specs: list[ComparisonSpec],
+        executor: Executor,
+        progress: bool | None,
+    ) -> str | None:
+        """Why these runs cannot be taken as those of `wanted`, if they could differ."""
         has_fingerprints = self._index.format > 1
         if difference := _difference(self._experiment, wanted._experiment, has_fingerprints):
-            raise self._refusal(f"holds the runs of an experiment that differs in {difference}")
+            return f"the runs of an experiment that differs in {difference}"
         done, total = self.progress()
         libraries = {k: v for k, v in self._index.versions.items() if k != "posterity"}
-        if done < total and (changes := changed_versions(libraries)):
-            raise InputError(
-                f"The runs in {self._folder} were made with other versions, and new ones could "
-                f"differ: {changes}. Go back to those versions, or choose another folder."
-            )
+        if done < total and changed_versions(libraries):
+            return "runs that were made with other versions of libraries, so new ones could differ"
         is_other_version = bool(self._made_by - {versions()["posterity"]})
         if not has_fingerprints or (done < total and is_other_version):
-            self._check_by_repeating(specs, executor, progress)
+            return self._mismatch_on_repeating(specs, executor, progress)
+        return None
 
-    def _check_by_repeating(
+    def _mismatch_on_repeating(
         self, specs: list[ComparisonSpec], executor: Executor, progress: bool | None
-    ) -> None:
+    ) -> str | None:
         chosen = [t.done & (t.done.cumsum(axis=1) <= _REPEATED_RUNS) for t in self.tables]
         repeats = [RunTable(table.metadata) for table in self.tables]
         for repeat, runs in zip(repeats, chosen, strict=True):
@@ -172,16 +175,18 @@ class RunStore:
                 stored, now = table.curves[agent, runs[agent]], repeat.curves[agent, runs[agent]]
                 # Solvers may round the action gaps differently, but a changed step shows.
                 if not np.allclose(now, stored, rtol=1e-9, atol=0):
-                    raise self._refusal(
-                        f"holds runs of {name} on {table.metadata.environment} that come out "
-                        "differently now, so the model or the agent has changed"
+                    return (
+                        f"runs of {name} on {table.metadata.environment} that come out differently "
+                        "now, so the model or the agent has changed"
                     )
+        return None
 
-    def _refusal(self, reason: str) -> InputError:
+    def refusal(self, mismatch: str) -> InputError:
         changes = changed_versions(self._index.versions)
         return InputError(
-            f"{self._folder} {reason}. Choose another folder, or empty this one."
-            + (f" The versions differ too: {changes}." if changes else "")
+            f"{self._folder} holds {mismatch}. "
+            + (f"This is {changes}. " if changes else "")
+            + "Choose another folder, or start again with --force (in Python, force=True)."
         )
 
     @contextlib.contextmanager
@@ -224,8 +229,8 @@ class RunStore:
     def _write_chunk(self, number: int, agent: int, runs: np.ndarray) -> None:
         # Not before there is a run to keep, so that a false start leaves the folder free.
         if not (self._folder / RUNS_INDEX).exists():
-            with atomic_file(self._folder / RUNS_INDEX) as file:
-                file.write(to_json(self._index.model_dump()).encode())
+            with atomic_path(self._folder / RUNS_INDEX) as draft:
+                draft.write_bytes(to_json(self._index.model_dump()).encode())
         (self._folder / _CHUNKS).mkdir(exist_ok=True)
         table = self.tables[number]
         document = {
@@ -259,9 +264,17 @@ class RunStore:
 
 @contextlib.contextmanager
 def resumed(
-    out: PathLike, kind: str, specs: list[ComparisonSpec], executor: Executor, progress: bool | None
+    out: PathLike,
+    kind: str,
+    specs: list[ComparisonSpec],
+    executor: Executor,
+    progress: bool | None,
+    force: bool,
 ) -> Iterator[RunStore]:
-    """Take the folder for this process, with the runs that it holds of this experiment."""
+    """Take the folder for this process, with the runs that it holds of this experiment.
+
+    Any other runs are refused or, with `force`, deleted.
+    """
     index, folder = _new_index(kind, specs), writable_folder(out)
     lock = filelock.FileLock(folder / _LOCK)
     try:
@@ -270,11 +283,17 @@ def resumed(
         _log.warning("Waiting for another process that is using this folder.")
         lock.acquire()
     try:
-        store = wanted = RunStore(folder, index)
+        store = RunStore(folder, index)
         if (folder / RUNS_INDEX).exists():
-            store = RunStore.read(folder)
-            store.check_same(wanted, specs, executor, progress)
-            _log.warning("Found {:,} of {:,} runs already finished.".format(*store.progress()))
+            stored = RunStore.read(folder)
+            if (mismatch := stored.mismatch(store, specs, executor, progress)) is None:
+                store = stored
+                _log.warning("Found {:,} of {:,} runs already finished.".format(*store.progress()))
+            elif force:
+                for file in [*(folder / _CHUNKS).glob(_CHUNK_NAMES), folder / RUNS_INDEX]:
+                    file.unlink()
+            else:
+                raise stored.refusal(mismatch)
         yield store
     finally:
         lock.release()

@@ -3,28 +3,49 @@
 import json
 import zipfile
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from posterity._core.errors import InputError
-from posterity.io.files import PathLike, atomic_file, readable_file
+from posterity.io.files import PathLike, output_path, readable_file
 
 MAX_BYTES = 4 * 2**30  # unpacked
 _HEADER = "posterity.json"
 
 
 def write_archive(
-    path: PathLike, kind: str, version: int, document: dict[str, Any], arrays: dict[str, np.ndarray]
+    path: PathLike,
+    kind: str,
+    version: int,
+    document: dict[str, Any],
+    arrays: dict[str, np.ndarray],
+    *,
+    force: bool = False,
 ) -> None:
-    """Write to exactly `path`, whole or not at all. `kind` is a noun, such as "model"."""
+    """Write to `path` under the rule of `output_path`. `kind` is a noun, such as "model"."""
     header = json.dumps({"kind": kind, "version": version, "document": document})
     entries = {**arrays, _HEADER: np.frombuffer(header.encode(), np.uint8)}
-    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with (
+        output_path(path, kind, force=force, kind_of=_kind_of) as draft,
+        draft.open("wb") as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
         for name, array in entries.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.save(entry, array, allow_pickle=False)
         _check_size(path, archive)  # so that what is written can be read
+
+
+def _kind_of(path: Path) -> str | None:
+    """What a file's header says that it holds, if it is one of our archives."""
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open(f"{_HEADER}.npy") as entry:
+            _check_size(path, archive)
+            return json.loads(np.lib.format.read_array(entry).tobytes())["kind"]
+    except Exception:  # any other file shows as almost any error
+        return None
 
 
 def read_archive(

@@ -94,12 +94,13 @@ def read_game(source: TableLike, start: Start | None = None) -> Game:
     return game if start is None else starting_from(game, start)
 
 
-def write_model(mdp: MDP, path: PathLike) -> None:
+def write_model(mdp: MDP, path: PathLike, *, force: bool = False) -> None:
     """Save the whole of a model, for `read_model`: its arrays, labels, noise and objective.
 
     Args:
         mdp: the model. Its labels must be text, numbers or tuples of them.
         path: the file to write, which ends in `.npz`.
+        force: whether to replace a file that is not an earlier saved model.
 
     Example:
         >>> import tempfile, posterity as po
@@ -129,7 +130,7 @@ def write_model(mdp: MDP, path: PathLike) -> None:
         "objective": mdp.objective and objective_to_json(mdp.objective),
         "time_limit": mdp.time_limit,
     }
-    write_archive(path, "model", VERSION, document, arrays)
+    write_archive(path, "model", VERSION, document, arrays, force=force)
 
 
 def starting_from(model: Model, start: Any) -> Model:

@@ -1,20 +1,46 @@
-"""A folder of results. It never takes the place of another experiment's, or of a user's files."""
+"""A folder of results. It replaces only our own earlier results from the same input.
 
+`result.json` holds the settings, which say what the input was, and a checksum of each file, which
+tells our files from those that a user put there or has edited.
+"""
+
+import contextlib
+import glob
 import json
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 from posterity._core.errors import InputError
-from posterity.io.files import PathLike, atomic_file, user_path
-from posterity.io.writing import to_json, write_csv
+from posterity.io.files import (
+    PathLike,
+    atomic_path,
+    checksum,
+    draft_in,
+    refusal_to_replace,
+    user_path,
+)
+from posterity.io.writing import dump_csv, to_json
 
-VERSION = 1
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+VERSION = 2  # format 1 had no checksums
 RUNS_INDEX = "experiment.json"  # of stored runs, which may not yet have a result
 _INDEX = "result.json"
 _FIGURE_FORMATS = ("png", "pdf")
+
+
+def input_checksums(*sources: PathLike | None) -> list[str]:
+    """For the settings: those of the files that these paths, folders or patterns name."""
+    files: list[Path] = []
+    for source in map(user_path, filter(None, sources)):
+        matches = [source] if source.exists() else map(Path, glob.glob(str(source), recursive=True))  # noqa: PTH207
+        for match in sorted(matches):
+            files += sorted(match.rglob("*")) if match.is_dir() else [match]
+    return [checksum(file) for file in files if file.is_file()]
 
 
 def writable_folder(folder: PathLike) -> Path:
@@ -22,13 +48,13 @@ def writable_folder(folder: PathLike) -> Path:
     path = user_path(folder)
     try:
         path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
+        with draft_in(path):  # on Windows, `tempfile` would try other names for ever
+            return path
     except OSError as error:
         raise InputError(
             f"Cannot use {folder} for the results: {error.strerror}. Name a folder that you can "
             "write to."
         ) from None
-    return path
 
 
 def claim_folder(
@@ -37,23 +63,28 @@ def claim_folder(
     tables: Iterable[str] = (),
     figures: Iterable[str] = (),
     pages: Iterable[str] = (),
+    *,
+    force: bool = False,
 ) -> Path:
-    """Make the folder, unless writing there would fail, or lose what other settings produced."""
+    """Make the folder, unless writing these results there would fail or lose something.
+
+    Call it before long work, so that a refusal does not come at the end.
+    """
     path = writable_folder(folder)
-    names = [
-        _INDEX,
-        *(f"{name}.csv" for name in tables),
-        *_images(figures),
-        *(f"{name}.html" for name in pages),
-    ]
-    taken = [name for name in names if (path / name).exists()]
-    begun = [RUNS_INDEX] if (path / RUNS_INDEX).exists() else []
-    for index, files in ((_INDEX, taken), (RUNS_INDEX, begun)):
-        if files and _stored_settings(path / index) != json.loads(to_json(settings)):
+    if force:
+        return path
+    settings = json.loads(to_json(settings))
+    for index in (path / _INDEX, path / RUNS_INDEX):
+        if index.exists() and _read_index(index).get("settings") != settings:
             raise InputError(
-                f"{path} already holds {files[0]}, which this experiment did not write. Choose "
-                "another folder, or empty this one."
+                f"{path} already holds {index.name}, from another input or other settings. Choose "
+                "another folder, or replace the results with --force (in Python, force=True)."
             )
+    earlier = _read_index(path / _INDEX)
+    names = [f"{name}.csv" for name in tables] + [f"{name}.html" for name in pages]
+    for name in [*names, *_images(figures)]:
+        if (path / name).exists() and not _is_ours(path / name, earlier):
+            raise refusal_to_replace(path / name, "an earlier result as posterity wrote it")
     return path
 
 
@@ -61,35 +92,69 @@ def write_results(
     folder: PathLike,
     settings: Any,
     document: dict[str, Any],
-    tables: Mapping[str, Any],
-    figures: Mapping[str, Any],
+    tables: Mapping[str, "pd.DataFrame"],
+    figures: Mapping[str, "Figure"],
     pages: Mapping[str, str] | None = None,
+    *,
+    force: bool = False,
+    like: PathLike | None = None,
 ) -> None:
-    """With no `settings`, only the very same result may be written over."""
-    settings = settings or document
-    path = claim_folder(folder, settings, tables, figures, pages or ())
-    index = {"format": VERSION, "posterity": version("posterity"), "settings": settings} | document
-    with atomic_file(path / _INDEX) as file:  # first, so that a broken-off write can be repeated
-        file.write(to_json(index).encode())
-    for name, table in tables.items():
-        write_csv(table, path / f"{name}.csv")
-    for name, page in (pages or {}).items():
-        with atomic_file(path / f"{name}.html") as file:
-            file.write(page.encode())
-    for image, name in _images(figures).items():
-        from matplotlib import rc_context
+    """Write all the files or none. With no `settings`, only the very same result is replaced.
 
-        # Publishers refuse the Type 3 fonts that Matplotlib embeds by default.
-        with rc_context({"pdf.fonttype": 42}), atomic_file(path / image) as file:
-            figures[name].savefig(file, format=image.rpartition(".")[2], dpi=200)
+    `like` is a file that the results derive from, whose permissions they take.
+    """
+    settings, pages = settings or document, pages or {}
+    path = claim_folder(folder, settings, tables, figures, pages, force=force)
+    earlier, checksums = _read_index(path / _INDEX), {}
+    with contextlib.ExitStack() as drafts:  # none takes its place until all are written
+
+        @contextlib.contextmanager
+        def opened(name: str) -> Iterator[IO[bytes]]:
+            draft = drafts.enter_context(atomic_path(path / name, like))
+            with draft.open("wb") as file:
+                yield file
+            checksums[name] = checksum(draft)
+
+        for name, table in tables.items():
+            with opened(f"{name}.csv") as file:
+                dump_csv(table, file)
+        for name, page in pages.items():
+            with opened(f"{name}.html") as file:
+                file.write(page.encode())
+        for image, name in _images(figures).items():
+            with opened(image) as file:
+                _save_figure(figures[name], file, image.rpartition(".")[2])
+        header = {"format": VERSION, "posterity": version("posterity"), "settings": settings}
+        with opened(_INDEX) as file:
+            file.write(to_json(header | document | {"files": checksums}).encode())
+    for old in path.iterdir():  # what is left of the earlier results would pass for the new
+        is_left = old.name in earlier.get("files", ()) and old.name not in checksums
+        if is_left and _is_ours(old, earlier):
+            old.unlink()
+
+
+def _save_figure(figure: "Figure", file: IO[bytes], kind: str) -> None:
+    from matplotlib import rc_context
+
+    undated = {"CreationDate": None} if kind == "pdf" else None  # so that a result repeats exactly
+    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
+        figure.savefig(file, format=kind, dpi=200, metadata=undated)
 
 
 def _images(figures: Iterable[str]) -> dict[str, str]:
     return {f"{name}.{kind}": name for name in figures for kind in _FIGURE_FORMATS}
 
 
-def _stored_settings(index: Path) -> Any:
+def _read_index(file: Path) -> dict[str, Any]:
+    """Empty unless it is ours."""
     try:
-        return json.loads(index.read_bytes())["settings"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+        index = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return index if isinstance(index, dict) and {"format", "settings"} <= index.keys() else {}
+
+
+def _is_ours(file: Path, index: dict[str, Any]) -> bool:
+    if "files" not in index:  # format 1, or no results at all
+        return bool(index)
+    return file.is_file() and index["files"].get(file.name) == checksum(file)

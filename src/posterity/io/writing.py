@@ -3,11 +3,11 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from posterity.io.files import PathLike, atomic_file
+from posterity.io.files import PathLike, output_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,14 +16,25 @@ _FORMULA_SIGNS = ("=", "+", "-", "@")
 _LINE_END = "\r\n"  # with it, a cell is quoted if it holds either of these characters
 
 
-def write_csv(frame: "pd.DataFrame", path: PathLike) -> None:
-    """Write without the index. Text that a spreadsheet would run gets a leading apostrophe."""
-    with atomic_file(path) as file:
-        _inert_frame(frame).to_csv(file, index=False, lineterminator=_LINE_END)
+def write_csv(
+    frame: "pd.DataFrame",
+    path: PathLike,
+    kind: str = "table",
+    *,
+    force: bool = False,
+    like: PathLike | None = None,
+) -> None:
+    """Write `csv_text`. The other arguments are those of `output_path`."""
+    with output_path(path, kind, force=force, like=like) as draft, draft.open("wb") as file:
+        dump_csv(frame, file)
+
+
+def dump_csv(frame: "pd.DataFrame", file: IO[bytes]) -> None:
+    _inert_frame(frame).to_csv(file, index=False, lineterminator=_LINE_END)
 
 
 def csv_text(frame: "pd.DataFrame") -> str:
-    """What `write_csv` writes."""
+    """Without the index. Text that a spreadsheet would run gets a leading apostrophe."""
     return _inert_frame(frame).to_csv(index=False, lineterminator=_LINE_END)
 
 
@@ -32,8 +43,8 @@ def _inert_frame(frame: "pd.DataFrame") -> "pd.DataFrame":
     for position, dtype in enumerate(frame.dtypes):
         if dtype.kind == "O":
             column = frame.iloc[:, position].astype(object)
-            if risky := {cell: _inert(cell) for cell in set(column) if _is_formula(cell)}:
-                safe.isetitem(position, column.replace(risky).array)
+            if any(map(_is_formula, set(column))):
+                safe.isetitem(position, np.fromiter(map(_inert, column), object, len(column)))
     return safe
 
 
