@@ -8,6 +8,7 @@ import typer
 
 from posterity import ConvergenceError
 from posterity.cli.app import app, run
+from posterity.cli.output import say, tolerate_any_encoding
 
 
 def start(*arguments):
@@ -79,4 +80,10 @@ def test_every_help_can_be_printed_in_windows_code_page(monkeypatch):
         monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
         assert run([*line, "--help"]) == 0
         assert b"Usage: posterity" in sys.stdout.buffer.getvalue()
-        assert b"\\u" not in sys.stdout.buffer.getvalue(), line
+
+
+def test_letters_that_the_encoding_lacks_are_spelled_out(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    tolerate_any_encoding()
+    say("é − 猫")
+    assert sys.stdout.buffer.getvalue().rstrip() == b"\xe9 - \\u732b"

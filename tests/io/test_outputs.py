@@ -32,7 +32,7 @@ def contents():
 
 def new_study(path="trial.db"):
     study = po.Study.create(
-        path, states=1, actions=2, objective=po.Horizon(1), reward_range=(0, 1), draws=100, seed=0
+        path, states=1, actions=2, objective=po.Horizon(1), reward_range=(0, 1), seed=0
     )
     study.decide("first", "ann", 0)
     return study
@@ -205,7 +205,7 @@ def test_a_folder_is_written_whole_or_not_at_all():
 
     save("same", 1)
     before = contents()
-    with pytest.raises(po.InputError, match="No space left on device. Make room"):
+    with pytest.raises(po.InputError, match=r"No space left on device\. Make room"):
         save("same", 2, figures={"plot": TooLarge()})
     assert contents() == before
 

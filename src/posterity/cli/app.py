@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import io
 import os
 import signal
 import sys
@@ -14,7 +13,7 @@ from posterity._core.errors import InputError, PosterityError
 from posterity.cli.compare import compare, report, run_file, suite
 from posterity.cli.diagnostics import check, contraction, reproduce
 from posterity.cli.fit import fit
-from posterity.cli.output import printable
+from posterity.cli.output import printable, tolerate_any_encoding
 from posterity.cli.solve import solve
 from posterity.cli.study import study
 
@@ -52,8 +51,7 @@ def _posterity(
 
 def run(arguments: list[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for bad input, 1 for other failures."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Windows' code pages lack many letters
+    tolerate_any_encoding()
     try:
         app(arguments, prog_name="posterity")
     except SystemExit as ending:  # Typer ends this way, and quietly on a closed pipe

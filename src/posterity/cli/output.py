@@ -1,5 +1,7 @@
 """Printing. Whatever is printed stays text: never Rich's markup, never a terminal's escapes."""
 
+import codecs
+import io
 import math
 import sys
 import textwrap
@@ -8,6 +10,19 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 _WIDEST = 10_000  # a table keeps its own width, so that no number is cut or folded
+_PLAIN_SYMBOLS = {"−": "-", "–": "-", "≤": "<=", "≥": ">=", "→": "->", "∞": "inf", "±": "+/-"}
+
+
+def tolerate_any_encoding() -> None:
+    """Spell out the letters that stdout's encoding lacks, as Windows' code pages lack many."""
+
+    def spelled(error: Any) -> tuple[str, int]:
+        letter = error.object[error.start]
+        return _PLAIN_SYMBOLS.get(letter, ascii(letter)[1:-1]), error.start + 1
+
+    codecs.register_error("posterity", spelled)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="posterity")
 
 
 def printable(text: object) -> str:

@@ -267,10 +267,12 @@ def audit(path: StudyArgument, as_json: flags.JsonFlag = False) -> None:
 
 @study.command()
 def backup(
-    path: StudyArgument, copy: Annotated[Path, typer.Argument(metavar="COPY", help="A new file.")]
+    path: StudyArgument,
+    copy: Annotated[Path, typer.Argument(metavar="COPY", help="A new file.")],
+    force: flags.ForceFlag = False,
 ) -> None:
     """Copy a study, safely even while others write to it."""
-    po.Study(path).backup(copy)
+    po.Study(path).backup(copy, force=force)
     note(f"Wrote {copy}")
 
 

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from posterity._core.errors import InputError, StorageError
-from posterity.io.files import PathLike, create_file, user_path
+from posterity.io.files import PathLike, create_file, output_path, user_path
 
 FORMAT = 2
 APPLICATION = int.from_bytes(b"PSTY")
@@ -182,6 +182,22 @@ class Store:
         require_vacant(path)
         with self.reading() as database:
             create_file(path, database.serialize())
+
+    def back_up(self, path: PathLike, force: bool) -> None:
+        """Copy it page by page, so that a study of any size takes little memory."""
+        target = user_path(path)
+        if self.path and target.exists() and target.samefile(self.path):
+            raise InputError(f"{path} is the study itself. Name another file for its backup.")
+        require_vacant(f"{target}-journal")
+        kind = f"backup of {self.path or 'a study in memory'}"
+        with output_path(path, kind, force=force, like=self.path) as draft:
+            if not draft.is_file():
+                raise InputError(f"Cannot write a backup to {path}. Name a file.")
+            with contextlib.suppress(OSError):  # some disks have no modes
+                draft.chmod(0o600)  # a study in memory has none to pass on
+            with self.reading() as database, contextlib.closing(sqlite3.connect(draft)) as copy:
+                copy.execute("PRAGMA journal_mode = OFF")
+                database.backup(copy)
 
     def compact(self) -> None:
         """Write the database afresh, so that nothing deleted lingers in its free space."""

@@ -386,9 +386,12 @@ class Study:
         with self._store.snapshot() as database:
             return audit(database, self._design)
 
-    def backup(self, path: PathLike) -> None:
-        """Copy the study to a new file, safely even while others write to it."""
-        self._store.save_as(path)
+    def backup(self, path: PathLike, *, force: bool = False) -> None:
+        """Copy the study to a file, safely even while others write to it.
+
+        It replaces only an earlier, unused backup of this study, unless `force` is true.
+        """
+        self._store.back_up(path, force)
 
     def _policy(self, database: Database, version: Version) -> Policy:
         if self._loaded is None or self._loaded.version != version:
