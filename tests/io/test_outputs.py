@@ -256,3 +256,10 @@ def test_deeply_nested_toml_is_refused(text):
     Path("deep.toml").write_text(text)
     with pytest.raises(po.InputError, match="deep"):
         read_toml("deep.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_toml_is_read_as_any_editor_saves_it(encoding, line_end):
+    Path("grid.toml").write_text('a = "é"\nb = 1\n', encoding, newline=line_end)
+    assert read_toml("grid.toml") == {"a": "é", "b": 1}

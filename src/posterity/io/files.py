@@ -49,10 +49,10 @@ def read_toml(path: PathLike) -> dict[str, Any]:
     """The document in a TOML file, which is UTF-8 or, as PowerShell writes it, UTF-16."""
     import tomllib
 
-    contents = readable_file(path).read_bytes()
-    is_wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    file = readable_file(path)
+    is_wide = file.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        document = tomllib.loads(contents.decode("utf-16" if is_wide else "utf-8-sig"))
+        document = tomllib.loads(file.read_text("utf-16" if is_wide else "utf-8-sig"))
         is_too_deep = _is_deeper(document, _MAX_DEPTH)
     except ValueError as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
