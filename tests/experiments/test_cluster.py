@@ -15,6 +15,7 @@ from posterity.cli.app import run
 from posterity.experiments import provenance
 
 distributed = pytest.importorskip("distributed")
+pytestmark = pytest.mark.slow
 
 GRID = {
     "steps": 100,

@@ -56,6 +56,7 @@ def test_regret_has_the_mean_of_realised_regret():
     assert result.regret["psrl"].std() < result.reward["psrl"].std()
 
 
+@pytest.mark.slow
 def test_so_it_has_for_average_reward_but_for_the_bias():
     result = po.compare(RIVER, "psrl", po.AverageReward(), steps=5000, runs=400)
     gap = 5000 * 0.42862243 - result.reward["psrl"] - result.regret["psrl"]

@@ -66,6 +66,7 @@ def test_each_point_of_the_grid_is_the_comparison_that_it_names(project, monkeyp
         assert result.summary().loc[name].equals(expected.summary())
 
 
+@pytest.mark.slow
 def test_stored_results_are_reported_without_the_model_or_the_agents(capsys):
     Path("grid.toml").write_text(GRID)
     assert run(["run", "grid.toml", "--out", "out", "--json"]) == 0

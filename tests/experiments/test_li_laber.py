@@ -18,6 +18,7 @@ TABLE_ONE = {
 THEIR_ERRORS = {("tsmdp", 3): 0.016, ("ds-psrl", 1): 0.002, ("ds-psrl", 3): 0.002}
 
 
+@pytest.mark.slow
 def test_table_one_agrees_with_an_independent_implementation():
     result = po.reproduce("riverswim", runs=40)
     assert len(result.rows) == 20
@@ -28,6 +29,7 @@ def test_table_one_agrees_with_an_independent_implementation():
     assert len(result.plot()["figure2"].axes) == 4
 
 
+@pytest.mark.slow
 def test_the_toy_contracts_at_the_parametric_rate():
     result = po.reproduce("toy", runs=30)
     assert len(result.rows) == 4
@@ -37,6 +39,7 @@ def test_the_toy_contracts_at_the_parametric_rate():
 
 
 @pytest.mark.parametrize("power", [0.25, 0.5])
+@pytest.mark.slow
 def test_with_no_shared_parameters_exploration_sets_the_rate(power):
     agent = f"epsilon-ts:exploration=t^-{power},rewards=known"
     study = po.contraction("toy", agent, steps=5000, runs=40, policy=[1, 0])

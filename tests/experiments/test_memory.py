@@ -39,6 +39,7 @@ def test_the_estimate_is_near_the_measured_peak(model, agent, horizon, options):
     assert 0.9 * peak < estimate < 2.2 * peak
 
 
+@pytest.mark.slow
 def test_psrl_on_2000_states_and_10_actions_needs_far_less_than_a_gigabyte():
     env = "random:states=2000,actions=10"
     po.compare("random:states=500", "psrl", steps=1, runs=1)

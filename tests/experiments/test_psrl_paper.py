@@ -8,6 +8,8 @@ import posterity as po
 
 RIVER = po.riverswim()
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def poster():

@@ -191,6 +191,7 @@ def test_a_full_disk_stops_the_work(monkeypatch):
     assert not Path("begun").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes_and_two_at_once_share_the_work(capsys):
     """Fingerprints must agree between processes, here with a parametric prior among the agents."""
     edit("own.py", "self.has_begun = True", "self.has_begun = not __import__('time').sleep(0.1)")

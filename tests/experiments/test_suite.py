@@ -9,6 +9,7 @@ from posterity.cli.app import run
 from posterity.experiments.suite import GROUPS
 
 
+@pytest.mark.slow
 def test_the_default_agent_has_about_half_the_best_peers_regret():
     result = po.suite(["default"], runs=20, seed=5)
     assert result.totals()["default"]["to_best_peer"] < 0.5

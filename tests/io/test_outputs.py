@@ -228,6 +228,7 @@ def test_an_unwritable_folder_is_tried_once(monkeypatch):
     "line",
     ["compare riverswim --agents psrl --steps 20", "contraction toy --steps 20", "reproduce toy"],
 )
+@pytest.mark.slow
 def test_a_command_writes_before_it_prints_and_can_be_forced(line, monkeypatch):
     def closed(_):
         assert Path("out/result.json").exists()
