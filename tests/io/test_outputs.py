@@ -244,6 +244,24 @@ def test_a_command_writes_before_it_prints_and_can_be_forced(line, monkeypatch):
         assert po.load_results("out").seed == 1
 
 
+@pytest.mark.slow
+def test_a_fit_is_written_before_it_is_printed_and_never_over_that_of_another_log(monkeypatch):
+    def closed(_):
+        assert Path("out/report.html").exists()
+
+    monkeypatch.setattr("posterity.cli.output._write", closed)
+    line = "fit log.csv --subject subject --reward reward --horizon 1 --draws 100 --out out"
+    log = pd.DataFrame({"subject": range(80), "state": "s", "action": [0, 1] * 40})
+    log.assign(reward=[0, 1, 1, 1] * 20).to_csv("log.csv", index=False)
+    assert posterity(line) == posterity(line) == 0
+    log.assign(reward=[1, 0, 1, 1] * 20).to_csv("log.csv", index=False)
+    before = contents()
+    assert posterity(line) == 2
+    assert contents() == before
+    assert posterity(f"{line} --force") == 0
+    assert contents() != before
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -85,6 +85,7 @@ def fit(
     out: Annotated[
         Path | None, option("DIR", "Write policy.csv, result.json and report.html here.")
     ] = None,
+    force: flags.ForceFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Learn a policy from a log; judge it against current practice.
@@ -119,7 +120,11 @@ def fit(
         "seed": seed,
     }
     resets = assignments("--reset", reset)
-    settings = {"log": log, "objective": str(objective), "resets": resets if increments else None}
+    settings: dict[str, Any] = {
+        "log": log,
+        "objective": str(objective),
+        "resets": resets if increments else None,
+    }
 
     if model or features or lags or inputs:
         _check_model(model, features, increments or bool(policy))
@@ -129,9 +134,10 @@ def fit(
     import posterity as po
 
     if out is not None:
-        from posterity.io.results import claim_folder
+        from posterity.io.results import claim_folder, input_checksums
 
-        claim_folder(out, settings | options, tables=["policy"], pages=["report"])
+        settings["inputs"] = input_checksums(log, reward_table, allowed, policy)
+        claim_folder(out, settings | options, tables=["policy"], pages=["report"], force=force)
     source: Any = log
     if log == "example" and not Path(log).is_file():
         source = po.example_log()
@@ -139,9 +145,10 @@ def fit(
     prior: Any = po.Linear(parts(features)) if features else model
     prior = po.Increments(resets) if increments else prior
     result = po.fit(source, objective, prior=prior, jobs=jobs, **options)
+    if out is not None:
+        result.save(out, settings | options, force=force)
     (print_json if as_json else _print_fit)(result.to_dict())
     if out is not None:
-        result.save(out, settings | options)
         note(f"Wrote policy.csv, result.json and {out / 'report.html'}")
 
 

@@ -181,17 +181,22 @@ class Fit:
         }
         return document | {"headline": wording.headline(document)}
 
-    def save(self, folder: PathLike, settings: dict[str, Any] | None = None) -> None:
+    def save(
+        self, folder: PathLike, settings: dict[str, Any] | None = None, *, force: bool = False
+    ) -> None:
         """Write `policy.csv`, `result.json` and `report.html`.
 
-        A folder that holds other results is refused, unless they came from the same `settings`.
+        A folder that holds other results is refused, unless they came from the same `settings` or
+        `force` is true.
         """
         from posterity.io.results import write_results
         from posterity.report.page import fit_page
 
         document = self.to_dict()
         pages = {"report": fit_page(document)}
-        write_results(folder, settings, document, {"policy": self.policy_table()}, {}, pages)
+        write_results(
+            folder, settings, document, {"policy": self.policy_table()}, {}, pages, force=force
+        )
 
     def __repr__(self) -> str:
         document = self.to_dict()
