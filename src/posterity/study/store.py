@@ -187,7 +187,7 @@ class Store:
         """Copy it page by page, so that a study of any size takes little memory."""
         target = user_path(path)
         if self.path and target.exists() and target.samefile(self.path):
-            raise InputError(f"{path} is the study itself. Name another file for its backup.")
+            raise InputError(f"{path} already exists, and is the study itself. Name another file.")
         require_vacant(f"{target}-journal")
         kind = f"backup of {self.path or 'a study in memory'}"
         with output_path(path, kind, force=force, like=self.path) as draft:
