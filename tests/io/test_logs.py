@@ -107,12 +107,12 @@ def test_ambiguous_dates_matter_only_if_they_change_the_steps(read):
 
 
 def test_the_same_log_however_it_is_saved(read, tmp_path):
-    clean = HEADER + "1,0.5,None,0.5,1.5\n1,1.0,NA,2.0,-2\n1,1.5,None,0.5,0\n1,2.0,NA,2.0,0\n"
+    clean = HEADER + "1,0.5,None,0.5,1.5\n1,1.0,Na,2.0,-2\n1,1.5,None,0.5,0\n1,2.0,Na,2.0,0\n"
     messy = (
         "Visits\n\nSUBJECT; Time;State;Action;Reward\n1;1,5;none ;0,5;0\n;;;;\n"
-        "1,0;0,5;None;0,50;1,5\n1;1;NA;2;-2\n1;2;NA;2;0\n"
+        "1,0;0,5;None;0,5;1,5\n1;1;Na;2,0;-2\n1;2;Na;2,0;0\n"
     )
-    expected = [("None", 0.5, 1.5, "NA"), ("NA", 2, -2, "None"), ("None", 0.5, 0, "NA")]
+    expected = [("None", 0.5, 1.5, "Na"), ("Na", 2, -2, "None"), ("None", 0.5, 0, "Na")]
     frame = pd.read_csv(io.StringIO(clean), keep_default_na=False)
     pl.DataFrame(frame.to_dict("list")).write_parquet(tmp_path / "log.parquet")
     assert steps(read(clean)) == steps(read(messy)) == expected

@@ -9,7 +9,7 @@ from posterity import InputError
 from posterity.io.columns import flags, labels, numbers
 from posterity.io.loading import open_table
 
-CLEAN = "site name,dose\nNone,0.5\nNA,1250.25\n"
+CLEAN = "site name,dose\nNone,0.5\nNorth,1250.25\n"
 
 
 @pytest.fixture
@@ -36,23 +36,23 @@ def read(source):
         CLEAN.encode("utf-16"),
         ("Année\n" + CLEAN).encode("cp1252"),
         ("Title\n" + CLEAN).replace("\n", "\r\r\n"),
-        'site name,dose\n  "None",0.5\nNA,   "1,250.25"\n',
-        pytest.param(f"site name,dose,note\nNone,0.5,{'x' * 140_000}\nNA,1250.25,\n", id="long"),
+        'site name,dose\n  "None",0.5\nNorth,   "1,250.25"\n',
+        pytest.param(f"site name,dose,note\nNone,0.5,{'x' * 140_000}\nNorth,1250.25,\n", id="long"),
         CLEAN.replace("\n", "\r\n", 1),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " | "),
         '\n"Doses" by site, 2020\n"a\nnote"\n\n' + CLEAN,
-        'sep=;\nSite_Name; DOSE \n\n"None";0,5\n;\n  \nNA;1.250,25',
-        'id,Dose,x,site-name,\n1,50%,"a,\nb",None\n2,"1,250.25",,NA,,,\n',
-        "site name;dose\nNone;5e-1\nNA;1\u202f250.25\n",
+        'sep=;\nSite_Name; DOSE \n\n"None";0,5\n;\n  \nNorth;1.250,25',
+        'id,Dose,x,site-name,\n1,50%,"a,\nb",None\n2,"1,250.25",,North,,,\n',
+        "site name;dose\nNone;5e-1\nNorth;1\u202f250.25\n",
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(save, text):
-    assert read(save(text)) == (["None", "NA"], [0.5, 1250.25])
+    assert read(save(text)) == (["None", "North"], [0.5, 1250.25])
 
 
 def test_frames_and_parquet_read_like_a_file(tmp_path):
-    columns = {"Site Name": [" None", "NA", None], "dose": [0.5, 1250.25, np.nan]}
+    columns = {"Site Name": [" None", "North", None], "dose": [0.5, 1250.25, np.nan]}
     pl.DataFrame(columns).write_parquet(tmp_path / "t[1].parquet")
     frame = pd.DataFrame(columns)
     for source in (
@@ -62,14 +62,14 @@ def test_frames_and_parquet_read_like_a_file(tmp_path):
         pl.DataFrame(columns),
         tmp_path / "t[1].parquet",
     ):
-        assert read(source) == (["None", "NA"], [0.5, 1250.25])
+        assert read(source) == (["None", "North"], [0.5, 1250.25])
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("Title\n\nsite name,dose\n\na,1\n\nb,high\n", r"row 7 \('high'\)"),
-        ("site name,dose\na,nan\nb,inf\nc,1\n", r"rows 2 \('nan'\), 3 \('inf'\)\."),
+        ("site name,dose\na,-inf\nb,inf\nc,1\n", r"rows 2 \('-inf'\), 3 \('inf'\)\."),
         ("site name;dose\na;0,5\nb;0.5\nc;1,5\n", r"row 3 \('0.5'\).*one decimal mark"),
         ("site name;dose\na;1.234\n", "ambiguous dose in row 2"),
         ('site name,dose\na,"1,234"\n', "ambiguous dose in row 2"),

@@ -40,6 +40,9 @@ def compare(
         str | None, typer.Option(metavar="X,Y,Z", help="A grid, for an action that is continuous.")
     ] = None,
     start: flags.StartFlag = None,
+    sheet: flags.SheetFlag = None,
+    categorical: flags.CategoricalFlag = None,
+    not_missing: flags.NotMissingFlag = None,
     seed: flags.SeedFlag = 0,
     jobs: flags.JobsFlag = None,
     scheduler: flags.SchedulerFlag = None,
@@ -58,7 +61,9 @@ def compare(
     from posterity.experiments.compare import run_comparisons
     from posterity.experiments.runs import comparison_spec
 
-    environment = flags.chosen_environment(env, start, objective)
+    environment = flags.chosen_environment(
+        flags.with_table_options(env, sheet, categorical, not_missing), start, objective
+    )
     specs = None if agents is None else _chosen_agents(agents)
     options: dict[str, Any] = {"steps": steps, "runs": runs, "seed": seed, "reward_range": bounds}
     if actions is not None:

@@ -38,6 +38,9 @@ def contraction(
     average: flags.AverageFlag = False,
     until_terminal: flags.UntilTerminalFlag = False,
     start: flags.StartFlag = None,
+    sheet: flags.SheetFlag = None,
+    categorical: flags.CategoricalFlag = None,
+    not_missing: flags.NotMissingFlag = None,
     seed: flags.SeedFlag = 0,
     jobs: flags.JobsFlag = None,
     out: flags.OutFlag = None,
@@ -58,6 +61,7 @@ def contraction(
     from posterity.io.results import claim_folder
     from posterity.io.sources import resolve_any_model
 
+    model = flags.with_table_options(model, sheet, categorical, not_missing)
     truth = resolve_any_model(model) if start is None else flags.chosen_model(model, start)
     objective = flags.required_objective(chosen, truth.objective)
     spec = recipe(agent, **({} if prior is None else {"prior": _prior(prior)}))
@@ -108,6 +112,9 @@ def check(
     average: flags.AverageFlag = False,
     until_terminal: flags.UntilTerminalFlag = False,
     start: flags.StartFlag = None,
+    sheet: flags.SheetFlag = None,
+    categorical: flags.CategoricalFlag = None,
+    not_missing: flags.NotMissingFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Check a model against Li and Laber's assumptions."""
@@ -115,7 +122,9 @@ def check(
 
     from posterity.inference.assumptions import check_assumptions
 
-    truth = flags.chosen_model(model, start)
+    truth = flags.chosen_model(
+        flags.with_table_options(model, sheet, categorical, not_missing), start
+    )
     objective = flags.required_objective(chosen, truth.objective)
     chosen_prior = None if prior is None else _prior(prior)
     found = check_assumptions(truth, objective, prior=chosen_prior, exploration=exploration)

@@ -19,7 +19,8 @@ def fit(
     log: Annotated[
         str,
         typer.Argument(
-            metavar="LOG", help="A CSV, TSV or Parquet file; or 'example', a simulated clinic."
+            metavar="LOG",
+            help="A table, such as a CSV or Excel file; or 'example', a simulated clinic.",
         ),
     ],
     subject: Annotated[str | None, option("C[,C]", "The column that says whose row it is.")] = None,
@@ -34,9 +35,15 @@ def fit(
         str | None,
         option("C", "A column that is true where an episode ends.", "--terminated", "--done"),
     ] = None,
+    truncated: Annotated[
+        str | None, option("C", "A column that is true where an episode was cut short.")
+    ] = None,
     terminal_states: Annotated[str | None, option("X,Y", "States that end an episode.")] = None,
     probability: Annotated[
         str | None, option("C", "The column of the action's probability.")
+    ] = None,
+    probability_of: Annotated[
+        str | None, option("ACTION", "That column always holds this action's probability.")
     ] = None,
     horizon: flags.HorizonFlag = None,
     discount: flags.DiscountFlag = None,
@@ -58,6 +65,9 @@ def fit(
     ] = None,
     date_order: Annotated[str | None, option("dmy|mdy", "For dates such as 01/02/2024.")] = None,
     missing: Annotated[str | None, option("X,Y", "What stands for an empty cell.")] = None,
+    not_missing: flags.NotMissingFlag = None,
+    categorical: flags.CategoricalFlag = None,
+    sheet: flags.SheetFlag = None,
     policy: Annotated[
         str | None, option("FILE", "Evaluate your own policy too: state, action[, probability].")
     ] = None,
@@ -90,8 +100,8 @@ def fit(
 ) -> None:
     """Learn a policy from a log; judge it against current practice.
 
-    A column called subject, time, state, action, reward, next_state or terminated need not be
-    named. Give one objective. To try it: posterity fit example --discount 0.9
+    A column called subject, time, state, action, reward, next_state, terminated or truncated need
+    not be named. Give one objective. To try it: posterity fit example --discount 0.9
     """
     chosen = flags.chosen_objective(horizon, discount, average, until_terminal)
     objective = flags.required_objective(chosen)
@@ -105,8 +115,10 @@ def fit(
         "reward": reward,
         "next_state": parts(next_state),
         "terminated": terminated,
+        "truncated": truncated,
         "terminal_states": parts(terminal_states),
         "probability": probability,
+        "probability_of": probability_of,
         "bins": {name: _bins(rule) for name, rule in assignments("--bins", bins).items()},
         "reward_table": reward_table,
         "reward_on_arrival": reward_on_arrival,
@@ -114,6 +126,9 @@ def fit(
         "max_gap": max_gap,
         "date_order": date_order,
         "missing": parts(missing),
+        "not_missing": parts(not_missing),
+        "categorical": parts(categorical),
+        "sheet": sheet,
         "states": int(states) if states and states.isdecimal() else parts(states) or None,
         "policy": policy,
         "draws": draws,

@@ -38,12 +38,23 @@ ForceFlag = Annotated[
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _SOURCES = (
     "A built-in (riverswim, deepsea, glucose, random:states=100), a Gymnasium id "
-    "(FrozenLake-v1:map_name=8x8), or a CSV, TSV, Parquet or .npz file."
+    "(FrozenLake-v1:map_name=8x8), a table such as a CSV or Excel file, or an .npz."
 )
 EnvArgument = Annotated[str, typer.Argument(metavar="ENV", help=_SOURCES)]
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=_SOURCES)]
 StartFlag = Annotated[
     str | None, typer.Option(metavar="STATE", help="Where to start. For a table, its first state.")
+]
+SheetFlag = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A workbook's sheet.  [default: the one with the columns]"),
+]
+CategoricalFlag = Annotated[
+    str | None, typer.Option(metavar="C[,C]", help="Columns of codes, in which 1.10 is not 1.1.")
+]
+NotMissingFlag = Annotated[
+    str | None,
+    typer.Option(metavar="X,Y", help="Markers for missing, such as NA, that are labels."),
 ]
 StepsFlag = Annotated[
     int | None, typer.Option(metavar="N", help="Steps in each run.  [default: 10000]")
@@ -126,6 +137,14 @@ def number_pair(flag: str, text: str | None) -> tuple[float, float] | None:
     except ValueError:
         raise InputError(f"{flag} takes two numbers with a comma between, not {text!r}.") from None
     return low, high
+
+
+def with_table_options(
+    name: str, sheet: str | None, categorical: str | None = None, not_missing: str | None = None
+) -> str:
+    """A file's name with these flags as its own options, as in book.xlsx:sheet=Model."""
+    given = {"sheet": sheet, "categorical": categorical, "not_missing": not_missing}
+    return name + "".join(f":{key}={value}" for key, value in given.items() if value)
 
 
 def chosen_model(model: str, start: str | None) -> "MDP":

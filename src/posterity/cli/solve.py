@@ -25,6 +25,9 @@ def solve(
     average: flags.AverageFlag = False,
     until_terminal: flags.UntilTerminalFlag = False,
     start: flags.StartFlag = None,
+    sheet: flags.SheetFlag = None,
+    categorical: flags.CategoricalFlag = None,
+    not_missing: flags.NotMissingFlag = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="FILE.csv", help="Write each state's best action and value."),
@@ -48,6 +51,7 @@ def solve(
 
     if out is not None:
         flags.check_csv_output(user_path(out), user_path(model), "model")
+    model = flags.with_table_options(model, sheet, categorical, not_missing)
     if game := resolve_game(model):
         _solve_game(game, chosen, start, out, force, as_json)
         return

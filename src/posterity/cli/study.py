@@ -79,6 +79,7 @@ def create(
     ] = None,
     draws: Annotated[int | None, option("N", "From each posterior.  [default: 500]")] = None,
     pilot: Annotated[Path | None, option("LOG", "A log to learn from first.")] = None,
+    sheet: flags.SheetFlag = None,
     agent: Annotated[str | None, option("NAME", "A sampling agent, with its options.")] = None,
     seed: Annotated[int | None, option("N", "By default random, as a trial needs.")] = None,
     as_json: flags.JsonFlag = False,
@@ -106,7 +107,7 @@ def create(
         "deadline": deadline,
         "update_every": _number_or_text(update_every),
         "draws": draws,
-        "pilot": pilot,
+        "pilot": pilot and Path(flags.with_table_options(str(pilot), sheet)),
         "agent": agent,
         "seed": seed,
     }

@@ -31,10 +31,11 @@ def scan_text(database: Database, content: Content, name: str, known: Sequence[s
     def select(positions: Sequence[int]) -> str:
         body = _without_quoted_title(database, content, header, separator, width)
         _refuse_open_quote(body, name, separator)
-        cells = [f"f{at} AS c{place}" for place, at in enumerate(positions)]
+        shift = _has_row_names(database, body, header, separator, width)
+        cells = [f"f{at + shift} AS c{place}" for place, at in enumerate(positions)]
         # A cell beyond the last name shows that a stray separator has shifted its row.
         named = max(at for at, text in enumerate(header.names) if text.strip()) + 1
-        surplus = ", ".join(f"f{at}" for at in range(named, width))
+        surplus = ", ".join(f"f{at}" for at in range(named + shift, width))
         rows = _read_csv(
             database.path_of(body), separator, width, f"skip = {header.rows_above + 1}"
         )
@@ -67,11 +68,11 @@ def _header(database: Database, content: Content, known: Sequence[str]) -> tuple
     for separator in _SEPARATORS:
         most = max(line.count(separator.encode()) for line in lines)
         if most or not found:
-            width = min(most, _MAX_COLUMNS) + 2
+            width = min(most, _MAX_COLUMNS) + 3
             first = _first_rows(database, path, separator, width, MAX_TITLE_ROWS + 1)
             header = find_header(first, known)
             found.append((header, separator, width))
-            if header.matches == len(known) > 1:
+            if header.matches > 2:
                 break
     return max(found, key=lambda one: (one[0].matches, one[1] != " ", one[0].rank))
 
@@ -84,6 +85,24 @@ def _first_rows(
         f"FROM {_read_csv(path, separator, width, 'strict_mode = false')} LIMIT {count}"
     )
     return [[cell for cell in row if cell is not None] for row in rows]
+
+
+def _has_row_names(
+    database: Database, content: Content, header: Header, separator: str, width: int
+) -> bool:
+    """R's write.table starts each row with a name, for which the header has no cell."""
+    first = _first_rows(database, database.path_of(content), separator, width, 2 * MAX_TITLE_ROWS)
+    rows = [row for row in first[header.rows_above + 1 :] if len(row) > 1]
+    if {len(row) for row in rows} != {len(header.names) + 1}:
+        return False
+    names = [row[0] for row in rows]
+    if len(set(names)) < len(names) or not any(row[-1].strip() for row in rows):
+        return False
+    # Between commas, a decimal comma in every row would look the same.
+    with content.open() as file:
+        is_quoted = file.read(1) == b'"' and file.readline() and file.read(1) == b'"'
+    is_counted = len(names) > 2 and names == [str(at + 1) for at in range(len(names))]
+    return separator != "," or bool(is_quoted) or is_counted
 
 
 def _without_quoted_title(
@@ -173,12 +192,14 @@ def _is_tidy(block: bytes, line_end: bytes) -> bool:
 
 
 def _tidied(block: bytes) -> bytes:
-    """One kind of line end, no NUL, and at most one space before a cell's opening quote."""
+    """One kind of line end, no NUL or code fence, and at most one space before an opening quote."""
     block = block.replace(b"\0", b"")
     if b"\r" in block:
         block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if b'"' in block and b'  "' in block:
         block = re.sub(rb'(?m)(^|[,;\t|]) {2,}"', rb'\1"', block)
+    if block[-8:].rstrip().endswith(b"\n```"):
+        block = block.rstrip().removesuffix(b"```")
     # DuckDB skips an empty line, which would put out the numbers of the rows after it.
     if block.startswith(b"\n") or b"\n\n" in block:
         block = re.sub(rb"(?m)^\n", b" \n", block)

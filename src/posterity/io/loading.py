@@ -1,109 +1,88 @@
-"""From a file or a data frame to a `Table` of the wanted columns."""
+"""From a file or a data frame to a `Table` of the wanted columns. Every table is read here."""
 
 import contextlib
 import os
-import sys
+import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import replace
 
 from posterity._core.errors import InputError
 from posterity._core.types import TableLike
-from posterity.io.delimited import scan_text
-from posterity.io.files import readable_file
-from posterity.io.table import Content, Database, Scan, Table, positions_of
+from posterity.io.formats import scan_frame, scan_path
+from posterity.io.table import PLAIN, Database, Scan, Table, TableOptions, positions_of
+
+_OPTION = r"(sheet|categorical|not[-_]missing)="
 
 
 @contextlib.contextmanager
 def open_table(
-    source: TableLike, required: Sequence[str], optional: Sequence[str] = ()
+    source: TableLike,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    options: TableOptions = PLAIN,
 ) -> Iterator[Table]:
     """Read these columns of a file, or of a pandas or Polars frame."""
-    with _open_scan(source, required or optional) as (database, name, scan):
+    source, options = split_options(source, options)
+    with _open_scan(source, required, optional, options.sheet) as (database, name, scan):
         positions = positions_of(scan.names, required, optional, name)
         positions = positions or positions_of(scan.names, optional, (), name)  # which names them
-        table = Table(database, name, scan, positions)
+        table = Table(database, name, scan, positions, options)
         if not len(table):
             raise InputError(f"{name} has no rows below its header.")
         yield table
 
 
-def column_names(source: TableLike, known: Sequence[str]) -> list[str]:
+def column_names(
+    source: TableLike, known: Sequence[str], options: TableOptions = PLAIN
+) -> list[str]:
     """All the names in the header that holds the `known` ones."""
-    with _open_scan(source, known) as (_, _, scan):
+    source, options = split_options(source, options)
+    with _open_scan(source, known, (), options.sheet) as (_, _, scan):
         return list(map(str, scan.names))
 
 
+def split_options(
+    source: TableLike, options: TableOptions = PLAIN
+) -> tuple[TableLike, TableOptions]:
+    """A path may carry options of its own, as an environment's name does: book.xlsx:sheet=Costs."""
+    if not isinstance(source, str | os.PathLike):
+        return source, options
+    path, *listed = re.split(f"[:,]{_OPTION}", os.fspath(source))
+    for key, value in zip(listed[::2], listed[1::2], strict=True):
+        if key == "sheet":
+            options = replace(options, sheet=value)
+        elif key == "categorical":
+            options = replace(options, categorical=[*options.categorical, *value.split(",")])
+        else:
+            options = replace(options, not_missing=[*options.not_missing, *value.split(",")])
+    return path, options
+
+
 @contextlib.contextmanager
-def _open_scan(source: TableLike, known: Sequence[str]) -> Iterator[tuple[Database, str, Scan]]:
+def _open_scan(
+    source: TableLike, required: Sequence[str], optional: Sequence[str], sheet: str | int | None
+) -> Iterator[tuple[Database, str, Scan]]:
     import duckdb
 
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The table"
+    name = source if isinstance(source, str) else "The table"
     database, scan = Database(), None
     try:
-        if not isinstance(source, str | os.PathLike):
-            scan = _scan_frame(database, source)
-        elif Path(source).suffix.lower() in (".parquet", ".pq"):
-            scan = _scan_parquet(database, Content(readable_file(source)))
+        if isinstance(source, str):
+            scan = scan_path(database, source, required, optional, sheet)
         else:
-            scan = scan_text(database, Content(readable_file(source)), name, known)
+            scan = scan_frame(database, source)
         yield database, name, scan
-    except duckdb.Error as error:  # its message may quote whole rows
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # as DuckDB reports Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
+    except duckdb.Error as error:  # its message may quote whole rows, so it is never passed on
+        if isinstance(error, duckdb.InterruptException) or "KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        if isinstance(error, duckdb.OutOfMemoryException):
+            raise InputError(f"{name} is too large for this computer's memory.") from None
         cause = scan and scan.explain(str(error))
-        raise InputError(cause or f"{name} cannot be read. Save it again.") from None
+        raise InputError(cause or f"{name} is damaged or cut short. Save it again.") from None
     finally:
+        database.connection.interrupt()  # or closing would wait for an abandoned query
         database.connection.close()
-
-
-def _scan_parquet(database: Database, content: Content) -> Scan:
-    path = database.path_of(content)
-    rows = f"read_parquet({path}, hive_partitioning = false, can_have_nan = true)"
-    names = [name for name, *_ in database.rows(f"DESCRIBE FROM {rows}")]
-    return Scan(names, lambda positions: _select(positions, rows))
-
-
-def _select(positions: Sequence[int], rows: str) -> str:
-    cells = (f"#{at + 1} AS c{place}" for place, at in enumerate(positions))
-    return f"SELECT {', '.join(cells)} FROM {rows}"
-
-
-def _scan_frame(database: Database, frame: Any) -> Scan:
-    is_pandas = _is_frame(frame, "pandas")
-    if not (is_pandas or _is_frame(frame, "polars")):
-        raise InputError(
-            f"Give a file's path, or a pandas or Polars DataFrame, not a {type(frame).__name__}."
-        )
-    if is_pandas and (named := [n for n in frame.index.names if n and n not in frame.columns]):
-        frame = frame.reset_index(named)
-
-    def select(positions: Sequence[int]) -> str:
-        if is_pandas:
-            columns = frame.iloc[:, list(positions)].set_axis(range(len(positions)), axis=1)
-            for place in range(len(positions)):
-                columns[place] = _in_plain_type(columns[place])
-        else:
-            chosen = frame.select(
-                frame.to_series(at).alias(f"c{place}") for place, at in enumerate(positions)
-            )
-            # Given the frame itself, DuckDB would ask for PyArrow.
-            columns = SimpleNamespace(__arrow_c_stream__=chosen.__arrow_c_stream__)
-        # A type guessed from a sample of Python objects would fail on the odd one out, unnamed.
-        database.connection.execute("SET pandas_analyze_sample = 0")
-        database.connection.register("frame", columns)
-        return _select(range(len(positions)), "frame")
-
-    return Scan(list(frame.columns), select)
-
-
-def _in_plain_type(column: Any) -> Any:
-    """pandas' bins as text, its periods as dates, and its durations as days."""
-    kind = getattr(column.dtype, "categories", column).dtype.name
-    if kind.startswith(("interval", "period")):
-        is_period = column.dtype.name.startswith("period")
-        return column.dt.to_timestamp() if is_period else column.astype("string")
-    return column.dt.total_seconds() / 86400 if kind.startswith("timedelta") else column
-
-
-def _is_frame(source: Any, library: str) -> bool:
-    return library in sys.modules and isinstance(source, sys.modules[library].DataFrame)

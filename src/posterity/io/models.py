@@ -11,12 +11,12 @@ import numpy as np
 from scipy import sparse
 
 from posterity._core.errors import InputError
-from posterity._core.types import Start, TableLike
+from posterity._core.types import Columns, Start, TableLike
 from posterity.io.archive import is_archive, open_archive, read_arrays, read_shapes, write_archive
-from posterity.io.columns import flags, labels, numbers
+from posterity.io.columns import flags, labels, loosely, numbers
 from posterity.io.files import PathLike
 from posterity.io.loading import column_names, open_table
-from posterity.io.table import Table
+from posterity.io.table import Table, TableOptions
 from posterity.mdp.finite import MDP, Outcomes, checked_model, mdp_from_outcomes
 from posterity.mdp.game import Game
 from posterity.mdp.labels import Labels, folded
@@ -44,7 +44,14 @@ _OF_A_PLAYER = re.compile(r"(action|reward)[\s_-]*([^\s_-].*)", re.IGNORECASE)
 Model = TypeVar("Model", MDP, Game)
 
 
-def read_model(source: TableLike, start: Start | None = None) -> MDP:
+def read_model(
+    source: TableLike,
+    start: Start | None = None,
+    *,
+    sheet: str | int | None = None,
+    categorical: Columns = (),
+    not_missing: str | Sequence[str] = (),
+) -> MDP:
     """Read a model from a table with a row for each outcome, or from an `.npz`.
 
     Args:
@@ -52,6 +59,9 @@ def read_model(source: TableLike, start: Start | None = None) -> MDP:
             next_state, probability and reward, and optionally terminated. Rows that repeat a next
             state add up. Or an `.npz`, from `write_model` or with `MDP`'s arrays.
         start: a state or a distribution. By default, that of the `.npz`, or the first state.
+        sheet: a workbook's sheet, by name or counted from 1. By default, the one with the columns.
+        categorical: the columns whose cells are codes, so that 1.1 and 1.10 are two labels.
+        not_missing: markers for missing, such as "NA", that are labels in this table.
 
     Returns:
         The model. An action is allowed in the states where the table has rows for it.
@@ -64,11 +74,19 @@ def read_model(source: TableLike, start: Start | None = None) -> MDP:
         ['new', 'worn']
     """
     path = _npz_path(source)
-    mdp = _model_from_arrays(path) if path else _model_from_table(source)
+    options = TableOptions(sheet, categorical, not_missing=not_missing)
+    mdp = _model_from_arrays(path) if path else _model_from_table(source, options)
     return mdp if start is None else starting_from(mdp, start)
 
 
-def read_game(source: TableLike, start: Start | None = None) -> Game:
+def read_game(
+    source: TableLike,
+    start: Start | None = None,
+    *,
+    sheet: str | int | None = None,
+    categorical: Columns = (),
+    not_missing: str | Sequence[str] = (),
+) -> Game:
     """Read a game from a table with a row for each outcome, or from an `.npz`.
 
     Args:
@@ -76,6 +94,9 @@ def read_game(source: TableLike, start: Start | None = None) -> Game:
             and probability, optionally terminated, and action_NAME and reward_NAME for each
             player. Or an `.npz` with `Game`'s arrays.
         start: a state or a distribution. By default, that of the `.npz`, or the first state.
+        sheet: a workbook's sheet, by name or counted from 1. By default, the one with the columns.
+        categorical: the columns whose cells are codes, so that 1.1 and 1.10 are two labels.
+        not_missing: markers for missing, such as "NA", that are labels in this table.
 
     Returns:
         The game, with its players in the order of their columns.
@@ -90,7 +111,7 @@ def read_game(source: TableLike, start: Start | None = None) -> Game:
     if path := _npz_path(source):
         game = Game(**_arguments(path, read_arrays(path), "game", _GAME_ARRAYS))
     else:
-        game = _game_from_table(source)
+        game = _game_from_table(source, TableOptions(sheet, categorical, not_missing=not_missing))
     return game if start is None else starting_from(game, start)
 
 
@@ -169,12 +190,12 @@ class _Listing(NamedTuple):
     actions: list[Any]
 
 
-def _model_from_table(source: TableLike) -> MDP:
-    with open_table(source, _MODEL_COLUMNS, ["terminated"]) as table:
+def _model_from_table(source: TableLike, options: TableOptions) -> MDP:
+    with open_table(source, _MODEL_COLUMNS, ["terminated"], options) as table:
         table.require(*_MODEL_COLUMNS)
         columns = [*numbers(table, "probability", "reward"), _endings(table)]
         exact = _listing(table, columns, any_case=False)
-        if all(len(set(map(folded, names))) == len(names) for names in exact[1:]):
+        if all(len(set(map(loosely, names))) == len(names) for names in exact[1:]):
             return mdp_from_outcomes(*exact)
         return _valid_listing(table.name, exact, _listing(table, columns, any_case=True))
 
@@ -201,7 +222,7 @@ def _valid_listing(source: str, exact: _Listing, merged: _Listing) -> MDP:
         return apart
     first: dict[str, Any] = {}
     for state, ends in zip(apart.states, apart.terminal, strict=True):
-        if not ends and (other := first.setdefault(folded(state), state)) != state:
+        if not ends and (other := first.setdefault(loosely(state), state)) != state:
             raise InputError(
                 f"{source} has the states {other!r} and {state!r}, which could be one state or "
                 "two. Spell them alike, or make them differ by more than letter case and spacing."
@@ -220,14 +241,14 @@ def players_named(columns: Sequence[str]) -> dict[str, dict[str, str]]:
     return {name: found[key] for key, name in names.items()}
 
 
-def _game_from_table(source: TableLike) -> Game:
+def _game_from_table(source: TableLike, options: TableOptions) -> Game:
 
-    players = players_named(column_names(source, _GAME_COLUMNS))
+    players = players_named(column_names(source, _GAME_COLUMNS, options))
     if not players:
         raise InputError("A game's table needs action_NAME and reward_NAME for each player.")
     acts = [columns["action"] for columns in players.values()]
     earns = [columns.get("reward", f"reward_{name}") for name, columns in players.items()]
-    with open_table(source, [*_GAME_COLUMNS, *acts, *earns], ["terminated"]) as table:
+    with open_table(source, [*_GAME_COLUMNS, *acts, *earns], ["terminated"], options) as table:
         table.require(*_GAME_COLUMNS, *acts, *earns)
         ends = _endings(table)
         probability, *rewards = numbers(table, "probability", *earns)

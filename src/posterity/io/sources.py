@@ -14,6 +14,7 @@ from posterity._core.errors import InputError
 from posterity._core.options import parse_options
 from posterity.environments.builtins import BUILT_IN, environment, environment_per_run, is_built_in
 from posterity.environments.games import built_in_game
+from posterity.io.loading import split_options
 from posterity.io.models import holds_game, read_game, read_model
 from posterity.mdp.continuous import ContinuousMDP
 from posterity.mdp.finite import MDP
@@ -53,7 +54,8 @@ def resolve_game(text: str) -> Game | None:
 
 
 def _names_file(text: str) -> bool:
-    return os.path.isfile(text) or bool(_FILE_NAME.fullmatch(text))  # noqa: PTH113 (never raises)
+    path = str(split_options(text)[0])
+    return os.path.exists(path) or bool(_FILE_NAME.fullmatch(path))  # noqa: PTH110 (never raises)
 
 
 def resolve_model(text: str) -> MDP:

@@ -3,16 +3,20 @@
 Columns enter SQL by position, and text through `quoted`, so nothing of the user's becomes a query.
 """
 
+import datetime
 import glob
 import io
 import re
+import string
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from posterity._core.errors import InputError
+from posterity.mdp.labels import as_list
 
 MAX_TITLE_ROWS = 100
 _ROWS_NAMED = 5
@@ -23,6 +27,40 @@ _OFFLINE: dict[str, Any] = {
     "python_enable_replacements": False,
     "temp_directory": "",  # private data is never spilled to disk
 }
+
+# How R, spreadsheets, databases, pandas, SAS and Stata write a missing value. "None" is a label.
+_MISSING = (
+    *("NA", "<NA>", "NaN", "-NaN", "nan", "-nan", "NAN", "NaT", "N/A", "n/a", "N/a", "n.a.", "#NA"),
+    *("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!", "#NV"),
+    *("NULL", "Null", "null", "(null)", "(NULL)", "<null>", "[NULL]", "\\N"),
+    *("__HIVE_DEFAULT_PARTITION__", ".", "._", *(f".{letter}" for letter in string.ascii_letters)),
+)
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """What a user may say about any table.
+
+    Attributes:
+        sheet: a workbook's sheet, by name or counted from 1; or a file within a zip archive.
+        categorical: the columns whose cells are codes, so that 1.1 and 1.10 are two labels.
+        missing: what else stands for an empty cell.
+        not_missing: usual markers, such as NA, that are labels here.
+    """
+
+    sheet: str | int | None = None
+    categorical: Sequence[str] = ()
+    missing: Sequence[Any] = ()
+    not_missing: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("categorical", "missing", "not_missing"):
+            object.__setattr__(
+                self, name, [str(one).strip() for one in as_list(getattr(self, name))]
+            )
+
+
+PLAIN = TableOptions()
 
 
 class Content(NamedTuple):
@@ -61,6 +99,9 @@ class Database:
             def info(self, path: str, **_: Any) -> dict[str, Any]:
                 return {"name": path, "size": content.open().seek(0, io.SEEK_END), "type": "file"}
 
+            def modified(self, path: str) -> datetime.datetime:
+                return datetime.datetime.now()
+
             def _open(self, *_: Any, **__: Any) -> IO[bytes]:
                 return content.open()
 
@@ -69,13 +110,18 @@ class Database:
 
 
 class Scan(NamedTuple):
-    """What the reader of a format has found, before it reads the rows."""
+    """What the reader of a format has found, before it reads the rows.
+
+    `select` gives a query for the columns at some places, as c0, c1, …. It may add `c0_codes` for
+    the codes behind value labels, and `surplus` for text beyond the header's last column.
+    """
 
     names: Sequence[Any]
-    select: Callable[[Sequence[int]], str]  # a query for the columns at these places, as c0, c1, …
+    select: Callable[[Sequence[int]], str]
     first_row: int = 1  # its number, as a spreadsheet shows it
     separator: str | None = None
     explain: Callable[[str], str | None] = lambda message: None  # DuckDB's error, in our words
+    has_sheets: bool = False
 
 
 class Header(NamedTuple):
@@ -114,9 +160,13 @@ def positions_of(
             positions[wanted] = found[0]
     if missing := [name for name in required if name not in positions]:
         shown = ", ".join(repr(str(name)[:40]) for name in names[:20]) or "none"
+        is_data = any(re.fullmatch(r"[-+]?\d[\d.,:/ -]*", str(name).strip()) for name in names)
+        found_instead = f"its columns are: {shown}"
+        if is_data and not positions:  # someone's record, which must not be quoted
+            found_instead = "its first row seems to hold data"
         raise InputError(
             f"{source} has no column {' or '.join(map(repr, missing))}. It needs a header row "
-            f"with {', '.join(required)}; its columns are: {shown}."
+            f"with {', '.join(required)}; {found_instead}."
         )
     return positions
 
@@ -133,21 +183,28 @@ def quoted(text: str) -> str:
 class Table:
     """The SQL table `cells`: `position` in the source, and each wanted column as `column(name)`.
 
-    Text is trimmed, an empty cell is NULL, and blank rows are left out. Typed sources keep their
-    types. Make one with `open_table`.
+    Text is trimmed, an empty or missing cell is NULL, and blank rows are left out. Typed sources
+    keep their types, with durations as days. Make one with `open_table`.
     """
 
     def __init__(
-        self, database: Database, name: str, scan: Scan, positions: dict[str, int]
+        self,
+        database: Database,
+        name: str,
+        scan: Scan,
+        positions: dict[str, int],
+        options: TableOptions,
     ) -> None:
         self.database = database.connection
         self.name = name
         self.separator = scan.separator
+        self.has_sheets = scan.has_sheets
         self._first_row = scan.first_row
+        self._options = options
+        self._counts: dict[str, tuple[int, int]] = {}
         self._columns = {name: f"c{at}" for at, name in enumerate(positions)}
         query = scan.select(list(positions.values()))
         kinds = {column: kind for column, kind, *_ in database.rows(f"DESCRIBE {query}")}
-        self._types = {name: kinds[column] for name, column in self._columns.items()}
         cells = ", ".join(f"{_cleaned(column, kind)} AS {column}" for column, kind in kinds.items())
         filled = " OR ".join(f"{column} IS NOT NULL" for column in self._columns.values())
         self.database.execute(
@@ -155,12 +212,51 @@ class Table:
             FROM (SELECT row_number() OVER () - 1 AS position, {cells} FROM ({query}))
             WHERE {filled}"""
         )
+        self._types = {column: kind for column, kind, *_ in database.rows("DESCRIBE cells")}
+        self._drop_totals()
         if "surplus" in kinds:
             self.refuse(
                 "surplus IS NOT NULL",
                 "more cells than the header",
                 "Put quotes around a cell with a separator.",
             )
+        self.markers: dict[str, list[str]] = {}  # the usual ones that each column held
+        for name, column in list(self._columns.items()):
+            if f"{column}_codes" in kinds:
+                self._columns[f"{name} (as a code)"] = f"{column}_codes"
+            self._empty_missing_cells(name, options)
+
+    def _drop_totals(self) -> None:
+        """A last row that says "Total" and leaves other cells empty is no record."""
+        columns = self._columns.values()
+        says = " OR ".join(
+            f"regexp_full_match({c}::VARCHAR, '(?i)(grand )?totals?:?')" for c in columns
+        )
+        lacks = " OR ".join(f"{column} IS NULL" for column in columns)
+        [(last,)] = self.database.execute("SELECT coalesce(max(position), 0) FROM cells").fetchall()
+        is_total = f"position = {last} AND ({says}) AND ({lacks})"
+        if self.any(is_total) and self.count(says) == 1:
+            self.database.execute(f"DELETE FROM cells WHERE {is_total}")
+
+    def _empty_missing_cells(self, name: str, options: TableOptions) -> None:
+        columns = dict.fromkeys([self.column(name), self._columns.get(f"{name} (as a code)")])
+        columns.pop(None, None)
+        conditions = []
+        if self.is_text(name):
+            usual = ", ".join(quoted(text) for text in _MISSING if text not in options.not_missing)
+            is_marker = f"{self.column(name)} IN ({usual})"
+            if found := self.distinct(name, is_marker):
+                self.markers[name] = found
+                conditions.append(is_marker)
+        if given := ", ".join(map(quoted, options.missing)):
+            for text in (f"{column}::VARCHAR" for column in columns):
+                conditions += [
+                    f"{text} IN ({given})",
+                    f"regexp_replace({text}, '[.,]0+$', '') IN ({given})",
+                ]
+        if conditions:
+            emptied = ", ".join(f"{column} = NULL" for column in columns)
+            self.database.execute(f"UPDATE cells SET {emptied} WHERE {' OR '.join(conditions)}")
 
     def __len__(self) -> int:
         return self.count("true")
@@ -172,16 +268,57 @@ class Table:
         """A column's name in SQL."""
         return self._columns[name]
 
+    def as_quantity(self, name: str) -> str:
+        """The column to read for numbers or times, among which NA is never a label.
+
+        Under value labels that are words, it is the column of their codes.
+        """
+        if self._options.not_missing:
+            self._empty_missing_cells(name, PLAIN)
+        codes = f"{name} (as a code)"
+        is_word = (
+            f"{self.column(name)} IS NOT NULL AND try_cast({self.column(name)} AS DOUBLE) IS NULL"
+        )
+        return codes if codes in self and self.any(is_word) else name
+
     def is_numeric(self, name: str) -> bool:
-        kind = self._types[name]
+        kind = self._types[self.column(name)]
         return kind.endswith(("INT", "INTEGER")) or kind in ("FLOAT", "DOUBLE", "BOOLEAN")
 
     def is_text(self, name: str) -> bool:
-        return _is_text(self._types[name])
+        return self._types[self.column(name)] == "VARCHAR"
+
+    def is_date(self, name: str) -> bool:
+        return self._types[self.column(name)].startswith(("DATE", "TIMESTAMP"))
+
+    def is_categorical(self, name: str) -> bool:
+        """Whether the user has said that its cells are codes."""
+        return _key(name) in map(_key, self._options.categorical)
+
+    def all_match(self, name: str, pattern: str) -> bool:
+        """Whether every cell that is not empty matches a regular expression, from end to end."""
+        return not self.any(
+            f"NOT regexp_full_match({self.column(name)}::VARCHAR, {quoted(pattern)})"
+        )
+
+    def distinct(self, name: str, condition: str = "true") -> list[str]:
+        """The texts in a column, sorted."""
+        query = f"""SELECT DISTINCT {self.column(name)}::VARCHAR AS text FROM cells
+            WHERE {condition} AND {self.column(name)} IS NOT NULL ORDER BY text"""
+        return [text for (text,) in self.database.execute(query).fetchall()]
 
     def count(self, condition: str) -> int:
         query = f"SELECT count(*) FROM cells WHERE {condition}"
         return self.database.execute(query).fetchall()[0][0]
+
+    def counts(self, name: str) -> tuple[int, int]:
+        """How many of a column's cells are filled, and how many of those differ."""
+        if name not in self._counts:
+            query = (
+                f"SELECT count({self.column(name)}), count(DISTINCT {self.column(name)}) FROM cells"
+            )
+            [self._counts[name]] = self.database.execute(query).fetchall()
+        return self._counts[name]
 
     def any(self, condition: str) -> bool:
         return bool(self.database.execute(f"FROM cells WHERE {condition} LIMIT 1").fetchall())
@@ -194,9 +331,17 @@ class Table:
     def require(self, *names: str) -> None:
         """Refuse empty cells in these columns."""
         for name in names:
-            self.refuse(
-                f"{self.column(name)} IS NULL", f"no {name}", "Fill it in, or drop the row."
-            )
+            remedy = f"Fill it in, or drop the row. {self.about_markers(name)}".strip()
+            self.refuse(f"{self.column(name)} IS NULL", f"no {name}", remedy)
+
+    def about_markers(self, name: str) -> str:
+        """A sentence on the markers for missing that a column held, if it held any."""
+        if not (markers := self.markers.get(name)):
+            return ""
+        return (
+            f"In {name}, {' and '.join(markers[:3])} counts as missing. If it is a label, say "
+            f"--not-missing {markers[0]} (not_missing in Python)."
+        )
 
     def refuse(self, condition: str, fault: str, remedy: str, show: str | None = None) -> None:
         """If any row meets the SQL condition, name the first few, with their cells of `show`."""
@@ -224,16 +369,19 @@ class Table:
             self.refuse("position IN (SELECT place FROM faulty)", fault, remedy, show)
 
 
-def _is_text(kind: str) -> bool:
-    return kind == "VARCHAR" or kind.startswith("ENUM")
-
-
 def _cleaned(column: str, kind: str) -> str:
+    """SQL for a column in one of a few plain types."""
     if column == "surplus":
         return f"CASE WHEN surplus != '' THEN nullif(trim(surplus, {_SPACES}), '') END"
-    if _is_text(kind):
+    if kind in ("VARCHAR", "BLOB") or kind.startswith("ENUM"):
         text = f"{column}::VARCHAR"
+        if kind == "BLOB":  # what is not UTF-8 keeps its bytes, written as \\xE9
+            text = f"coalesce(try(decode({column})), {text})"
         # Trimming every cell would take four times as long as reading it.
         return f"""CASE WHEN {text} BETWEEN '!' AND '~' AND ({text})[-1] BETWEEN '!' AND '~'
             THEN {text} ELSE nullif(trim({text}, {_SPACES}), '') END"""
+    if kind == "INTERVAL":
+        return f"epoch({column}) / 86400"
+    if re.fullmatch(r"DECIMAL\(\d+,\s*\d+\)", kind):
+        return f"{column}::{'HUGEINT' if kind.endswith(',0)') else 'DOUBLE'}"
     return f"nullif({column}, 'NaN')" if kind in ("FLOAT", "DOUBLE") else column

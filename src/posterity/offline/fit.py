@@ -43,7 +43,9 @@ def fit(
     reward_table: TableLike | None = None,
     next_state: Columns | None = None,
     terminated: str | None = None,
+    truncated: str | None = None,
     probability: str | None = None,
+    probability_of: Label | None = None,
     terminal_states: Label | Sequence[Label] = (),
     bins: Bins | None = None,
     states: LabelSet | None = None,
@@ -53,6 +55,9 @@ def fit(
     max_gap: float | None = None,
     date_order: Literal["dmy", "mdy"] | None = None,
     missing: Label | Sequence[Label] = (),
+    not_missing: str | Sequence[str] = (),
+    categorical: Columns = (),
+    sheet: str | int | None = None,
     policy: PolicyLike | TableLike | None = None,
     prior: "TabularPrior | FunctionPrior | Literal['linear', 'gp'] | None" = None,
     lags: int = 0,
@@ -72,7 +77,7 @@ def fit(
         subject: the column, or columns, that say whose row it is. Without one, the log is a
             single trajectory.
         time: a column of numbers or dates.
-        state: the column, or columns, of the state.
+        state: the column, or columns, of the state. Rows of one step may have none.
         action: the column of the action.
         reward: the column of the reward that followed the row's action, or a function of
             `(state, action)` or `(state, action, next_state)`.
@@ -80,7 +85,9 @@ def fit(
             action and next state.
         next_state: a column for each of `state`. By default, the state in the subject's next row.
         terminated: a column that is true where nothing can follow the row's action.
+        truncated: a column that is true where an episode was cut short, as by a time limit.
         probability: a column of the probability with which the action was chosen.
+        probability_of: with two actions, the one whose probability that column always holds.
         terminal_states: the states in which an episode ends.
         bins: for a numeric column of the state, its cut points or a number of equally full bins.
         states, actions: a count or a list, where the order matters or the log lacks some.
@@ -90,7 +97,10 @@ def fit(
         max_gap: the longest time between rows that is one step, in days if times are dates. By
             default, one and a half usual gaps if rows come at regular times, and else no limit.
         date_order: for dates such as 01/02/2024.
-        missing: what stands for an empty cell.
+        missing: what stands for an empty cell, beside the usual markers such as NA.
+        not_missing: usual markers, such as "NA", that are labels in this log.
+        categorical: the columns whose cells are codes, so that 1.1 and 1.10 are two labels.
+        sheet: a workbook's sheet, by name or counted from 1. By default, the one with the columns.
         policy: one of your own to evaluate as well; see `Fit.evaluate`.
         prior: a model of the dynamics, such as `Increments` or `Parametric`. With one, intervals
             are those of its posterior. Without, they are confidence intervals that need no model.
@@ -185,6 +195,7 @@ def fit_game(
     reward: Sequence[str] | Mapping[Any, str] | None = None,
     next_state: Columns | None = None,
     terminated: str | None = None,
+    truncated: str | None = None,
     probability: str | None = None,
     terminal_states: Label | Sequence[Label] = (),
     bins: Bins | None = None,
@@ -195,6 +206,9 @@ def fit_game(
     max_gap: float | None = None,
     date_order: Literal["dmy", "mdy"] | None = None,
     missing: Label | Sequence[Label] = (),
+    not_missing: str | Sequence[str] = (),
+    categorical: Columns = (),
+    sheet: str | int | None = None,
     rewards: "ArrayLike | Beta | NormalGamma | None" = None,
     reward_range: ArrayLike | None = None,
     kind: Literal["cooperative", "zero-sum", "general-sum"] | None = None,
@@ -215,6 +229,7 @@ def fit_game(
             `actions`, which by default are sorted.
         subject, time, state, next_state, terminated, probability, terminal_states: as for `fit`.
         bins, states, reward_on_arrival, max_gap, date_order, missing: as for `fit`.
+        truncated, not_missing, categorical, sheet: as for `fit`.
         rewards, reward_range, kind, prior: as for `Posterior`. By default, the logged rewards
             show the range and the kind. With known `rewards`, the log needs none.
         policies, draws, seed, progress: as for `infer_game`.

@@ -2,7 +2,6 @@
 
 import itertools
 import numbers as abstract
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +9,16 @@ import numpy as np
 
 from posterity._core.arrays import numeric
 from posterity._core.errors import InputError, whole_number
-from posterity.io.columns import labels, numbers
+from posterity.io.columns import labels, loosely, natural_order, number_in, numbers
 from posterity.io.logs.reading import Reading
 from posterity.io.table import Table
 from posterity.mdp.labels import Labels, folded
 
-_DECIMAL = re.compile(r"[+-]?(\d{1,15}[.,]?\d*|[.,]\d+)(e[+-]?\d\d?)?")
 _TRUTHS = {"true": True, "false": False}
 MAX_BINS = 10_000
+ONLY_STATE = "all"  # of a log that has no column for one
+_ROWS_SAMPLED = 100_000
+_MANY_SUBJECTS = 10  # too many to have a label each by chance
 
 
 def text_of(label: Any) -> str:
@@ -25,34 +26,26 @@ def text_of(label: Any) -> str:
     return " | ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
-def key_of(label: Any) -> Any:
+def key_of(label: Any, as_numbers: bool = True) -> Any:
     """What the spellings of a label share: 'Low ' and 'low', '0,5' and 0.5, 'a|1' and ('a', 1)."""
     parts = label if isinstance(label, tuple | list) else str(label).split("|")
     if len(parts) != 1:
-        return tuple(map(key_of, parts))
-    text = folded(parts[0])
-    if _DECIMAL.fullmatch(text):
-        number = float(text.replace(",", "."))
-        return int(number) if number.is_integer() else number
-    return _TRUTHS.get(text, text)
+        return tuple(key_of(part, as_numbers) for part in parts)
+    text = loosely(parts[0])
+    if not as_numbers:
+        return text
+    return _TRUTHS.get(text, text) if (number := number_in(text)) is None else number
 
 
 def sorted_labels(table: Table, *names: str) -> tuple[list[Any], list[np.ndarray]]:
     """Like `labels`, but sorted, and as numbers or truth values if all of them are."""
-    found, columns = labels(table, *names)
-    keys = [key_of(label) for label in found]
-    if all(isinstance(key, int | float) for key in keys):
-        found, distinct = keys, sorted(set(keys))
-    else:
-        distinct = sorted(found, key=_natural_order)
+    found, columns = labels(table, *names, decimals=True)
+    if all(loosely(label) in _TRUTHS or loosely(label) in ("0", "1") for label in found):
+        found = list(map(key_of, found))
+    are_words = any(isinstance(label, str) for label in found)
+    distinct = sorted(found, key=natural_order) if are_words else sorted(set(found))
     place = {label: at for at, label in enumerate(distinct)}
     return distinct, recoded(columns, [place[label] for label in found])
-
-
-def _natural_order(label: Any) -> tuple[list[Any], str]:
-    """So that 'stage 2' comes before 'stage 10'."""
-    parts = re.split(r"([0-9]{1,18})", folded(label))
-    return [int(part) if at % 2 else part for at, part in enumerate(parts)], folded(label)
 
 
 def recoded(columns: Sequence[np.ndarray], codes: Any) -> list[np.ndarray]:
@@ -62,14 +55,18 @@ def recoded(columns: Sequence[np.ndarray], codes: Any) -> list[np.ndarray]:
 
 
 class Finder:
-    """Looks labels up in any of their spellings."""
+    """Looks labels up in any of their spellings, but keeps codes such as 0 and 00 apart."""
 
     def __init__(self, known: Labels) -> None:
         self.known = known
-        self._places = {key_of(label): at for at, label in enumerate(known)}
+        self._spelt = {key_of(label, as_numbers=False): at for at, label in enumerate(known)}
+        self._alike: dict[Any, int | None] = {}
+        for at, key in enumerate(map(key_of, known)):
+            self._alike[key] = None if key in self._alike else at
 
     def get(self, label: Any) -> int | None:
-        return self._places.get(key_of(label))
+        place = self._spelt.get(key_of(label, as_numbers=False))
+        return self._alike.get(key_of(label)) if place is None else place
 
     def find(self, label: Any) -> int:
         if (place := self.get(label)) is None:
@@ -115,7 +112,13 @@ def read_states(table: Table, reading: Reading) -> StateColumns:
                 f"Python, bins={{{name!r}: 5}}). Or state a model: --model linear or --model gp"
             )
             refuse_continuous(table, name, remedy)
+            refuse_subjects(table, name, reading)
+            if reading.states is None:
+                refuse_identifiers(table, name)
             parts.append(_Part(*sorted_labels(table, *names)))
+    if not parts:
+        [only] = Labels("state", reading.states or [ONLY_STATE])[:1]
+        parts.append(_Part([only], [np.zeros(len(table), np.int32)]))
     whole = parts[0] if len(parts) == 1 else _combined(parts, reading)
     labels, columns = as_declared("state", reading.states, *whole)
 
@@ -163,17 +166,45 @@ def binned(name: str, columns: list[np.ndarray], rule: Any) -> _Part:
 
 def refuse_continuous(table: Table, name: str, remedy: str) -> None:
     """Measurements seldom repeat, so each would be a label with nothing to learn from."""
-    column = table.column(name)
-    value = f"try_cast(replace({column}::VARCHAR, ',', '.') AS DOUBLE)"
-    [(rows, distinct)] = table.database.execute(
-        f"SELECT count({column}), count(DISTINCT {column}) FROM cells"
-    ).fetchall()
-    if distinct <= max(20, rows / 30) or table.count(f"{value} IS NOT NULL") < rows / 2:
+    value = f"try_cast(replace({table.column(name)}::VARCHAR, ',', '.') AS DOUBLE)"
+    rows, distinct = table.counts(name)
+    if table.is_categorical(name) or distinct <= max(20, rows / 30):
+        return
+    if table.count(f"{value} IS NOT NULL") < rows / 2:
         return
     if distinct > max(500, rows / 2) or table.any(f"{value} != round({value})"):
         raise InputError(
-            f"{name} looks continuous: it has {distinct:,} values in {rows:,} rows, too many to "
-            f"learn from. {remedy}."
+            f"{name} looks continuous, or like identifiers: it has {distinct:,} values in "
+            f"{rows:,} rows, too many to learn from. {remedy}."
+        )
+
+
+def refuse_identifiers(table: Table, name: str, most: float = np.inf) -> None:
+    """Labels that hardly repeat may be people's names, which a report would list."""
+    rows, distinct = table.counts(name)
+    if distinct > min(max(20, 0.75 * rows), max(500, rows / 2), max(most, rows / 30)):
+        raise InputError(
+            f"{name} looks like identifiers: it has {distinct:,} values in {rows:,} rows, too many "
+            "to learn from. If it says whose row it is, name it as the subject. Otherwise group "
+            "its values."
+        )
+
+
+def refuse_subjects(table: Table, name: str, reading: Reading) -> None:
+    """Refuse the subjects' column as a state or an action, and any that renames it, one to one."""
+    if not reading.subject:
+        return
+    column, subject = table.column(name), f"row({', '.join(map(table.column, reading.subject))})"
+    [(labels, subjects, pairs)] = table.database.execute(
+        f"""SELECT count(DISTINCT label), count(DISTINCT subject), count(DISTINCT (label, subject))
+        FROM (SELECT {column} AS label, {subject} AS subject FROM cells
+            WHERE label IS NOT NULL LIMIT {_ROWS_SAMPLED})"""
+    ).fetchall()
+    is_subject = [folded(name)] == list(map(folded, reading.subject))
+    if is_subject or labels == subjects == pairs >= _MANY_SUBJECTS:
+        raise InputError(
+            f"{name} identifies the subjects, so it cannot be a state or an action: nothing "
+            "learned would apply to anyone else, and the report would list them."
         )
 
 

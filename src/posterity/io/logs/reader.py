@@ -16,8 +16,11 @@ from posterity.io.logs.labels import (
     as_declared,
     read_states,
     refuse_continuous,
+    refuse_identifiers,
+    refuse_subjects,
     sorted_labels,
 )
+from posterity.io.logs.probabilities import check_probabilities, read_probabilities
 from posterity.io.logs.reading import Account, GameReading, Reading, open_log
 from posterity.io.logs.rules import RewardRule, allowed_mask, reward_rule
 from posterity.io.logs.steps import (
@@ -38,6 +41,7 @@ from posterity.mdp.labels import Labels
 from posterity.mdp.spaces import FiniteSpace, GameSpace
 from posterity.mdp.trajectories import MAX_REWARD, Trajectories
 
+_MANY_ACTIONS = 500
 _FOR_FINITE_STATES = ("bins", "terminal_states", "reward_table", "allowed", "states")
 
 
@@ -83,7 +87,7 @@ def read_log(
     for name in _FOR_FINITE_STATES if variables else ():
         if getattr(reading, name):
             raise InputError(f"{name} is for finite states, so leave it out with this model.")
-    with open_log(source, reading) as (table, reading):
+    with open_log(source, reading, horizon) as (table, reading):
         account = Account(len(table))
         if variables is None:
             labelled = read_states(table, reading)
@@ -91,16 +95,23 @@ def read_log(
         else:
             states = _read_measurements(table, reading)
         actions, chosen = _read_actions(table, reading, are_checked=variables is None)
-        rewards, marks, probabilities = _read_outcomes(table, reading, len(chosen))
+        rewards, probabilities = _read_outcomes(table, reading, actions, chosen)
+        marks, cuts = (
+            flags(table, name) if name else np.zeros(account.rows, bool)
+            for name in (reading.terminated, reading.truncated)
+        )
+        account.notes += _notes_on_labels(table, reading)
         timing = reading
         if horizon == 1 and not reading.reward_on_arrival:  # then order and gaps do not matter
             timing = replace(
                 reading, max_gap=np.inf, time=reading.time if reading.subject else None
             )
         contents = [*states, chosen, *rewards.T, marks, probabilities]
-        line = timeline(table, timing, contents, account)
-    if timing.time is None and horizon != 1 and not line.is_last.all():
+        line = timeline(table, timing, contents, account, marks | cuts if horizon != 1 else None)
+    if timing.time is None and reading.subject and horizon != 1 and not line.is_last.all():
         raise InputError("A subject has several rows, so name the column of their times.")
+    if reading.truncated:
+        line = line.cut_short(cuts[line.rows], has_action=chosen[line.rows] >= 0)
 
     space: FiniteSpace | ColumnSpace
     if variables is None:
@@ -116,14 +127,31 @@ def read_log(
         rewards[line.rows],
         given[0] if given else following(now, line, np.nan if variables else -1),
         marks[line.rows],
+        truncated=line.is_cut if reading.truncated else None,
         subjects=line.subject,
         probabilities=probabilities[line.rows] if reading.probability else None,
     )
+    if rows.probabilities is not None:
+        check_probabilities(reading, space.actions, rows.actions, rows.probabilities, line.subject)
     link = _link_measured if variables else _link_finite
     return _dataset(*link(rows, line, timing, account, horizon), reading, account)
 
 
+def _notes_on_labels(table: Table, reading: Reading) -> list[str]:
+    """Among words, a marker such as NA might have been meant as one more."""
+    notes = [
+        table.about_markers(name)
+        for name in (*reading.state, *reading.action_columns)
+        if name in table.markers and not table.all_match(name, r"[-+−.,]?\d.*")
+    ]
+    if not reading.state:
+        notes.append("The log has no state, so one action is chosen for all. --state names one.")
+    return notes
+
+
 def _read_measurements(table: Table, reading: Reading) -> list[np.ndarray]:
+    if not reading.state:
+        raise InputError("This model needs a state. Name its columns.")
     columns = numbers(table, *reading.state, *reading.next_state)
     too_large = np.flatnonzero((np.abs(columns) > LARGEST).any(axis=0))
     table.refuse_rows(too_large, f"a state beyond ±{LARGEST:g}", "Rescale it.")
@@ -138,6 +166,9 @@ def _read_actions(
     for own in reading.for_each_player():
         if are_checked and own.actions is None:
             refuse_continuous(table, own.action, "Group its values into a few actions")
+        refuse_subjects(table, own.action, reading)
+        if own.actions is None and (are_checked or not table.all_match(own.action, r"[-+.,\d]+")):
+            refuse_identifiers(table, own.action, most=_MANY_ACTIONS)
         labels, (chosen,) = as_declared("action", own.actions, *sorted_labels(table, own.action))
         actions.append(labels)
         choices.append(chosen)
@@ -148,22 +179,22 @@ def _read_actions(
     return actions, np.where(np.min(choices, axis=0) < 0, -1, joint)
 
 
-def _read_outcomes(table: Table, reading: Reading, size: int) -> tuple[np.ndarray, ...]:
-    """The rewards `[row, column]`, the marks of endings, and the probabilities of the actions."""
+def _read_outcomes(
+    table: Table, reading: Reading, actions: list[Labels], chosen: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rewards `[row, column]`, and the probabilities of the `chosen` actions."""
     names = sorted(set(filter(None, (*reading.reward_columns, reading.probability))))
     read = dict(zip(names, numbers(table, *names), strict=True))
-    rewards = np.reshape([read[name] for name in reading.reward_columns], (-1, size)).T
-    probabilities = read.get(reading.probability or "", np.broadcast_to(np.nan, size))
-    table.refuse_rows(
-        np.flatnonzero((probabilities <= 0) | (probabilities > 1)),
-        "an impossible probability",
-        "Give the chance with which the row's action was chosen: above 0, and at most 1.",
-        show=reading.probability,
-    )
+    rewards = np.reshape([read[name] for name in reading.reward_columns], (-1, len(chosen))).T
     too_large = np.flatnonzero((np.abs(rewards) > MAX_REWARD).any(axis=1))
     table.refuse_rows(too_large, "a reward beyond ±1e100", "Rescale the rewards.")
-    marks = flags(table, reading.terminated) if reading.terminated else np.zeros(size, bool)
-    return rewards, marks, probabilities
+    if not reading.probability:
+        return rewards, np.broadcast_to(np.nan, len(chosen))
+    if len(actions) > 1 and reading.probability_of is not None:
+        raise InputError("In a game, give the probability of the joint action that was taken.")
+    return rewards, read_probabilities(
+        table, reading, actions[0], chosen, read[reading.probability]
+    )
 
 
 def _finite_space(
@@ -208,8 +239,10 @@ def _is_final(rows: Trajectories, line: Timeline, horizon: int) -> np.ndarray | 
 
 
 def _at_last_step(line: Timeline, horizon: int) -> np.ndarray:
-    first = np.flatnonzero(np.roll(line.is_last, 1))
-    return np.arange(len(line.rows)) - first[line.subject] == horizon - 1
+    index = np.arange(len(line.rows))
+    return (
+        index - np.maximum.accumulate(np.where(np.roll(line.is_last, 1), index, 0)) == horizon - 1
+    )
 
 
 def _without_time_limit(

@@ -1,50 +1,30 @@
 """What the user says about a log, such as which column is which, and what became of its rows."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 
 from posterity._core.errors import InputError
+from posterity.io.columns import are_flags
 from posterity.io.loading import column_names, open_table
 from posterity.io.models import players_named
-from posterity.io.table import Table
+from posterity.io.table import Table, TableOptions
 from posterity.mdp.labels import Labels, as_list
 from posterity.mdp.spaces import by_player
 
-_USUAL_MARKERS = ("NA", "NaN", "nan", "NULL")
+# What Gymnasium, D4RL and Minari call the columns that mark an episode's end.
+_MARKS = {
+    "terminated": ("terminated", "terminals", "terminations"),
+    "truncated": ("truncated", "timeouts", "truncations"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """How to read a log. A column that has the name of its role need not be named.
-
-    Args:
-        subject: the column, or columns, that say whose row it is. Without one, the log is a
-            single trajectory.
-        time: a column of numbers or dates.
-        state: the column, or columns, of the state.
-        action: the column of the action.
-        reward: the column of the reward that followed the row's action, or a function of
-            `(state, action)` or `(state, action, next_state)`.
-        reward_table: in place of `reward`, a table with a `reward` column and any of the state,
-            action and next state.
-        next_state: a column for each of `state`. By default, the state in the subject's next row.
-        terminated: a column that is true where nothing can follow the row's action.
-        probability: a column of the probability with which the action was chosen.
-        terminal_states: the states in which an episode ends.
-        bins: for a numeric column of the state, its cut points or a number of equally full bins.
-        states, actions: a count or a list, where the order matters or the log lacks some.
-        allowed: the actions that a policy may take: a dict from states to lists of actions, a
-            function of `(state, action)`, or a table of those two. Other states allow any.
-        reward_on_arrival: a row's reward and `terminated` belong to the action before it.
-        max_gap: the longest time between rows that is one step, in days if times are dates. By
-            default, one and a half usual gaps if rows come at regular times, and else no limit.
-        date_order: "dmy" or "mdy", for dates such as 01/02/2024.
-        missing: what stands for an empty cell.
-    """
+    """How to read a log: the options of `fit` of the same names."""
 
     subject: Any = None
     time: str | None = None
@@ -54,7 +34,9 @@ class Reading:
     reward_table: Any = None
     next_state: Any = None
     terminated: str | None = None
+    truncated: str | None = None
     probability: str | None = None
+    probability_of: Any = None
     terminal_states: Any = ()
     bins: Any = None
     states: Any = None
@@ -64,15 +46,21 @@ class Reading:
     max_gap: float | None = None
     date_order: str | None = None
     missing: Any = ()
+    not_missing: Any = ()
+    categorical: Any = ()
+    sheet: str | int | None = None
 
     def __post_init__(self) -> None:
         if self.reward is not None and self.reward_table is not None:
             raise InputError("Give the reward or a reward table, not both.")
         if self.reward is None and self.reward_table is None:
             object.__setattr__(self, "reward", "reward")
-        for name in ("subject", "state", "next_state", "terminal_states", "missing"):
+        if self.probability_of is not None and self.probability is None:
+            object.__setattr__(self, "probability", "probability")
+        listed = ("subject", "state", "next_state", "terminal_states", "categorical")
+        for name in (*listed, "missing", "not_missing"):
             object.__setattr__(self, name, tuple(as_list(getattr(self, name))))
-        if not self.state or len(self.next_state) not in (0, len(self.state)):
+        if len(self.next_state) not in (0, len(self.state)):
             raise InputError("Name the state's columns, and as many for the next state if any.")
         if not all(isinstance(name, str) for name in self.columns):
             raise InputError(f"A column's name is text, but these were given: {self.columns}.")
@@ -88,9 +76,20 @@ class Reading:
 
     @property
     def columns(self) -> list[str]:
-        single = (*self.action_columns, *self.reward_columns, self.terminated, self.probability)
+        marks = (self.terminated, self.truncated)
+        single = (*self.action_columns, *self.reward_columns, *marks, self.probability)
         named = (*self.subject, self.time, *self.state, *self.next_state, *single)
         return [name for at, name in enumerate(named) if not (name is None or name in named[:at])]
+
+    @property
+    def table_options(self) -> TableOptions:
+        """A marker such as NA is a label too where the user lists it as a state or an action."""
+        declared = [self.states, *(own.actions for own in self.for_each_player())]
+        labels = [
+            label for listed in (*declared, self.terminal_states) for label in as_list(listed)
+        ]
+        parts = [part for label in labels for part in as_list(label) if isinstance(part, str)]
+        return TableOptions(self.sheet, self.categorical, self.missing, [*self.not_missing, *parts])
 
     def for_each_player(self) -> list["Reading"]:
         """Outside a game there is one player."""
@@ -111,7 +110,9 @@ class GameReading(Reading):
         """By default, the players are those that have a column called action_NAME."""
         action, reward = options["action"], options["reward"]
         if action is None:
-            found = players_named(column_names(source, as_list(options["state"])))
+            found = players_named(
+                column_names(source, as_list(options["state"]), TableOptions(options.get("sheet")))
+            )
             action = {name: columns["action"] for name, columns in found.items()}
         if not (isinstance(action, Mapping | list | tuple) and action):
             raise InputError(
@@ -165,34 +166,32 @@ class Account:
 
 
 @contextlib.contextmanager
-def open_log(source: Any, reading: Reading) -> Iterator[tuple[Table, Reading]]:
-    """The log's table with its missing cells empty, and the reading with every column named."""
-    roles = ["subject", "time", "terminated"]
+def open_log(source: Any, reading: Reading, horizon: int = 0) -> Iterator[tuple[Table, Reading]]:
+    """The log's table, and the reading with every column that it has named."""
+    usual = {"subject": ("subject",), "time": ("time",), **_MARKS}
+    required = reading.columns
     if [name.lower() for name in reading.state] == ["state"]:
-        roles += ["next_state", "probability"]
-    unnamed = [role for role in roles if not getattr(reading, role) and role not in reading.columns]
-    with open_table(source, reading.columns, unnamed) as table:
-        found: dict[str, Any] = {role: role for role in unnamed if role in table}
+        usual |= {"next_state": ("next_state",), "probability": ("probability",)}
+    unnamed = {
+        name: role
+        for role, names in usual.items()
+        for name in reversed(names)
+        if not getattr(reading, role) and name not in required
+    }
+    may_lack_state = horizon == 1 and reading.state == ("state",) and not reading.next_state
+    if may_lack_state:
+        required.remove("state")
+    optional = [*unnamed, "state"] if may_lack_state else list(unnamed)
+    with open_table(source, required, optional, reading.table_options) as table:
+        found: dict[str, Any] = {
+            role: name
+            for name, role in unnamed.items()
+            if name in table and (name == role or are_flags(table, name))
+        }
         if not ("next_state" in table and "terminated" in table):
             found.pop("probability", None)  # outside a study's export, it may be of anything
-        reading = replace(reading, **found)
-        _empty_missing_cells(table, reading.columns, reading.missing)
-        yield table, reading
-
-
-def _empty_missing_cells(table: Table, names: Sequence[str], given: Sequence[Any]) -> None:
-    """NA among numbers is missing, and shows what it means in the rest of the table."""
-    markers, usual = {str(marker).strip() for marker in given}, str(_USUAL_MARKERS)
-    for name in names:
-        cell = f"{table.column(name)}::VARCHAR"
-        if table.is_text(name) and table.any(f"{cell} IN {usual}"):
-            is_word = f"{cell} NOT IN {usual} AND NOT regexp_matches({cell}, '^[-+−.,]?[0-9]')"
-            if not table.any(is_word):
-                query = f"SELECT DISTINCT {cell} FROM cells WHERE {cell} IN {usual}"
-                markers |= {marker for (marker,) in table.database.execute(query).fetchall()}
-    for column in map(table.column, names if markers else ()):
-        table.database.execute(
-            f"""UPDATE cells SET {column} = NULL WHERE list_contains($markers, {column}::VARCHAR)
-                OR list_contains($markers, regexp_replace({column}::VARCHAR, '[.,]0+$', ''))""",
-            {"markers": sorted(markers)},
-        )
+        if may_lack_state and "state" not in table:
+            found |= {"state": (), "next_state": ()}
+        if table.has_sheets:  # otherwise it is for a table of rewards, allowed actions or a policy
+            found["sheet"] = None
+        yield table, replace(reading, **found)

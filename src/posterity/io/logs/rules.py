@@ -1,8 +1,10 @@
 """What a user states apart from the log: rewards, allowed actions, a policy."""
 
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +12,9 @@ import numpy as np
 from posterity._core.errors import InputError, finite_number
 from posterity.io.columns import numbers
 from posterity.io.loading import open_table
-from posterity.io.logs.labels import Finder, key_of, sorted_labels
+from posterity.io.logs.labels import ONLY_STATE, Finder, key_of, sorted_labels
 from posterity.io.logs.reading import Account, Reading
-from posterity.io.table import Table
+from posterity.io.table import Table, TableOptions
 from posterity.mdp.labels import Labels
 from posterity.mdp.spaces import FiniteSpace
 
@@ -29,7 +31,7 @@ def reward_rule(reading: Reading, space: FiniteSpace) -> RewardRule:
     if callable(reading.reward):
         rule, takes = reading.reward, _arguments_taken(reading.reward)
     else:
-        rule, takes = _tabled_rewards(reading)
+        rule, takes = _tabled_rewards(reading, space)
     states = [*space.states, None]
 
     def reward_of(state: int, action: int, outcome: int) -> float:
@@ -49,32 +51,43 @@ def _arguments_taken(rule: Callable[..., Any]) -> int:
     return takes
 
 
-def _tabled_rewards(reading: Reading) -> tuple[Callable[..., float], int]:
+def _tabled_rewards(reading: Reading, space: FiniteSpace) -> tuple[Callable[..., float], int]:
     roles = _roles(reading)
-    with open_table(reading.reward_table, ["reward"], _names(roles)) as table:
+    states, actions = Finder(space.states), Finder(space.actions)
+
+    @functools.cache
+    def key(role: int, label: Any) -> Any:
+        """A label of the log by its index, whatever its spelling; any other as it is."""
+        place = (actions if role == 1 else states).get(label)
+        return (key_of(label, as_numbers=False),) if place is None else place
+
+    with open_table(
+        reading.reward_table, ["reward"], _names(roles), _options(reading, roles)
+    ) as table:
         columns = [_labels_in(table, choices) for choices in roles]
         given = [at for at, column in enumerate(columns) if column]
         if not given:
             raise InputError(f"{table.name} needs a column for the state, action or next_state.")
         table.require("reward")
-        keys = list(zip(*(map(key_of, columns[at]) for at in given), strict=True))
+        keys = list(zip(*([key(at, label) for label in columns[at]] for at in given), strict=True))
         [rewards] = numbers(table, "reward")
         listed = dict(zip(keys, rewards.tolist(), strict=True))
-        clashes = {key for key, reward in zip(keys, rewards, strict=True) if listed[key] != reward}
+        clashes = {
+            case for case, reward in zip(keys, rewards, strict=True) if listed[case] != reward
+        }
         table.refuse_rows(
-            np.flatnonzero([key in clashes for key in keys]),
+            np.flatnonzero([case in clashes for case in keys]),
             "different rewards for the same case",
             "Keep one of them.",
             show="reward",
         )
 
     def look_up(state: Any, action: Any, next_state: Any = None) -> float:
-        case = {"state": state, "action": action, "next state": next_state}
-        named = [list(case.items())[at] for at in given]
-        if (key := tuple(key_of(label) for _, label in named)) not in listed:
-            described = ", ".join(f"{role} {label!r}" for role, label in named)
+        named = [("state", state), ("action", action), ("next state", next_state)]
+        if (case := tuple(key(at, named[at][1]) for at in given)) not in listed:
+            described = ", ".join(f"{named[at][0]} {named[at][1]!r}" for at in given)
             raise InputError(f"{table.name} has no reward for {described}. Add a row for it.")
-        return listed[key]
+        return listed[case]
 
     return look_up, 3 if columns[2] else 2
 
@@ -148,13 +161,17 @@ def _one_or_more(actions: Any) -> Sequence[Any]:
 def _tabled_pairs(source: Any, reading: Reading) -> Iterator[tuple[Any, Any, float]]:
     """Each row's state, action and probability, which is 1 if there is no such column."""
     roles = _roles(reading)[:2]
-    with open_table(source, [], [*_names(roles), "probability", "step"]) as table:
+    with open_table(
+        source, [], [*_names(roles), "probability", "step"], _options(reading, roles)
+    ) as table:
         if "step" in table and len(sorted_labels(table, "step")[0]) > 1:
             raise InputError(
                 f"{table.name} has several steps, but a table applies to every step alike. Keep "
                 "the rows of one step."
             )
         states, actions = (_labels_in(table, choices) for choices in roles)
+        if not (states or reading.state):  # a log with no state has just one
+            states = [ONLY_STATE] * len(actions)
         if not (states and actions):
             raise InputError(f"{table.name} needs the columns state and action.")
         shares = numbers(table, "probability")[0] if "probability" in table else np.ones(len(table))
@@ -174,10 +191,15 @@ def _names(roles: list[list[tuple[str, ...]]]) -> list[str]:
     return list(dict.fromkeys(name for choices in roles for names in choices for name in names))
 
 
+def _options(reading: Reading, roles: list[list[tuple[str, ...]]]) -> TableOptions:
+    """Labels stay as they are written, to be matched with the log's."""
+    return replace(reading.table_options, categorical=_names(roles), missing=())
+
+
 def _labels_in(table: Table, choices: list[tuple[str, ...]]) -> list[Any]:
     """Each row's label, from the first choice of columns that the table has."""
     for names in choices:
-        if all(name in table for name in names):
+        if names and all(name in table for name in names):
             table.require(*names)
             parts = [sorted_labels(table, name) for name in names]
             columns = [[found[code] for code in codes] for found, (codes,) in parts]

@@ -79,6 +79,7 @@ def find_steps(
     used = np.ones(rows.size, bool)
     for faulty, reason in (
         (is_over, "the end of an episode, which only supplies that state"),
+        (needs_next_row & line.is_cut, "the last row of an episode that was cut short"),
         (needs_next_row & line.is_last, "a subject's last row, which only supplies a next state"),
         (~has_state, "no state"),
         (~has_action, "no action"),

@@ -5,46 +5,60 @@ from typing import NamedTuple
 
 import numpy as np
 
-from posterity._core.errors import InputError, one_of, positive_number
-from posterity.io.columns import numbers, ranks
+from posterity._core.errors import InputError, positive_number
+from posterity.io.columns import ranks
 from posterity.io.logs.reading import Account, Reading
+from posterity.io.logs.times import time_readings
 from posterity.io.table import Table
 
 _LATE = 1.5  # usual gaps
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
-# Two-digit years come first, since %Y would read 24 as the year 24.
-_ORDERS = {"dmy": ("%d %m %y", "%d %m %Y"), "mdy": ("%m %d %y", "%m %d %Y")}
-_YEAR_FIRST = ("%Y %m %d", "%Y %m", "%Y %b %d", "%Y %b", "%Y%m%d", "%Y%m")
-_NAMED_MONTHS = tuple(
-    f"{weekday}{start} {year}"
-    for weekday in ("", "%a ", "%A ")
-    for start in ("%d %b", "%d %B", "%b %d", "%B %d", "%b", "%B")
-    for year in ("%y", "%Y")
-)
-_COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])?"
-_NUMBER = r"[-+−]?([\d ,']*[.]?\d*|[\d .']*,\d*)([eE][-+]?\d+)?"
 
 
 class Timeline(NamedTuple):
     rows: np.ndarray  # indices into the table's arrays, in order, without repeats
     subject: np.ndarray  # of each of those, counted from 0
-    is_last: np.ndarray  # of its subject
+    is_last: np.ndarray  # of its subject, or of an episode that was cut short
     before_gap: np.ndarray  # the subject's next row is more than one step later
+    is_cut: np.ndarray  # the episode was cut short after it
+
+    def cut_short(self, marks: np.ndarray, has_action: np.ndarray) -> "Timeline":
+        """With episodes truncated. A row with no action after a mark shows where that step led."""
+        is_shown = marks & has_action & ~self.is_last & ~np.roll(has_action, -1)
+        is_cut = (marks & ~is_shown) | np.roll(is_shown, 1)
+        return self._replace(
+            is_last=self.is_last | is_cut, before_gap=self.before_gap & ~is_cut, is_cut=is_cut
+        )
 
 
 def timeline(
-    table: Table, reading: Reading, contents: Sequence[np.ndarray], account: Account
+    table: Table,
+    reading: Reading,
+    contents: Sequence[np.ndarray],
+    account: Account,
+    ends: np.ndarray | None = None,
 ) -> Timeline:
-    """`contents` are the other columns, on which two rows for a subject and time must agree."""
+    """Put the rows in order.
+
+    Args:
+        contents: the other columns, on which two rows for a subject and time must agree.
+        ends: the rows that are marked as an episode's last. In a log with no subjects, episodes
+            may stand one after another, with no times or with times that start again.
+    """
     subject = ranks(table, *reading.subject) if reading.subject else np.zeros(account.rows, int)
     placed = account.set_aside(np.ones(account.rows, bool), subject < 0, "no subject")
+    episode = None if reading.subject or ends is None or not ends.any() else np.cumsum(ends) - ends
     if reading.time is None:
+        if episode is not None and (reading.truncated or not reading.next_state):
+            account.notes.append("The log has no times, so its rows are taken in their order.")
+            return _linked(np.arange(account.rows), subject)
         rows = np.lexsort([*contents, subject])  # so that the order of rows cannot matter
         rows = rows[placed[rows]]
         return _linked(rows, subject[rows] if reading.subject else np.arange(len(rows)))
 
-    times, *other_times = _time_readings(table, reading.time, reading.date_order)
+    times, *other_times = time_readings(table, reading.time, reading.date_order)
     placed = account.set_aside(placed, np.isnan(times), "no time")
+    if episode is not None and _starts_again(times[placed], episode[placed]):
+        subject = episode
     rows = _in_order(placed, subject, times)
     repeats = np.flatnonzero((np.diff(subject[rows]) == 0) & (np.diff(times[rows]) == 0))
     _refuse_disagreement(table, reading, contents, rows[repeats], rows[repeats + 1])
@@ -56,7 +70,9 @@ def timeline(
     line, note = _with_gaps(_linked(rows, subject[rows]), times, reading)
     for other in other_times:
         same_order = (np.diff(other[rows])[~line.is_last[:-1]] > 0).all()
-        if not (same_order and (_with_gaps(line, other, reading)[0][3] == line.before_gap).all()):
+        if not (
+            same_order and (_with_gaps(line, other, reading)[0].before_gap == line.before_gap).all()
+        ):
             table.refuse_rows(
                 np.flatnonzero(placed & (other != times)),
                 "dates that could be day-first or month-first",
@@ -65,6 +81,12 @@ def timeline(
             )
     account.notes += [note] if note else []
     return line
+
+
+def _starts_again(times: np.ndarray, episode: np.ndarray) -> bool:
+    """Whether, in the file's order, time runs forward in each episode but recurs in others."""
+    within = np.diff(times)[np.diff(episode) == 0]
+    return bool((within > 0).all()) and len(np.unique(times)) < 0.9 * len(times)
 
 
 def _in_order(placed: np.ndarray, subject: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -102,7 +124,7 @@ def _linked(rows: np.ndarray, subject: np.ndarray) -> Timeline:
         raise InputError("No row of the log has both a subject and a time.")
     is_last = np.append(np.diff(subject) != 0, True)
     numbered = np.cumsum(is_last, dtype=np.int32) - is_last
-    return Timeline(rows, numbered, is_last, np.zeros(len(rows), bool))
+    return Timeline(rows, numbered, is_last, *np.zeros((2, len(rows)), bool))
 
 
 def _with_gaps(line: Timeline, times: np.ndarray, reading: Reading) -> tuple[Timeline, str]:
@@ -127,59 +149,3 @@ def _with_gaps(line: Timeline, times: np.ndarray, reading: Reading) -> tuple[Tim
         f"{_LATE * usual:.4g} counts as a missed visit; --max-gap changes that."
     )
     return line._replace(before_gap=late), note if late.any() else ""
-
-
-def _time_readings(table: Table, name: str, date_order: str | None) -> list[np.ndarray]:
-    """The times, NaN where empty: twice if both day-first and month-first fit, and differ."""
-    orders = [one_of("date order", date_order, _ORDERS)] if date_order else [*_ORDERS.values()]
-    cell = f"{table.column(name)}::VARCHAR"
-    if table.any(f"NOT regexp_full_match({cell}, '{_COMPACT_DATE}')"):
-        if table.is_numeric(name):
-            return numbers(table, name)
-        is_other = f"try_cast({cell} AS DOUBLE) IS NULL AND {cell} IS NOT NULL"
-        is_date = f"regexp_full_match({cell}, '\\d\\d?[.]\\d\\d?[.]\\d+|\\d{{4}}([.]\\d\\d?){{2}}')"
-        if not table.any(
-            f"{is_other} AND ({is_date} OR NOT regexp_full_match({cell}, $${_NUMBER}$$))"
-        ):
-            return numbers(table, name)
-
-    table.database.execute("SET TimeZone = 'UTC'")
-    columns = ", ".join(f"{_days(order)} AS days{at}" for at, order in enumerate(orders))
-    table.database.execute(
-        f"""CREATE OR REPLACE TABLE dates AS SELECT text, {columns} FROM (
-            SELECT text, regexp_replace(
-                regexp_replace(text, '(\\d)(st|nd|rd|th)\\b', '\\1'), '[-/., ]+', ' ', 'g'
-            ) AS words
-            FROM (SELECT DISTINCT {cell} AS text FROM cells) WHERE text IS NOT NULL
-        )"""
-    )
-    unread = [f"{cell} IN (SELECT text FROM dates WHERE days{at} IS NULL)" for at in (0, 1)]
-    unread = unread[: len(orders)]
-    fitting = [at for at, condition in enumerate(unread) if not table.any(condition)]
-    if not fitting:
-        table.refuse(
-            min(unread, key=table.count),
-            f"a {name} that cannot be read",
-            "Write numbers throughout, or dates such as 2024-01-31.",
-            show=name,
-        )
-    if len(fitting) == 2 and not table.any("EXISTS (FROM dates WHERE days0 != days1)"):
-        fitting.pop()
-    join = f"LEFT JOIN dates ON text = {cell}"
-    return [table.array(f"coalesce(days{at}, 'NaN')", join) for at in fitting]
-
-
-def _days(order: tuple[str, ...]) -> str:
-    """SQL for the days since 1970 of a date's `text`, whose `words` have no punctuation."""
-
-    def parsed(dates: tuple[str, ...]) -> str:
-        formats = [f"{date}{clock}".replace(".", " ") for clock in _CLOCKS for date in dates]
-        return f"epoch(try_strptime(words, {formats}))"
-
-    return f"""CASE
-        WHEN regexp_matches(text, '^\\d{{4}}')
-            THEN coalesce(epoch(try_cast(text AS TIMESTAMPTZ)), {parsed(_YEAR_FIRST)})
-        WHEN regexp_full_match(text, '\\d+:\\d\\d(:[\\d.]+)?')
-            THEN epoch(try_cast(text AS INTERVAL))
-        ELSE {parsed((*order, "%m %Y", *_NAMED_MONTHS))}
-    END / 86400"""

@@ -1,0 +1,501 @@
+"""The formats in which a table may come. Each is known by its first bytes, and read by a library.
+
+| Format | Library |
+|---|---|
+| Delimited text, JSON, Parquet | DuckDB |
+| Excel and OpenDocument | python-calamine |
+| Stata, SPSS and SAS | pyreadstat |
+| gzip, bzip2, xz and zip, around any of those | Python's own |
+"""
+
+import base64
+import bz2
+import contextlib
+import datetime
+import functools
+import glob
+import gzip
+import io
+import lzma
+import os
+import re
+import sys
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
+from types import SimpleNamespace
+from typing import IO, TYPE_CHECKING, Any
+
+from posterity._core.errors import InputError
+from posterity.io.columns import natural_order
+from posterity.io.delimited import encoding_of, scan_text, tidy_text
+from posterity.io.files import readable_file, user_path
+from posterity.io.table import MAX_TITLE_ROWS, Content, Database, Scan, find_header, quoted
+from posterity.mdp.labels import folded
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_UNPACKED = 2**30  # bytes
+MAX_CELLS = 100_000_000  # of a sheet, empty or not
+
+_READABLE = "CSV or other delimited text, Excel, Stata, SPSS, SAS, Parquet or JSON Lines"
+_COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh9": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_STATISTICAL = {  # pyreadstat's name for the format, by first bytes or else by suffix
+    b"<stata_dta>": "dta",
+    b"$FL2": "sav",
+    b"$FL3": "sav",
+    b"HEADER RECORD*******LIB": "xport",
+    bytes(12) + b"\xc2\xea\x81\x60": "sas7bdat",
+}
+_STATISTICAL_SUFFIXES = {".dta": "dta", ".por": "por"}
+_UNREADABLE = {
+    b"ARROW1": "an Arrow or Feather file",
+    b"\x89HDF": "an HDF5 file",
+    b"MATLAB": "a MATLAB file",
+    b"SQLite format": "an SQLite database",
+    b"%PDF": "a PDF",
+    b"\x93NUMPY": "a NumPy array",
+    b"\x80\x04\x95": "a pickle",
+    b"\x80\x05\x95": "a pickle",
+    b"RDX": "an R data file",
+    b"X\n\0\0": "an R data file",
+    b"\x28\xb5\x2f\xfd": "a Zstandard archive",
+    b"7z\xbc\xaf": "a 7-Zip archive",
+    b"Rar!": "a RAR archive",
+    b"<?xml": "an XML file",
+    b"<!DOCTYPE": "an HTML page",
+    b"<html": "an HTML page",
+    b"<table": "an HTML page",
+}
+_TABLE_NAME = re.compile(
+    r"\.([ct]sv|xls[xmb]?|ods|dta|z?sav|por|xpt|sas7bdat|parquet|jsonl|ndjson)(\.gz)?$", re.I
+)
+_WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
+_MAX_PACKINGS = 2
+_PER_DAY = {"SECOND": 86400, "MILLI": 86400e3, "MICRO": 86400e6, "NANO": 86400e9}
+
+
+def scan_path(
+    database: Database,
+    name: str,
+    required: Sequence[str],
+    optional: Sequence[str],
+    sheet: str | int | None,
+) -> Scan:
+    """A file of any format, or a folder or glob of Parquet parts."""
+    if parts := _parquet_parts(name):
+        paths = ", ".join(database.path_of(Content(part)) for part in parts)
+        # A folder such as arm=drug holds a column's value, unless all the parts lie within it.
+        return _scan_parquet(database, f"[{paths}]", "=" in _folders_within(name, parts))
+    content, inner = Content(readable_file(name)), PurePath(name)
+    for _ in range(_MAX_PACKINGS + 1):
+        with content.open() as file:
+            start = file.read(1024)
+        if unpack := _by_first_bytes(_COMPRESSED, start):
+            content, inner = _unpacked(content, name, unpack), PurePath(inner.stem)
+        elif start.startswith(b"PK\3\4") and (member := _zipped_table(content, name, inner, sheet)):
+            content = _unpacked(content, name, functools.partial(_open_member, member))
+            inner, sheet = PurePath(member), None if sheet == member else sheet
+        else:
+            break
+    else:
+        raise InputError(f"{name} holds archives within archives. Unpack it.")
+
+    suffix = inner.suffix.lower()
+    if start.startswith(b"PAR1"):
+        return _scan_parquet(database, database.path_of(content), False)
+    if start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        return _scan_workbook(database, content, name, required, optional, sheet)
+    if kind := _by_first_bytes(_STATISTICAL, start) or _STATISTICAL_SUFFIXES.get(suffix):
+        return _scan_statistical(database, content, name, kind)
+    if kind := _by_first_bytes(_UNREADABLE, start) or _unknown_binary(start, suffix):
+        raise _unreadable(name, kind)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(rb'[\s\[]*\{\s*"', start):
+        return _scan_json(database, tidy_text(content, name), name)
+    return scan_text(database, content, name, [*required, *optional])
+
+
+def _by_first_bytes(kinds: Mapping[bytes, Any], start: bytes) -> Any:
+    return next((kind for first, kind in kinds.items() if start.startswith(first)), None)
+
+
+def _unknown_binary(start: bytes, suffix: str) -> str | None:
+    is_utf_16 = start.startswith((b"\xff\xfe", b"\xfe\xff"))
+    if suffix == ".tar" or (len(re.findall(rb"[\x01-\x08\x0e-\x19]", start)) > 2 and not is_utf_16):
+        return f"a binary {suffix} file" if suffix else "a binary file"
+    return None
+
+
+def _unreadable(name: str, kind: str) -> InputError:
+    return InputError(f"{name} is {kind}, which posterity does not read. Save it as {_READABLE}.")
+
+
+@contextlib.contextmanager
+def _reading(name: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception:  # damage shows as almost any error, whose message may quote the data
+        raise InputError(
+            f"{name} cannot be read as {kind}: it is damaged, cut short or locked by a password. "
+            "Save it again."
+        ) from None
+
+
+# Archives
+
+
+def _unpacked(content: Content, name: str, unpack: Callable[[IO[bytes]], Any]) -> Content:
+    """In memory, so that no copy of private data is left on disk."""
+    with _reading(name, "an archive"), content.open() as packed, unpack(packed) as file:
+        size = 0
+        while block := file.read(2**22):  # measured first, since a stated size may be false
+            size += len(block)
+            _check_unpacked_size(name, size)
+        file.seek(0)
+        return Content(file.read())
+
+
+def _open_member(member: str, archive: IO[bytes]) -> IO[bytes]:
+    return zipfile.ZipFile(archive).open(member)
+
+
+def _check_unpacked_size(name: str, size: int) -> None:
+    if size > MAX_UNPACKED:
+        raise InputError(
+            f"{name} unpacks to more than the limit of {MAX_UNPACKED / 2**30:g} GiB. Give the "
+            "table as a plain CSV or Parquet file, which has no limit."
+        )
+
+
+def _zipped_table(
+    content: Content, name: str, inner: PurePath, sheet: str | int | None
+) -> str | None:
+    """The name of the table in a zip archive, or None if the archive is itself a workbook."""
+    with _reading(name, "an archive"), content.open() as file, zipfile.ZipFile(file) as archive:
+        _check_unpacked_size(name, sum(member.file_size for member in archive.infolist()))
+        members = [path for path in archive.namelist() if not re.search(r"(^|/)(\.|__|$)", path)]
+        if _WORKBOOK_PARTS & set(members):
+            _check_extents(name, archive)
+            return None
+    if inner.suffix.lower() in (".npz", ".docx", ".pptx", ".numbers"):
+        raise _unreadable(name, f"a {inner.suffix} file")
+    if sheet in members:
+        return str(sheet)
+    tables = [path for path in members if _TABLE_NAME.search(path)]
+    tables = tables or [path for path in members if "readme" not in path.lower()]
+    if len(tables) != 1:
+        raise InputError(
+            f"{name} holds {len(tables)} files that may be tables: {tables[:10]}. Name one with "
+            "--sheet (sheet in Python)."
+        )
+    return tables[0]
+
+
+# Workbooks
+
+
+def _check_extents(name: str, workbook: zipfile.ZipFile) -> None:
+    """A sheet is held as a full grid, so one stray cell far away could take all the memory."""
+    for part in workbook.namelist():
+        with workbook.open(part) as file:
+            corner = re.search(rb'<dimension ref="\w+:([A-Z]+)(\d+)"', file.read(4096))
+        if corner:
+            columns = sum((letter - 64) * 26**at for at, letter in enumerate(corner[1][::-1]))
+            if columns * int(corner[2]) > MAX_CELLS:
+                raise InputError(
+                    f"{name} has a sheet that reaches to cell {(corner[1] + corner[2]).decode()}, "
+                    f"past the limit of {MAX_CELLS:,} cells. Delete its unused rows and columns."
+                )
+
+
+def _scan_workbook(
+    database: Database,
+    content: Content,
+    name: str,
+    required: Sequence[str],
+    optional: Sequence[str],
+    sheet: str | int | None,
+) -> Scan:
+    """The sheet that the user names, or else the one that has the wanted columns."""
+    from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+    found = []
+    with _reading(name, "a workbook"), content.open() as file:
+        workbook = CalamineWorkbook.from_filelike(file)
+        sheets = [one for one in workbook.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet]
+        if sheet is not None:
+            sheets = [sheets[_sheet_index([one.name for one in sheets], sheet, name)]]
+        for one in sheets:
+            cells = workbook.get_sheet_by_name(one.name, load_merged_cells=False)
+            first = cells.to_python(skip_empty_area=False, nrows=MAX_TITLE_ROWS + 1)
+            header = find_header(first, [*required, *optional])
+            # Other columns count only among sheets, such as those of rules, that need just one.
+            needed = required if len(required) > 1 else [*required, *optional]
+            has_required = find_header([header.names], required).matches
+            fit = has_required, find_header([header.names], needed).matches
+            found.append(((*fit, one.visible == SheetVisibleEnum.Visible), header, cells))
+        best, header, cells = max(found, key=lambda one: one[0])
+    rivals = [cells.name for fit, _, cells in found if fit == best]
+    if len(rivals) > 1 and best[0] == len(required) and best[1]:
+        raise InputError(
+            f"{name} has the wanted columns on several sheets: {rivals[:10]}. Name one with "
+            f"--sheet (sheet in Python), or as {name}:sheet={rivals[0]}."
+        )
+
+    def select(positions: Sequence[int]) -> str:
+        rows = cells.to_python(skip_empty_area=False)[header.rows_above + 1 :]
+        columns = {
+            f"c{to}": _sheet_column([row[at] for row in rows]) for to, at in enumerate(positions)
+        }
+        return _select_frame(database, columns)
+
+    return Scan(header.names, select, header.rows_above + 2, has_sheets=True)
+
+
+def _sheet_index(names: list[str], sheet: str | int, name: str) -> int:
+    """By name, or else by its place among the sheets, counted from 1."""
+    for known in (map(folded, names), map(str, range(1, len(names) + 1))):
+        with contextlib.suppress(ValueError):
+            return list(known).index(folded(sheet))
+    raise InputError(f"{name} has no sheet {sheet!r}. Its sheets are {names[:20]}.")
+
+
+def _sheet_column(cells: list[Any]) -> "pd.Series":
+    """Numbers if all its cells are, and otherwise text as the sheet shows it."""
+    import pandas as pd
+
+    kinds = {type(cell) for cell in cells if cell != ""}
+    if kinds <= {int, float}:
+        return pd.Series([None if cell == "" else cell for cell in cells], dtype=float)
+    if kinds == {datetime.timedelta}:
+        return pd.Series(pd.to_timedelta(cells))
+    return pd.Series(list(map(_as_text, cells)), dtype=object)
+
+
+def _as_text(cell: Any) -> str:
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+# Stata, SPSS and SAS
+
+
+def _scan_statistical(database: Database, content: Content, name: str, kind: str) -> Scan:
+    """A column with value labels is read as those labels, and as its codes beside them."""
+    import pyreadstat
+
+    def read(**options: Any) -> tuple["pd.DataFrame", Any]:
+        with _reading(name, "a Stata, SPSS or SAS file"), content.open() as file:
+            return getattr(pyreadstat, f"read_{kind}")(file, **options)
+
+    _, metadata = read(metadataonly=True)
+    value_labels = metadata.variable_value_labels or _sas_labels(content, metadata, name)
+
+    def select(positions: Sequence[int]) -> str:
+        names = [metadata.column_names[at] for at in positions]
+        frame, _ = read(usecols=list(set(names)), dates_as_pandas_datetime=True)
+        columns = {f"c{place}": frame[column] for place, column in enumerate(names)}
+        for place, column in enumerate(names):
+            if labels := value_labels.get(column):
+                codes = frame[column]
+                texts = {
+                    code: labels.get(code) or _as_text(code) for code in codes.dropna().unique()
+                }
+                columns |= {f"c{place}": codes.map(texts).astype(object), f"c{place}_codes": codes}
+        return _select_frame(database, columns)
+
+    return Scan(metadata.column_names, select)
+
+
+def _sas_labels(content: Content, metadata: Any, name: str) -> dict[str, dict[Any, str]]:
+    """SAS keeps value labels in a catalogue beside the data."""
+    import pyreadstat
+
+    if metadata.file_format != "sas7bdat" or not isinstance(file := content.place, Path):
+        return {}
+    for catalogue in (file.with_suffix(".sas7bcat"), file.with_name("formats.sas7bcat")):
+        if catalogue.is_file():
+            with _reading(f"The catalogue of {name}", "a SAS catalogue"):
+                formats = pyreadstat.read_sas7bcat(str(catalogue))[1].value_labels
+            return {
+                column: formats.get(key, {}) for column, key in metadata.variable_to_label.items()
+            }
+    return {}
+
+
+# Parquet and JSON
+
+
+def _parquet_parts(name: str) -> list[Path]:
+    """The parts in a folder or matching a glob, in order. There are none if it names one file."""
+    path = user_path(name).absolute()
+    if os.path.isdir(path):  # noqa: PTH112 (never raises)
+        if (path / "_delta_log").exists():  # it keeps the parts of deleted rows too
+            raise _unreadable(name, "a Delta Lake table")
+        pattern = f"{glob.escape(str(path))}/**"
+    elif not os.path.exists(path) and re.search(r"[*?[]", name):  # noqa: PTH110
+        pattern = os.path.join(glob.escape(str(Path.cwd())), user_path(name))  # noqa: PTH118
+    else:
+        return []
+    parts = []
+    for file in filter(Path.is_file, map(Path, glob.glob(pattern, recursive=True))):  # noqa: PTH207
+        if not file.name.startswith("_") and "_temporary" not in file.parts:  # a writer's own
+            with readable_file(file).open("rb") as start:
+                if start.read(4) == b"PAR1" or file.suffix.lower() in (".parquet", ".parq", ".pq"):
+                    parts.append(file)
+    if not parts:
+        raise InputError(
+            f"Cannot read {name}: it holds no Parquet parts. Name a file, or a folder or glob of "
+            "Parquet files."
+        )
+    return sorted(parts, key=natural_order)
+
+
+def _folders_within(name: str, parts: list[Path]) -> str:
+    """The folders between the last one that is named in full and the first part."""
+    named = user_path(name).absolute()
+    while not named.is_dir():
+        named = named.parent
+    return str(PurePath(os.path.relpath(parts[0], named)).parent)
+
+
+def _scan_parquet(database: Database, paths: str, is_partitioned: bool) -> Scan:
+    partitions = "true, hive_types_autocast = false" if is_partitioned else "false"
+    rows = f"""read_parquet({paths}, union_by_name = true, can_have_nan = true,
+        hive_partitioning = {partitions})"""
+    names = [name for name, *_ in database.rows(f"DESCRIBE FROM {rows}")]
+
+    def select(positions: Sequence[int]) -> str:
+        per_day = _duration_units(database, paths)
+        cells = [
+            f"#{at + 1} / {per_day[names[at]]}" if names[at] in per_day else f"#{at + 1}"
+            for at in positions
+        ]
+        return _select(cells, rows)
+
+    return Scan(names, select)
+
+
+def _duration_units(database: Database, paths: str) -> dict[str, float]:
+    """Parquet holds a duration as a bare integer. Its unit is in the stored Arrow schema."""
+    query = f"SELECT DISTINCT value FROM parquet_kv_metadata({paths}) WHERE key = 'ARROW:schema'"
+    units: dict[str, float] = {}
+    for (schema,) in database.rows(query):
+        import nanoarrow
+
+        try:
+            fields = nanoarrow.ArrayStream.from_readable(base64.b64decode(schema)).schema.fields
+        except (RuntimeError, ValueError):  # it has a type that is no part of Arrow's standard
+            continue
+        for field in fields:
+            if field.type == nanoarrow.Type.DURATION:
+                per_day = _PER_DAY[field.unit.name]
+                if units.setdefault(field.name, per_day) != per_day:
+                    raise InputError(f"The Parquet parts hold {field.name} in different units.")
+    return units
+
+
+def _scan_json(database: Database, content: Content, name: str) -> Scan:
+    """An object on each line, or one list of objects. Values are read as text, as in a CSV."""
+    import duckdb
+
+    path = database.path_of(content)
+    with content.open() as file:
+        layout = "array" if file.read(1024).lstrip().startswith(b"[") else "unstructured"
+    settings = f"format = '{layout}', compression = 'uncompressed', hive_partitioning = false"
+    try:
+        keys = database.rows(
+            f"""SELECT key FROM (SELECT DISTINCT json_keys(json) AS keys
+                FROM read_json_objects({path}, {settings})),
+                unnest(keys) WITH ORDINALITY AS _(key, place)
+            GROUP BY key ORDER BY min(place), key"""
+        )
+    except duckdb.InvalidInputException as error:
+        record = re.search(r"(?:line|record/value) (\d+)", str(error))
+        where = f", at or before record {record[1]}" if record else ""
+        raise InputError(f"{name} is not valid JSON{where}.") from None
+    names = [key for (key,) in keys]
+
+    def select(positions: Sequence[int]) -> str:
+        pointers = ("/" + names[at].replace("~", "~0").replace("/", "~1") for at in positions)
+        values = f"json_extract_string(json, [{', '.join(map(quoted, pointers))}]) AS cells"
+        rows = f"(SELECT {values} FROM read_json_objects({path}, {settings}))"
+        return _select([f"cells[{place + 1}]" for place in range(len(positions))], rows)
+
+    return Scan(names, select)
+
+
+def _select(cells: Sequence[str], rows: str) -> str:
+    return f"SELECT {', '.join(f'{cell} AS c{at}' for at, cell in enumerate(cells))} FROM {rows}"
+
+
+# Frames
+
+
+def scan_frame(database: Database, frame: Any) -> Scan:
+    """A pandas or Polars frame."""
+    if _is_frame(frame, "pandas"):
+        if named := [name for name in frame.index.names if name and name not in frame.columns]:
+            frame = frame.reset_index(named)
+
+        def select(positions: Sequence[int]) -> str:
+            columns = {f"c{to}": frame.iloc[:, at] for to, at in enumerate(positions)}
+            return _select_frame(database, columns)
+
+    elif _is_frame(frame, "polars"):
+
+        def select(positions: Sequence[int]) -> str:
+            chosen = frame.select(
+                frame.to_series(at).alias(f"c{to}") for to, at in enumerate(positions)
+            )
+            # Given the frame itself, DuckDB would ask for PyArrow.
+            stream = SimpleNamespace(__arrow_c_stream__=chosen.__arrow_c_stream__)
+            database.connection.register("frame", stream)
+            return "FROM frame"
+
+    else:
+        raise InputError(
+            f"Give a file's path, or a pandas or Polars DataFrame, not a {type(frame).__name__}."
+        )
+    return Scan(list(frame.columns), select)
+
+
+def _is_frame(source: Any, library: str) -> bool:
+    return library in sys.modules and isinstance(source, sys.modules[library].DataFrame)
+
+
+def _select_frame(database: Database, columns: Mapping[str, "pd.Series"]) -> str:
+    import pandas as pd
+
+    plain = {
+        name: _in_plain_type(column).reset_index(drop=True) for name, column in columns.items()
+    }
+    # A type guessed from a sample of Python objects would fail on the odd one out, unnamed.
+    database.connection.execute("SET pandas_analyze_sample = 0")
+    database.connection.register("frame", pd.DataFrame(plain, copy=False))
+    return "FROM frame"
+
+
+def _in_plain_type(column: Any) -> Any:
+    """pandas' bins and bytes as text, its periods as dates, and its durations as days."""
+    kind = getattr(column.dtype, "categories", column).dtype.name
+    if kind.startswith(("interval", "period")):
+        is_period = column.dtype.name.startswith("period")
+        return column.dt.to_timestamp() if is_period else column.astype("string")
+    if kind.startswith(("timedelta", "duration")):
+        return column.astype(kind).dt.total_seconds() / 86400
+    if kind.startswith(("object", "bytes")) and bytes in set(map(type, column)):
+        encoded = {cell for cell in column if isinstance(cell, bytes)}
+        encoding = encoding_of(io.BytesIO(b"\n".join(sorted(encoded))))
+        return column.astype(object).map(
+            lambda cell: (
+                cell.decode(encoding, "backslashreplace") if isinstance(cell, bytes) else cell
+            )
+        )
+    return column

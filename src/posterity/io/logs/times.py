@@ -1,0 +1,216 @@
+"""A column of times as numbers: its own, or days for dates, durations and parts of a year."""
+
+import re
+
+import numpy as np
+
+from posterity._core.errors import one_of
+from posterity.io.columns import numbers
+from posterity.io.table import Table
+
+_YEAR = 365.25  # days
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S %n", " %I %p", " %I:%M %p", " %I:%M:%S %p")
+# Two-digit years come first, since %Y would read 24 as the year 24.
+_ORDERS = {"dmy": ("%d %m %y", "%d %m %Y"), "mdy": ("%m %d %y", "%m %d %Y")}
+_YEAR_FIRST = ("%Y %m %d", "%Y %m", "%Y %b %d", "%Y %b", "%Y %B", "%Y%m%d", "%Y%m")
+_NAMED_MONTHS = tuple(
+    f"{weekday}{start} {year}"
+    for weekday in ("", "%a ", "%A ")
+    for start in ("%d %b", "%d %B", "%b %d", "%B %d", "%b", "%B")
+    for year in ("%y", "%Y")
+)
+_COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])?(\.0)?"
+_ISO_DATE = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?Z?)?)?"
+_DOTTED_DATE = r"\d\d?[.]\d\d?[.]\d+|\d{4}([.]\d\d?){2}"
+_NUMBER = r"[-+−]?([\d ,']*[.]?\d*|[\d .']*,\d*)([eE][-+]?\d+)?"
+_PER_YEAR = {"h": 2, "s": 2, "q": 4, "m": 12, "w": _YEAR / 7}
+_PARTS_OF_A_YEAR = (
+    re.compile(r"(?P<year>\d{4})[ /-]?(?P<unit>[hsqmw])(?P<part>\d\d?)"),
+    re.compile(r"(?P<unit>[hsqmw])(?P<part>\d\d?)[ /-]+(?P<year>\d{4})"),
+)
+_COUNTED = re.compile(r"(\D*?)((?:(?<![^ ])-)?\d+(?:\.\d+)?)(?:st|nd|rd|th)?(\D*?)s?")
+# A time of day, and then its zone: an abbreviation, an offset from UTC, or both, as in GMT-0400.
+_ZONED = r"^(.*?\d:\d\d[\d:.,]*(?: ?[AaPp][Mm])?) ?([A-Z]{1,5})? ?(?:([-+])(\d\d?):?(\d\d)?)?$"
+_ZONED_PARTS = ["clock", "zone", "sign", "hours", "minutes"]
+_HOURS_FROM_UTC = {"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2}
+_HOURS_FROM_UTC |= {"EEST": 3, "JST": 9, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13}
+_HOURS_FROM_UTC |= {"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PDT": -7, "AKST": -9, "AKDT": -8}
+# These stand for several zones, so they are known only beside their partner for the other season.
+_SEASONAL_PAIRS = ({"CST": -6, "CDT": -5}, {"PST": -8, "PDT": -7}, {"GMT": 0, "BST": 1})
+
+
+def time_readings(table: Table, name: str, date_order: str | None) -> list[np.ndarray]:
+    """The times, NaN where empty: twice if both day-first and month-first fit, and differ."""
+    orders = [one_of("date order", date_order, _ORDERS)] if date_order else [*_ORDERS.values()]
+    name = table.as_quantity(name)
+    cell = f"{table.column(name)}::VARCHAR"
+    if table.is_date(name):
+        return [table.array(f"coalesce(epoch({table.column(name)}) / 86400, 'NaN')")]
+    if table.all_match(name, _ISO_DATE):
+        days = f"epoch(try_cast({cell} AS TIMESTAMP)) / 86400"
+        _refuse_unread(table, name, f"{cell} IS NOT NULL AND {days} IS NULL")
+        return [table.array(f"coalesce({days}, 'NaN')")]
+    if table.all_match(name, _COMPACT_DATE):
+        return _dates(table, name, orders)
+    if table.all_match(name, r"\d+\.\d\d?") and (times := _dotted(table, name)):
+        return [_looked_up(table, name, times)]
+    is_other = f"try_cast({cell} AS DOUBLE) IS NULL AND {cell} IS NOT NULL"
+    is_date = f"regexp_full_match({cell}, '{_DOTTED_DATE}')"
+    if table.is_numeric(name) or not table.any(
+        f"{is_other} AND ({is_date} OR NOT regexp_full_match({cell}, $${_NUMBER}$$))"
+    ):
+        return numbers(table, name)
+    if table.all_match(name, r"[^\d:]*\d+([^\d:]+\d+)?[^\d:]*"):
+        texts = table.distinct(name)
+        if times := _parts_of_years(texts) or _counted(texts):
+            return [_looked_up(table, name, times)]
+    return _dates(table, name, orders)
+
+
+def _looked_up(table: Table, name: str, times: dict[str, float]) -> np.ndarray:
+    table.database.execute(
+        "CREATE OR REPLACE TABLE times AS SELECT unnest(?) AS text, unnest(?::DOUBLE[]) AS time",
+        [list(times), list(times.values())],
+    )
+    join = f"LEFT JOIN times ON text = {table.column(name)}::VARCHAR"
+    return table.array("coalesce(time, 'NaN')", join)
+
+
+def _dotted(table: Table, name: str) -> dict[str, float] | None:
+    """Times such as 2020.9 and 2020.10, a year and its month. None if they are decimals."""
+    pairs = {text: text.split(".") for text in table.distinct(name)}
+    wholes, parts = ({pair[side] for pair in pairs.values()} for side in (0, 1))
+    are_years = all(re.fullmatch(r"(19|20)\d\d", whole) for whole in wholes)
+    # No program writes both .9 and .10 for decimals.
+    is_counted = "10" in parts and any(len(part) == 1 and part != "0" for part in parts)
+    if any(re.fullmatch("0[1-9]", part) for part in parts):  # so a lone 1 is 10, less its zero
+        pairs = {text: [whole, part.ljust(2, "0")] for text, (whole, part) in pairs.items()}
+    elif "1" in parts and "10" not in parts and are_years and parts & {"11", "12"}:
+        is_counted = max(map(int, parts)) <= 12
+        are_years = False  # saved as numbers, October has become January
+    counts = {int(part) for _, part in pairs.values()}
+    if are_years and min(counts) > 0 and max(counts) <= (53 if is_counted else 12):
+        if len(wholes) == 1 and all(len(part) == 1 for part in parts):
+            return None
+        per_year = next(count for count in (2, 4, 12, 53) if count >= max(counts))
+        return {
+            text: (int(year) + (int(part) - 1) / per_year) * _YEAR
+            for text, (year, part) in pairs.items()
+        }
+    if is_counted:
+        table.refuse(
+            f"regexp_matches({table.column(name)}::VARCHAR, '[.]1\\d?$')",
+            f"a {name} that may not be a decimal",
+            "As decimals, .10 is the same as .1, and .11 comes before .9. Write dates such as "
+            "2020-10, or numbers with as many decimals throughout.",
+            show=name,
+        )
+    return None
+
+
+def _parts_of_years(texts: list[str]) -> dict[str, float] | None:
+    """2023m9, 2022Q1, Q1 2022 or 2024-W05."""
+    times = {}
+    for text in texts:
+        match = next(
+            filter(None, (form.fullmatch(text.lower()) for form in _PARTS_OF_A_YEAR)), None
+        )
+        if not (match and 0 < int(match["part"]) < _PER_YEAR[match["unit"]] + 1):
+            return None
+        elapsed = (int(match["part"]) - 1) / _PER_YEAR[match["unit"]]
+        times[text] = (int(match["year"]) + elapsed) * _YEAR
+    return times
+
+
+def _counted(texts: list[str]) -> dict[str, float] | None:
+    """Week 1 to Week 12: a number, with the same words throughout."""
+    matches = {text: match for text in texts if (match := _COUNTED.fullmatch(text.lower()))}
+    words = {re.sub(r"[\s_]", "", f"{match[1]}|{match[3]}") for match in matches.values()}
+    if len(matches) < len(texts) or len(words) > 1:
+        return None
+    if re.search(r"\b([ap]\.?m|ago|before|bce?)\b|(ago|before)$", words.pop()):  # not in that order
+        return None
+    return {text: float(match[2]) for text, match in matches.items()}
+
+
+def _dates(table: Table, name: str, orders: list[tuple[str, ...]]) -> list[np.ndarray]:
+    cell = f"{table.column(name)}::VARCHAR"
+    table.database.execute(
+        f"""SET TimeZone = 'UTC';
+        CREATE OR REPLACE TABLE zoned AS
+        SELECT text, coalesce(nullif(part.clock, ''), text) AS clock, nullif(part.zone, '') AS zone,
+            try_cast(part.sign || '1' AS INT)
+                * (try_cast(part.hours AS INT) + coalesce(try_cast(part.minutes AS INT), 0) / 60)
+                AS hours
+        FROM (
+            SELECT text, regexp_extract(text, '{_ZONED}', {_ZONED_PARTS}) AS part
+            FROM (SELECT DISTINCT {cell} AS text FROM cells) WHERE text IS NOT NULL
+        )"""
+    )
+    shift = f"{_hours_from_utc(table, name)} / 24"
+    columns = ", ".join(f"{_days(order)} - {shift} AS days{at}" for at, order in enumerate(orders))
+    words = "clock"
+    for pattern, replacement in (
+        (r"^(\d{6,8})\.0$|(\d)(?:st|nd|rd|th)\b", r"\1\2"),
+        (r"([A-Za-z]{3}\d{2,4}):|(\d)T", r"\1\2 "),  # SAS's 03JAN2024:10:30:00
+        (r"(\d)([A-Za-z])", r"\1 \2"),
+        (r"([A-Za-z])(\d)", r"\1 \2"),
+        (r"[-/., ]+", " "),
+    ):
+        words = f"regexp_replace({words}, '{pattern}', '{replacement}', 'g')"
+    table.database.execute(
+        f"""CREATE OR REPLACE TABLE dates AS
+        SELECT text, {columns} FROM (SELECT *, {words} AS words FROM zoned)"""
+    )
+    unread = [
+        f"{cell} IN (SELECT text FROM dates WHERE days{at} IS NULL)" for at in range(len(orders))
+    ]
+    fitting = [at for at, condition in enumerate(unread) if not table.any(condition)]
+    if not fitting:
+        _refuse_unread(table, name, min(unread, key=table.count))
+    if len(fitting) == 2 and not table.any("EXISTS (FROM dates WHERE days0 != days1)"):
+        fitting.pop()
+    join = f"LEFT JOIN dates ON text = {cell}"
+    return [table.array(f"coalesce(days{at}, 'NaN')", join) for at in fitting]
+
+
+def _refuse_unread(table: Table, name: str, condition: str) -> None:
+    remedy = "Write numbers throughout, or dates such as 2024-01-31."
+    table.refuse(condition, f"a {name} that cannot be read", remedy, show=name)
+
+
+def _hours_from_utc(table: Table, name: str) -> str:
+    """SQL for the offset of each row of `zoned`. A zone that all rows share changes no order."""
+    zones = table.database.execute("SELECT DISTINCT zone, hours FROM zoned").fetchall()
+    if len(zones) == 1:
+        return "0"
+    known = _HOURS_FROM_UTC.copy()
+    for pair in _SEASONAL_PAIRS:
+        if set(pair) <= {zone for zone, _ in zones}:
+            known |= pair
+    if all(not hours and known.get(zone or "UTC") == 0 for zone, hours in zones):
+        return "0"
+    hours = f"coalesce(hours, MAP {known}[zone])"
+    table.refuse(
+        f"{table.column(name)}::VARCHAR IN (SELECT text FROM zoned WHERE {hours} IS NULL)",
+        f"a {name} whose zone is lacking, unknown or ambiguous",
+        "Give every time an offset from UTC, such as -0500.",
+        show=name,
+    )
+    return hours
+
+
+def _days(order: tuple[str, ...]) -> str:
+    """SQL for the days since 1970 of a date's `clock`, whose `words` have no punctuation."""
+
+    def parsed(dates: tuple[str, ...]) -> str:
+        formats = [f"{date}{clock}" for clock in _CLOCKS for date in dates]
+        return f"epoch(try_strptime(words, {formats}))"
+
+    return f"""CASE
+        WHEN regexp_matches(clock, '^\\d{{4}}')
+            THEN coalesce(epoch(try_cast(clock AS TIMESTAMPTZ)), {parsed(_YEAR_FIRST)})
+        WHEN regexp_full_match(clock, '(\\d+ days?,? )?\\d+:\\d\\d(:[\\d.]+)?')
+            THEN epoch(try_cast(replace(clock, ',', '') AS INTERVAL))
+        ELSE {parsed((*order, "%m %Y", *_NAMED_MONTHS))}
+    END / 86400"""

@@ -1,0 +1,313 @@
+import bz2
+import datetime
+import decimal
+import gzip
+import lzma
+import pickle
+import signal
+import threading
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import polars as pl
+import pyreadstat
+import pytest
+
+import posterity as po
+from posterity import InputError
+from posterity.io import formats
+from posterity.io.loading import open_table
+from posterity.io.logs.reader import read_log
+from posterity.io.logs.reading import Reading
+
+SHARED = Path(__file__).parents[3] / "shared" / "data"
+STATES = ["low", "très haut", "None", "a, b"]
+
+
+def random_log(seed):
+    rng = np.random.default_rng(seed)
+    subjects, visits = rng.integers(2, 6), rng.integers(12, 20)
+    rows = subjects * visits
+    days = [datetime.date(2023, 12, 25) + datetime.timedelta(day) for day in range(visits)]
+    return pd.DataFrame(
+        {
+            "subject": np.repeat([f"p{at}" for at in range(subjects)], visits),
+            "time": days * subjects,
+            "state": np.where(rng.random(rows) < 0.1, None, rng.choice(STATES, rows)),
+            "action": rng.integers(3, size=rows),
+            "reward": np.where(rng.random(rows) < 0.1, np.nan, rng.integers(-9999, 9999, rows) / 8),
+        }
+    )
+
+
+def listed_steps(frame):
+    """What the log holds, worked out row by row."""
+    after = frame.groupby("subject")["state"].shift(-1)
+    whole = frame.assign(after=after).dropna()
+    return list(zip(whole.state, whole.action, whole.reward, whole.after, strict=True))
+
+
+def read_steps(source, **options):
+    steps = read_log(source, Reading(**options)).trajectories
+    states, actions = steps.space.states, steps.space.actions
+    columns = zip(steps.states, steps.actions, steps.rewards, steps.next_states, strict=True)
+    return [(states[s], actions[a], r, states[after]) for s, a, r, after in columns]
+
+
+def polars_of(frame):
+    return pl.DataFrame(frame.astype(object).where(frame.notna(), None).to_dict("list"))
+
+
+def write_parts(frame, path):
+    path.mkdir()
+    (path / "_SUCCESS").touch()
+    for at, suffix in enumerate((".parquet", ".parq", ".snappy.parquet", "")):
+        polars_of(frame)[at::4].write_parquet(path / f"part-{at}{suffix}")
+
+
+def write_partitions(frame, path):
+    for (action,), part in polars_of(frame).group_by("action"):
+        (path / f"action={action}").mkdir(parents=True)
+        part.drop("action").write_parquet(path / f"action={action}" / "0.parquet")
+
+
+def write_zip(frame, path):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("data/README.txt", "A log.")
+        archive.writestr("__MACOSX/data/._log.csv", b"\0\5")
+        archive.writestr("data/log.csv", frame.to_csv())
+
+
+def write_table(frame, path, separator=" "):
+    """As R does, with a name for each row and none for their column."""
+
+    def cell(value):
+        return "NA" if pd.isna(value) else f'"{value}"' if isinstance(value, str) else str(value)
+
+    rows = [frame.columns, *([str(at + 1), *row] for at, row in enumerate(frame.to_numpy()))]
+    path.write_text("".join(separator.join(map(cell, row)) + "\n" for row in rows), "utf-8")
+
+
+def with_value_labels(write):
+    def write_coded(frame, path):
+        codes = frame.state.map({state: at + 1 for at, state in enumerate(STATES)})
+        labels = {"state": dict(enumerate(STATES, 1))}
+        write(frame.assign(state=codes), path, variable_value_labels=labels)
+
+    return write_coded
+
+
+def packed(compress):
+    return lambda frame, path: path.write_bytes(compress(frame.to_csv().encode()))
+
+
+WRITERS = {
+    "log.csv": lambda frame, path: frame.to_csv(path, na_rep="#N/A"),
+    "windows.csv": lambda frame, path: frame.to_csv(path, sep=";", decimal=",", encoding="cp1252"),
+    "unicode.txt": lambda frame, path: frame.to_csv(path, sep="\t", encoding="utf-16"),
+    "r.txt": write_table,
+    "r.csv": lambda frame, path: write_table(frame, path, ","),
+    "log.csv.gz": packed(gzip.compress),
+    "log.csv.bz2": packed(bz2.compress),
+    "log.csv.xz": packed(lzma.compress),
+    "log.zip": write_zip,
+    "log.xlsx": lambda frame, path: frame.to_excel(path, startrow=2, startcol=1),
+    "log.dta": with_value_labels(pyreadstat.write_dta),
+    "log.sav": with_value_labels(pyreadstat.write_sav),
+    "log.xpt": pyreadstat.write_xport,
+    "log.jsonl": lambda frame, path: polars_of(frame).write_ndjson(path),
+    "log.json": lambda frame, path: polars_of(frame).write_json(path),
+    "log.pqt": lambda frame, path: polars_of(frame).write_parquet(path),
+    "parts": write_parts,
+    "partitions": write_partitions,
+}
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_random_log_comes_back_from_every_format(tmp_path, name, seed):
+    frame = random_log([seed, *name.encode()])
+    WRITERS[name](frame.sample(frac=1, random_state=seed), tmp_path / name)
+    assert read_steps(tmp_path / name) == listed_steps(frame)
+
+
+def test_a_glob_of_parts_and_a_packed_parquet_file(tmp_path):
+    frame = random_log(0)
+    write_parts(frame, tmp_path / "action=9")
+    assert read_steps(tmp_path / "action=9" / "part-*") == listed_steps(frame)
+    assert read_steps(tmp_path / "action=9") == listed_steps(frame)
+    polars_of(frame).write_parquet(tmp_path / "log")
+    (tmp_path / "log.gz").write_bytes(gzip.compress((tmp_path / "log").read_bytes()))
+    assert read_steps(tmp_path / "log.gz") == listed_steps(frame)
+
+
+def test_a_frame_of_bytes_is_text(tmp_path):
+    frame = random_log(1).dropna().assign(subject="p")
+    frame["time"] = range(len(frame))
+    for encoding in ("utf-8", "cp1252"):
+        encoded = frame.assign(state=[state.encode(encoding) for state in frame.state])
+        assert read_steps(encoded) == listed_steps(frame)
+
+
+def test_value_labels_name_states_and_their_codes_are_numbers(tmp_path):
+    frame = pd.DataFrame({"time": [0, 4, 8], "state": [1, 2, 3], "action": 0, "reward": [1, 0, 1]})
+    labels = {
+        "time": {0: "Baseline", 4: "Midway", 8: "End"},
+        "state": {1: "low", 2: "high"},
+        "reward": {0: "no", 1: "yes"},
+    }
+    pyreadstat.write_sav(frame, tmp_path / "log.sav", variable_value_labels=labels)
+    assert read_steps(tmp_path / "log.sav") == [("low", 0, 1, "high"), ("high", 0, 0, "3")]
+
+
+def test_durations_and_decimals_through_parquet(tmp_path):
+    frame = pl.DataFrame(
+        {
+            "time": [datetime.timedelta(day) for day in (0, 1, 3, 4)],
+            "state": list("wxyz"),
+            "action": "a",
+            "reward": [decimal.Decimal("1.250")] * 4,
+            "terminated": [decimal.Decimal(flag) for flag in ("0.00", "0.00", "0.00", "1.00")],
+        }
+    )
+    frame.write_parquet(tmp_path / "log.parquet")
+    for source in (frame, tmp_path / "log.parquet"):
+        steps = read_log(source, Reading(max_gap=2)).trajectories
+        assert steps.rewards.tolist() == [1.25] * 4
+        assert steps.terminated.tolist() == [False, False, False, True]
+        assert read_log(source, Reading(max_gap=1.5)).account.unused["the next visit was missed"]
+
+
+@pytest.fixture
+def workbook(tmp_path):
+    def save(**sheets):
+        with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+            for name, frame in sheets.items():
+                frame.to_excel(book, sheet_name=name, index=False)
+        return tmp_path / "book.xlsx"
+
+    return save
+
+
+def test_the_sheet_is_the_one_with_the_columns_or_the_one_named(workbook):
+    first, second, notes = random_log(0), random_log(1), pd.DataFrame({"state": ["a note"]})
+    assert read_steps(workbook(Notes=notes, Log=first)) == listed_steps(first)
+    book = workbook(Notes=notes, Pilot=first, Main=second)
+    with pytest.raises(InputError, match=r"several sheets: \['Pilot', 'Main'\].*--sheet"):
+        read_steps(book)
+    assert read_steps(book, sheet="main") == read_steps(book, sheet=3) == listed_steps(second)
+    assert read_steps(f"{book}:sheet=Pilot") == listed_steps(first)
+    with pytest.raises(InputError, match=r"no sheet 'Log'.*'Notes', 'Pilot'"):
+        read_steps(book, sheet="Log")
+
+
+def test_a_log_and_its_rules_in_one_workbook(workbook):
+    log = pd.DataFrame({"time": range(3), "state": list("xyx"), "action": list("aba")})
+    costs = pd.DataFrame({"action": ["a", "b"], "reward": [-1, -2]})
+    book = workbook(Log=log, Costs=costs, Allowed=pd.DataFrame({"state": ["x"], "action": ["a"]}))
+    reading = Reading(sheet="Log", reward_table=book, allowed=f"{book}:sheet=Allowed")
+    steps = read_log(book, reading).trajectories
+    assert steps.rewards.tolist() == [-1, -2]
+    assert steps.space.allowed.tolist() == [[True, False], [True, True]]
+
+
+def test_models_and_games_from_a_workbook(workbook):
+    model = pd.DataFrame({"state": [1], "action": "go", "next_state": 1, "probability": 1})
+    game = model.drop(columns="action").assign(action_a=0, action_b=0, reward_a=1, reward_b=2)
+    book = workbook(Low=model.assign(reward=1), High=model.assign(reward=2), Game=game)
+    assert po.read_model(book, sheet="High").rewards.max() == 2
+    assert po.read_game(book, sheet="Game").rewards.ravel().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["log.csv.gz", "log.csv.xz", "log.zip", "log.xlsx"])
+def test_what_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch, name):
+    WRITERS[name](random_log(0), tmp_path / name)
+    monkeypatch.setattr(formats, "MAX_UNPACKED", 500)
+    with pytest.raises(InputError, match="unpacks to more than the limit"):
+        read_steps(tmp_path / name)
+
+
+def test_a_sheet_with_a_far_stray_cell_is_refused(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"] = book.active["XFD1048576"] = "state"
+    book.save(tmp_path / "log.xlsx")
+    with pytest.raises(InputError, match="reaches to cell XFD1048576"):
+        read_steps(tmp_path / "log.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("log.rds", gzip.compress(b"X\n\0\0\0\3"), "an R data file"),
+        ("log.csv", b"ARROW1\0\0", "Arrow or Feather"),
+        ("log.pkl", pickle.dumps(list(range(9)), 4), "a pickle"),
+        ("log.fst", bytes(range(40)), r"a binary \.fst file"),
+        ("log.csv.gz", gzip.compress(b"state,action,reward\n" * 99)[:-20], "cut short"),
+        ("log.xlsx", b"PK\3\4 and no more", "damaged"),
+        ("log.parquet", b"PAR1 and no more", "damaged"),
+        ("log.dta", b"<stata_dta> and no more", "damaged"),
+        ("log.jsonl", b'{"state": 1}\n{"state": }\n', "not valid JSON"),
+        ("log.json", b"[" * 200_000, "not valid JSON"),
+        ("log.json", b"[" * 200_000 + b"]" * 200_000, "no column"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unknown_or_damaged_format_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_steps(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "fault", [b"x,\x81,1", b"x,a,1,2,3,4,5,6", b'"x" y,a,1', b'"x,a,1', b"x,a,high"]
+)
+def test_an_error_gives_the_row_and_none_of_its_other_cells(tmp_path, fault):
+    rows = b"name,state,action,reward\n" + b"someone,x,a,1\n" * 5000 + b"\nprivate," + fault
+    (tmp_path / "log.csv").write_bytes(rows + b"\nprivate,x,a,1\n")
+    with pytest.raises(InputError, match=r"(row|line) 5003\b") as refusal:
+        read_steps(tmp_path / "log.csv")
+    assert "private" not in str(refusal.value).replace(str(tmp_path), "")
+
+
+def test_a_record_in_place_of_the_header_is_not_quoted(tmp_path):
+    (tmp_path / "log.csv").write_text("private,1970-01-31,x,a,1\n")
+    with pytest.raises(InputError, match="its first row seems to hold data"):
+        read_steps(tmp_path / "log.csv")
+
+
+def test_ctrl_c_within_a_query_is_a_keyboard_interrupt():
+    def query_for_ever():
+        with open_table(random_log(0), ["state"]) as table:
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+            table.count("EXISTS (FROM range(20000000000) AS r(i) WHERE hash(i) = 1)")
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            query_for_ever()
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize(
+    ("name", "action", "reward", "rows", "arms"),
+    [
+        ("actg175.txt", "arms", "cd496", 2139, 4),
+        ("bmi.csv", "A1", "month12BMI", 210, 2),
+        ("hillstrom.csv.gz", "treatment", "spend", 64_000, 3),
+        ("mimic_heartsteps.csv.gz", "intervention", "logstep_30min", 7770, 2),
+        ("rust_bus.csv", "action", "odometer", 15_568, 2),
+    ],
+)
+def test_published_data(name, action, reward, rows, arms):
+    if not (SHARED / name).exists():
+        pytest.skip("the reference data is not beside this checkout")
+    log = read_log(SHARED / name, Reading(action=action, reward=reward), horizon=1)
+    truth = pd.read_csv(SHARED / name, sep=" " if name.endswith(".txt") else ",")
+    assert (log.account.rows, len(log.trajectories.space.actions)) == (rows, arms)
+    assert log.trajectories.rewards.sum() == pytest.approx(
+        truth.dropna(subset=action)[reward].sum()
+    )
