@@ -47,6 +47,8 @@ from .mdp.objectives import Discounted as Discounted
 from .mdp.objectives import Horizon as Horizon
 from .mdp.objectives import UntilTerminal as UntilTerminal
 from .mdp.trajectories import Trajectories as Trajectories
+from .offline.effects import Effects as Effects
+from .offline.effects import effects as effects
 from .offline.estimator import Estimate as Estimate
 from .offline.estimator import Estimator as Estimator
 from .offline.fit import fit as fit

@@ -12,6 +12,7 @@ import typer
 from posterity._core.errors import InputError, PosterityError
 from posterity.cli.compare import compare, report, run_file, suite
 from posterity.cli.diagnostics import check, contraction, reproduce
+from posterity.cli.effects import effects
 from posterity.cli.fit import fit
 from posterity.cli.output import printable, tolerate_any_encoding
 from posterity.cli.solve import solve
@@ -24,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help takes several times as long to appear
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare, suite, fit, solve, contraction, check, reproduce):
+for command in (compare, suite, fit, effects, solve, contraction, check, reproduce):
     app.command()(command)
 app.command("run")(run_file)
 app.command()(report)
