@@ -98,8 +98,8 @@ def wcls(
     moderators = no_columns if moderators is None else moderators
     shape = action_count - 1, 1 + moderators.shape[1]
     taken = np.bincount(actions, minlength=action_count)
-    if reason := _lack_of_outcomes(outcomes, taken):
-        return Terms.withheld(shape, reason)
+    if lack := _lack_of_outcomes(outcomes, taken):
+        return Terms.withheld(shape, lack)
 
     weights = _stabilised_weights(actions, probabilities, taken)
     design, to_terms = _design(actions, action_count, controls, moderators)
@@ -196,7 +196,7 @@ def _effective_clusters(loadings: np.ndarray, clusters: np.ndarray) -> np.ndarra
     `loadings` `[row, term]` are the outcomes' weights in the estimates (Carter et al. 2017).
     """
     shares = np.array([np.bincount(clusters, column**2) for column in loadings.T])
-    shares /= np.maximum(shares.max(axis=1, keepdims=True), 1e-300)
+    shares = shares / np.maximum(shares.max(axis=1, keepdims=True), 1e-300)
     return shares.sum(axis=1) ** 2 / np.maximum((shares**2).sum(axis=1), 1)
 
 
