@@ -43,7 +43,7 @@ def test_the_files_hold_the_result(result, tmp_path):
     assert runs[runs.agent == "ucrl2"].regret.tolist() == pytest.approx(result.regret["ucrl2"])
     last = curves[curves.step == 400].set_index("agent")
     assert last.regret_se.tolist() == pytest.approx(result.summary().regret_se.tolist())
-    assert json.loads((folder / "result.json").read_text())["format"] == 2
+    assert json.loads((folder / "result.json").read_text())["format"] == 1
     assert (folder / "regret.png").read_bytes().startswith(b"\x89PNG")
     assert b"/Type3" not in (folder / "regret.pdf").read_bytes()
 

@@ -155,6 +155,14 @@ def test_repeating_a_fit_may_write_over_its_own_folder():
     assert_same(json.loads(Path("fit/out/result.json").read_text()), before)
 
 
+def test_a_fit_of_another_log_of_the_same_name_leaves_the_folder_alone():
+    log, before = pd.read_csv("fit/log.csv"), contents("fit/out")
+    log.assign(reward=log["reward"] + 1).to_csv("fit/log.csv", index=False)
+    with pytest.raises(AssertionError, match="status 2"):
+        posterity("fit fit/log.csv --discount 0.8 --draws 0 --out fit/out")
+    assert contents("fit/out") == before
+
+
 @pytest.mark.parametrize("name", EXPECTED["studies"])
 def test_a_study_holds_its_design_decisions_and_outcomes(name):
     held = EXPECTED["studies"][name]["holds"]

@@ -58,7 +58,7 @@ def contraction(
     from posterity.agents.registry import recipe
     from posterity.experiments.contraction import contraction
     from posterity.experiments.provenance import fingerprint
-    from posterity.io.results import claim_folder
+    from posterity.io.results import INPUT, claim_folder
     from posterity.io.sources import resolve_any_model
 
     model = flags.with_table_options(model, sheet, categorical, not_missing)
@@ -69,7 +69,7 @@ def contraction(
     description = f"{agent} on {model}, {objective}"
     settings = {"contraction": description, "prior": prior, "start": start} | options
     if out is not None:
-        settings["input"] = fingerprint((truth, spec))
+        settings[INPUT] = fingerprint((truth, spec))
         claim_folder(out, settings, force=force)
     study = contraction(truth, spec, objective, jobs=jobs, **options)
     study = replace(study, description=description)

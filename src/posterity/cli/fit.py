@@ -149,9 +149,9 @@ def fit(
     import posterity as po
 
     if out is not None:
-        from posterity.io.results import claim_folder, input_checksums
+        from posterity.io.results import INPUT, claim_folder, input_checksums
 
-        settings["inputs"] = input_checksums(log, reward_table, allowed, policy)
+        settings[INPUT] = input_checksums(log, reward_table, allowed, policy)
         claim_folder(out, settings | options, tables=["policy"], pages=["report"], force=force)
     source: Any = log
     if log == "example" and not Path(log).is_file():

@@ -7,6 +7,7 @@ tells our files from those that a user put there or has edited.
 import contextlib
 import glob
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-VERSION = 2  # format 1 had no checksums
+VERSION = 1
+INPUT = "input_checksums"  # the setting that says what the input held; version 0.1.0 had none
 RUNS_INDEX = "experiment.json"  # of stored runs, which may not yet have a result
 _INDEX = "result.json"
 _FIGURE_FORMATS = ("png", "pdf")
@@ -75,11 +77,11 @@ def claim_folder(
         return path
     settings = json.loads(to_json(settings))
     for index in (path / _INDEX, path / RUNS_INDEX):
-        if index.exists() and _read_index(index).get("settings") != settings:
-            raise InputError(
-                f"{path} already holds {index.name}, from another input or other settings. Choose "
-                "another folder, or replace the results with --force (in Python, force=True)."
-            )
+        stored = _read_index(index).get("settings")
+        if isinstance(stored, dict) and INPUT in settings:  # if it has none, the results will tell
+            stored = {INPUT: settings[INPUT]} | stored
+        if index.exists() and stored != settings:
+            raise _from_another_input(index)
     earlier = _read_index(path / _INDEX)
     names = [f"{name}.csv" for name in tables] + [f"{name}.html" for name in pages]
     for name in [*names, *_images(figures)]:
@@ -106,6 +108,12 @@ def write_results(
     settings, pages = settings or document, pages or {}
     path = claim_folder(folder, settings, tables, figures, pages, force=force)
     earlier, checksums = _read_index(path / _INDEX), {}
+    if earlier and not force and INPUT in settings and INPUT not in earlier["settings"]:
+        results = {
+            key: earlier[key] for key in earlier.keys() - {"format", "posterity", "settings"}
+        }
+        if not _has_same_numbers(json.loads(to_json(document)), results):
+            raise _from_another_input(path / _INDEX)
     with contextlib.ExitStack() as drafts:  # none takes its place until all are written
 
         @contextlib.contextmanager
@@ -133,6 +141,25 @@ def write_results(
             old.unlink()
 
 
+def _from_another_input(index: Path) -> InputError:
+    return InputError(
+        f"{index.parent} already holds {index.name}, from another input or other settings. Choose "
+        "another folder, or replace the results with --force (in Python, force=True)."
+    )
+
+
+def _has_same_numbers(new: Any, old: Any) -> bool:
+    """Whether a document has every number of an older one, up to rounding."""
+    if isinstance(old, dict):
+        return isinstance(new, dict) and all(_has_same_numbers(new.get(k), old[k]) for k in old)
+    if isinstance(old, list):
+        is_as_long = isinstance(new, list) and len(new) == len(old)
+        return is_as_long and all(map(_has_same_numbers, new, old))
+    if isinstance(old, int | float):
+        return isinstance(new, int | float) and math.isclose(new, old, abs_tol=1e-12)
+    return True
+
+
 def _save_figure(figure: "Figure", file: IO[bytes], kind: str) -> None:
     from matplotlib import rc_context
 
@@ -155,6 +182,6 @@ def _read_index(file: Path) -> dict[str, Any]:
 
 
 def _is_ours(file: Path, index: dict[str, Any]) -> bool:
-    if "files" not in index:  # format 1, or no results at all
+    if "files" not in index:  # results of version 0.1.0, or none at all
         return bool(index)
     return file.is_file() and index["files"].get(file.name) == checksum(file)
