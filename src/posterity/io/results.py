@@ -80,7 +80,7 @@ def claim_folder(
         stored = _read_index(index).get("settings")
         if isinstance(stored, dict) and INPUT in settings:  # if it has none, the results will tell
             stored = {INPUT: settings[INPUT]} | stored
-        if index.exists() and stored != settings:
+        if index.exists() and _given(stored) != _given(settings):
             raise _from_another_input(index)
     earlier = _read_index(path / _INDEX)
     names = [f"{name}.csv" for name in tables] + [f"{name}.html" for name in pages]
@@ -139,6 +139,13 @@ def write_results(
         is_left = old.name in earlier.get("files", ()) and old.name not in checksums
         if is_left and _is_ours(old, earlier):
             old.unlink()
+
+
+def _given(settings: Any) -> Any:
+    """Without options that are not set, so that adding an option leaves old folders the same."""
+    if not isinstance(settings, dict):
+        return settings
+    return {k: v for k, v in settings.items() if v is not False and v not in (None, [], {})}
 
 
 def _from_another_input(index: Path) -> InputError:
