@@ -135,7 +135,7 @@ def test_bad_settings_are_refused(changes, message):
     [
         ({"step": 3, "place": "home"}, "lacks 'steps' but has 'step'"),
         ({"steps": "many"}, "steps must be a number"),
-        ({"steps": np.inf}, "finite"),
+        ({"steps": np.inf}, "a number within"),
         ({"place": "gym"}, "Unknown place"),
         ([1, "home"], "as a dict"),
         (HOME | {"available": False}, "as an argument"),

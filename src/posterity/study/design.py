@@ -7,6 +7,7 @@ as little-endian doubles. A next state leaves out its lags, which follow from th
 import contextlib
 import difflib
 import json
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from posterity._core.errors import InputError, StorageError
-from posterity.mdp.columns import ColumnSpace, Variables
+from posterity.mdp.columns import LARGEST, ColumnSpace, Variables
 from posterity.mdp.labels import Labels
 from posterity.mdp.objectives import Horizon, Objective, horizon_of, objective_from_json
 from posterity.mdp.task import Task, checked_range, state_space
@@ -121,10 +122,11 @@ class Design:
                 raise InputError("Give the state as a label, or among other fields as 'state'.")
             label = given["state"] if is_named else given
             return find_label(self.space.states, label), _as_json(extras)
-        space, name = (self._unlagged, "The next state") if is_next else (self.space, "The state")
         if self.has_context:
-            given, name = self._context_values(given, extras), "The context"
-        elif np.isscalar(given):
+            values = self._context_values(given, extras)
+            return struct.pack(f"<{len(values)}d", *values), _as_json(extras)
+        space, name = (self._unlagged, "The next state") if is_next else (self.space, "The state")
+        if np.isscalar(given):
             given = [given]
         elif is_next and not is_named and np.shape(given) == (len(known),):
             given = given[: len(space.variables.names)]
@@ -146,7 +148,7 @@ class Design:
         """A stored state in the user's terms: a label, or a dict by column."""
         if self.is_finite:
             return self.space.states[state]
-        values, shown = np.frombuffer(state, DOUBLES).tolist(), {}
+        values, shown = struct.unpack(f"<{len(state) // 8}d", state), {}
         for name, value in zip(self.space.variables.columns, values, strict=False):
             levels = self.space.categories.get(name)
             shown[name] = None if value != value else levels[int(value)] if levels else value
@@ -225,9 +227,11 @@ def _is_missing(value: Any) -> bool:
 
 def _number(name: str, value: Any) -> float:
     try:
-        return float(value)
+        if abs(number := float(value)) <= LARGEST:
+            return number + 0.0
     except (TypeError, ValueError, OverflowError):
-        raise InputError(f"{name} must be a number or None, not {value!r:.60}.") from None
+        pass
+    raise InputError(f"{name} must be a number within ±{LARGEST:g}, or None, not {value!r:.60}.")
 
 
 def _as_json(extras: Mapping[Any, Any]) -> str | None:
