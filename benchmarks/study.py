@@ -154,6 +154,12 @@ def _report(name: str, call: Callable[[int], Any], repeats: int, prepare: Any = 
     print(f"| {name} | {wall:,.1f} | {processor:,.1f} |", flush=True)
 
 
+def _sync(folder: Path) -> None:
+    with (folder / "probe").open("ab", buffering=0) as file:
+        file.write(b".")
+        os.fsync(file.fileno())
+
+
 def speed(folder: Path, decisions: int = 1_000_000) -> None:
     path = folder / "study.db"
     study = po.Study.create(path, states=50, actions=4, update_every="manual", seed=0, **SETTINGS)
@@ -164,15 +170,10 @@ def speed(folder: Path, decisions: int = 1_000_000) -> None:
             for at in range(1000):
                 study.record(study.decide(f"{batch}-{at}", f"p{at}", at % 50).key, 0.5, at % 49)
 
-    def sync(_: int) -> None:
-        with (folder / "probe").open("ab", buffering=0) as file:
-            file.write(b".")
-            os.fsync(file.fileno())
-
     print("| Call | Median ms | Processor ms |\n|---|---|---|")
     _report("update, every outcome new", lambda _: study.update(), 1)
     _report("open", lambda _: po.Study(path), 20)
-    _report("one sync of the disk, for scale", sync, 200)
+    _report("one sync of the disk, for scale", lambda _: _sync(folder), 200)
     _report("decide", lambda at: study.decide(at, f"p{at}", at % 50), 200)
     _report("record", lambda at: study.record(at, 1.0, at % 50), 200)
     _report("update, 1,000 outcomes new", lambda _: study.update(), 5, thousand_more)
@@ -269,7 +270,7 @@ def service(folder: Path, seconds: int = 30, rate: int = 200) -> None:
 
     try:
         server.request("GET", "/status")
-        with ThreadPoolExecutor(17) as pool:
+        with ThreadPoolExecutor(65) as pool:
             updates, start, visits = pool.submit(keep_updating), time.perf_counter(), []
             for number in range(len(bodies)):
                 time.sleep(max((due := start + number / rate) - time.perf_counter(), 0))
@@ -286,6 +287,7 @@ def service(folder: Path, seconds: int = 30, rate: int = 200) -> None:
         f"{len(updates.result())} updates. Median {median:.1f} ms; 99th percentile {slow:.1f} ms. "
         f"The service used {processor / taken:.0%} of a core."
     )
+    _report("one sync of the disk, for scale", lambda _: _sync(folder), 200)
 
 
 def simulated_study(

@@ -14,7 +14,7 @@ from study import killed_writers
 
 import posterity as po
 from posterity.io.files import create_file
-from posterity.study import learning, store
+from posterity.study import decisions, learning, store
 
 on_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resource limits")
 
@@ -225,6 +225,20 @@ def test_a_child_forked_during_another_threads_transaction_can_write(create, mon
     child.join(30)
     assert child.exitcode == 0
     assert study.export()["key"].tolist() == ["k"]
+
+
+def test_a_refusal_within_a_shared_commit_undoes_only_itself(create, monkeypatch):
+    study = create(update_every="manual")
+    with study._store.writing():
+        study.decide("a", "p1", "low")
+        with monkeypatch.context() as patch:
+            patch.setattr(decisions, "uniform_draw", lambda *_: 1 / 0)  # after enrolment
+            with pytest.raises(ZeroDivisionError):
+                study.decide("b", "p2", "low")
+        study.decide("c", "p3", "low")
+        assert po.Study(study.path).export().empty
+    assert study.export()["key"].tolist() == ["a", "c"]
+    assert study.status()["subjects"] == 2
 
 
 def test_a_unc_path_has_no_host_in_its_uri():

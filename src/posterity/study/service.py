@@ -5,6 +5,7 @@ Updates run in a process of their own, and no decision waits for one. Nothing th
 is logged.
 """
 
+import asyncio
 import base64
 import contextlib
 import hmac
@@ -16,7 +17,7 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from importlib import metadata
 from typing import Annotated, Any
@@ -40,6 +41,7 @@ from posterity.study.study import Study
 MAX_BODY = 65_536  # bytes
 _SHORTEST_TOKEN = 16  # characters, where other machines can connect
 _POLL = 2.0  # seconds between looks at whether an update is due
+_GATHERING = 0.001  # seconds for which a commit waits for other requests
 _STATUSES = {NotFoundError: 404, ConflictError: 409, InputError: 422, StorageError: 503}
 
 
@@ -87,19 +89,20 @@ def application(study: Study, token: str, update: Callable[[], int]) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the page; `_Guard` checks it
     )
+    writer = _Writer(study)
     app.add_middleware(_Guard, token=token)
     app.add_exception_handler(PosterityError, _refusal)
     app.add_exception_handler(RequestValidationError, _malformed)
 
     @app.put("/decisions/{key:path}/outcome", response_model=Outcome)
-    def record(key: str, body: OutcomeRequest) -> Response:
+    async def record(key: str, body: OutcomeRequest) -> Response:
         """Store what followed a decision. A repeat changes nothing; a change is a correction."""
-        return _json(study.record(key, **dict(body)).to_dict())
+        return await writer.answer(lambda: study.record(key, **dict(body)))
 
     @app.put("/decisions/{key:path}", response_model=Decision)
-    def decide(key: str, body: DecisionRequest) -> Response:
+    async def decide(key: str, body: DecisionRequest) -> Response:
         """Draw an action and store it. The same key gives the same answer again."""
-        return _json(study.decide(key, **dict(body), wait=False).to_dict())
+        return await writer.answer(lambda: study.decide(key, **dict(body), wait=False))
 
     @app.put("/subjects/{subject:path}/withdrawal")
     def withdraw(subject: str, body: WithdrawalRequest) -> dict[str, bool]:
@@ -195,6 +198,50 @@ class _Guard:
         elif scheme.lower() != b"bearer":
             return False
         return hmac.compare_digest(given.strip(), self._token)
+
+
+class _Writer:
+    """Commits together the requests that came during the last commit, since each takes five syncs.
+
+    So a slow disk delays each answer, but does not limit how many there can be. It works in the
+    event loop's own thread: another would wait for the interpreter's lock after every statement.
+    """
+
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        self._waiting: list[tuple[Callable[[], Decision | Outcome], asyncio.Future[Any]]] = []
+
+    async def answer(self, call: Callable[[], Decision | Outcome]) -> Response:
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_later(_GATHERING, self._answer_all)
+        self._waiting.append((call, future := loop.create_future()))
+        if isinstance(result := await future, Exception):
+            raise result
+        return _json(result.to_dict())
+
+    def _answer_all(self) -> None:
+        calls, futures = zip(*self._waiting, strict=True)
+        self._waiting.clear()
+        for future, result in zip(futures, self._commit(calls), strict=True):
+            if not future.cancelled():
+                future.set_result(result)
+
+    def _commit(self, calls: Sequence[Callable[[], Any]]) -> list[Any]:
+        """Each call's result or error. One that is refused leaves the others as they are."""
+        results = []
+        try:
+            with self._study._store.writing():
+                for call in calls:
+                    try:
+                        results.append(call())
+                    except StorageError:
+                        raise
+                    except Exception as error:
+                        results.append(error)
+        except Exception as error:
+            return [error] * len(calls)
+        return results
 
 
 class _Updates:

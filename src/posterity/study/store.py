@@ -135,6 +135,7 @@ class Store:
         self.path = None if path is None else user_path(path).resolve()
         self.lock = threading.RLock()  # threads queue here, where SQLite would have them poll
         self._memory: Database | None = None
+        self._begun: list[Database] = []
         with _opening:
             _stores.add(self)
         if self.path is None:
@@ -166,7 +167,7 @@ class Store:
         return _Transaction(self, "BEGIN DEFERRED")
 
     def writing(self) -> "_Transaction":
-        """All of it is on the disk when the block ends, or else none of it is."""
+        """All of it is on the disk when the outermost such block ends, or else none of it is."""
         return _Transaction(self, "BEGIN IMMEDIATE")
 
     @contextlib.contextmanager
@@ -205,21 +206,33 @@ class Store:
             database.executescript("VACUUM; BEGIN")  # a script commits before it starts
 
     def begin(self, statement: str) -> Database:
-        """A connection on which the transaction has begun. The caller holds the lock."""
-        if self._memory is not None:
-            self._memory.execute(statement)
-            return self._memory
-        database = self._connect("mode=rw")
-        try:
-            database.executescript(f"{DURABILITY}; {statement}")
-            self._check_format(database)
-        except BaseException:
-            database.close()
-            raise
+        """Begin a transaction, or a savepoint within one. The caller holds the lock."""
+        if self._begun:
+            database = self._begun[-1]
+            database.execute("SAVEPOINT part")
+        elif self._memory is not None:
+            database = self._memory
+            database.execute(statement)
+        else:
+            database = self._connect("mode=rw")
+            try:
+                database.executescript(f"{DURABILITY}; {statement}")
+                self._check_format(database)
+            except BaseException:
+                database.close()
+                raise
+        self._begun.append(database)
         return database
 
-    def end(self, database: Database, commit: bool) -> None:
-        """Commit or roll back what `begin` began."""
+    def end(self, commit: bool) -> None:
+        """Commit or roll back what was last begun."""
+        database = self._begun.pop()
+        if self._begun:
+            if database.in_transaction:  # SQLite ends it by itself if the disk is full
+                if not commit:
+                    database.execute("ROLLBACK TO part")
+                database.execute("RELEASE part")
+            return
         try:
             if commit:
                 database.execute("COMMIT")
@@ -276,15 +289,14 @@ class _Transaction:
     def __enter__(self) -> Database:
         self._store.lock.acquire()
         try:
-            self._database = self._store.begin(self._statement)
+            return self._store.begin(self._statement)
         except BaseException as error:
             self._release(error)
             raise
-        return self._database
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self._store.end(self._database, commit=error is None)
+            self._store.end(commit=error is None)
         except BaseException as failure:
             self._release(failure)
             raise
