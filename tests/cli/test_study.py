@@ -61,11 +61,13 @@ def test_a_toml_file_gives_the_settings_and_flags_override_it(study):
 
 def test_deciding_and_recording_load_no_compiled_code(study):
     study(CREATE)
+    study("create c.db --context x --actions 2")
     script = """import sys
 from posterity.cli.app import run
 assert run("study decide s.db --key k --subject p --state 0".split()) == 0
 assert run("study record s.db --key k --reward 1 --next-state 1".split()) == 0
-assert not {"numba", "pandas", "scipy", "duckdb"} & set(sys.modules)"""
+assert run("study decide c.db --key k --subject p --context x=1".split()) == 0
+assert not {"pydantic", "numba", "pandas", "scipy", "duckdb"} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
@@ -77,3 +79,27 @@ def test_continuous_states_are_given_by_name(study):
     assert decision["state"] == {"x": -1, "y": 2}
     assert study("record s.db --key k --reward 0 --next-state 3,4 --json")["next_state"]["y"] == 4
     assert "x=-1, y=2" in study("status s.db")
+
+
+def test_a_study_with_a_context_from_flags_to_erasure(study):
+    fields = "--context steps,mood --context place=home,work --actions wait,nudge"
+    study(f"create s.db {fields} --burn-in 1 --burn-in-probabilities nudge=0.25 --deadline 2h")
+    decision = study("decide s.db --key k --subject p --context steps=,place=work,os=ios --json")
+    assert decision["state"] == {"steps": None, "mood": None, "place": "work"}
+    assert decision["probabilities"] == {"wait": 0.75, "nudge": 0.25}
+    line = "decide s.db --key off --subject q --context mood=1 --unavailable"
+    assert study(line) == "wait (probability 1, unavailable)\n"
+    assert study("record s.db --key k --reward 2 --delivered wait --json")["delivered"] == "wait"
+    assert [row["os"] for row in study("export s.db --json")] == ["ios", None]
+    study("withdraw s.db --subject p --erase")
+    assert "Subjects erased: 1" in study("status s.db")
+    assert study("audit s.db --json")["decisions"] == 1
+
+
+def test_a_toml_file_gives_a_context_and_a_prior(study):
+    settings = """context = {steps = "number", place = ["home", "work"]}
+        actions = ["wait", "nudge"]\nprior.mean.nudge = 0.5\nfallback.nudge = 0.2\n"""
+    Path("s.toml").write_text(settings)
+    design = study("create s.db --config s.toml --decisions 30 --json")
+    assert (design["prior"]["mean"], design["fallback"]) == ({"nudge": 0.5}, [0.8, 0.2])
+    assert (design["decisions"], design["floor"]) == (30, [0.1, 0.1])

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import posterity as po
@@ -81,6 +82,14 @@ def test_a_code_for_missing_is_refused_but_noise_is_not(create):
     assert len(study.history()) == 200
     study.record(0, 500, "low", confirm=True)
     assert study.record(0, 500, "low").status == "repeated"
+
+
+def test_a_pilot_with_a_code_for_missing_is_refused_until_the_code_is_named(create):
+    pilot = pd.DataFrame({"state": "low", "action": "wait", "reward": [0, 1] * 10 + [-999]})
+    settings = {"pilot": pilot, "objective": po.Horizon(1)}
+    with pytest.raises(po.InputError, match="missing=-999"):
+        create(**settings)
+    assert create(**settings, pilot_columns={"missing": -999}).design["pilot"]["used"] == 20
 
 
 def test_extra_fields_of_a_state_are_stored(create):

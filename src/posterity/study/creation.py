@@ -31,6 +31,7 @@ from posterity.posteriors.mixed.prior import MixedEffects
 from posterity.posteriors.rewards import ANY_REWARD
 from posterity.posteriors.tabular import TabularPosterior
 from posterity.study.design import Design, find_label, seconds
+from posterity.study.outcomes import WIDTHS_AT_FIRST, is_implausible, widths_outside
 from posterity.study.tables import OWN_COLUMNS, probability_columns
 
 EXPLORATION = 0.05
@@ -274,7 +275,20 @@ def _pilot(design: Design, settings: dict[str, Any]) -> Trajectories:
         log = read_log(settings["pilot"], reading, variables=space.variables)
         steps = log.trajectories
     design.document["pilot"] = log.account.to_dict()
+    check_pilot_rewards(design, steps.rewards)
     return steps
+
+
+def check_pilot_rewards(design: Design, rewards: np.ndarray) -> None:
+    """Refuse those that `record` would, since the study could never unlearn them."""
+    if design.document["reward_range"] is None:
+        return
+    others = rewards[widths_outside(design, rewards) <= WIDTHS_AT_FIRST]
+    if (wild := rewards[is_implausible(design, rewards, others)]).size:
+        raise InputError(
+            f"The pilot has a reward of {wild[0]:g}, far outside reward_range. If it stands for a "
+            f"missing reward, add missing={wild[0]:g} to pilot_columns. If not, widen the range."
+        )
 
 
 def _add_finite_model(design: Design, settings: dict[str, Any], actions: Labels) -> None:

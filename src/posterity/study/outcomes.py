@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from posterity._core.errors import InputError, finite_number
 from posterity.study.decisions import ConflictError, NotFoundError, erased_name, find_subject, flag
@@ -24,7 +25,7 @@ _MARK_REVISED = """UPDATE subjects SET is_revised = 1 WHERE id = (
 # `reward_range` bounds only the mean. A reward is taken for a mistake if it lies beyond the range
 # by more than both of these, in widths of the range and in standard deviations of recent rewards.
 _WIDTHS, _SPREADS = 5, 20
-_WIDTHS_AT_FIRST, _ENOUGH_REWARDS = 20, 30
+WIDTHS_AT_FIRST, _ENOUGH_REWARDS = 20, 30
 
 
 @dataclass(frozen=True)
@@ -193,22 +194,33 @@ def _check_possible(design: Design, state: int, action: int, transition: Transit
 
 def _check_plausible(database: Database, design: Design, reward: float) -> None:
     """Refuse a code such as −999, which would outweigh every true reward."""
-    if design.document["reward_range"] is None:
-        return
-    low, high = design.document["reward_range"]
-    excess = max(low - reward, reward - high)
-    if excess <= _WIDTHS * (high - low):
+    if widths_outside(design, reward) <= _WIDTHS:
         return
     query = f"""SELECT reward FROM outcomes o WHERE reward IS NOT NULL AND {IS_STANDING}
         ORDER BY id DESC LIMIT 1000"""
-    recent = np.array([low, high, *(each for (each,) in database.execute(query))])
-    widths = _WIDTHS if len(recent) > _ENOUGH_REWARDS else _WIDTHS_AT_FIRST
-    if excess > max(widths * (high - low), _SPREADS * recent.std()):
+    if is_implausible(design, reward, [each for (each,) in database.execute(query)]):
+        low, high = design.document["reward_range"]
         raise InputError(
             f"The reward {reward:g} is far outside the study's reward_range of {low:g} to "
             f"{high:g}, so it was not recorded. If it stands for a missing reward, record none. "
             "If it is right, add confirm=True (--confirm)."
         )
+
+
+def widths_outside(design: Design, rewards: Any) -> Any:
+    """How far outside the study's `reward_range` rewards are, in widths of it. With none, 0."""
+    if design.document["reward_range"] is None:
+        return 0 * rewards
+    low, high = design.document["reward_range"]
+    return abs(rewards - (low + high) / 2) / (high - low) - 0.5
+
+
+def is_implausible(design: Design, rewards: Any, others: ArrayLike) -> Any:
+    """Whether each reward is too far outside `reward_range` to be noise like that of `others`."""
+    low, high = design.document["reward_range"]
+    known = np.append(others, [low, high])
+    widths = _WIDTHS if len(known) > _ENOUGH_REWARDS else WIDTHS_AT_FIRST
+    return widths_outside(design, rewards) > max(widths, _SPREADS * known.std() / (high - low))
 
 
 def withdraw(database: Database, design: Design, name: str | int, erase: bool) -> None:

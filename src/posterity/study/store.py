@@ -197,7 +197,8 @@ class Store:
             with contextlib.suppress(OSError):  # some disks have no modes
                 draft.chmod(0o600)  # a study in memory has none to pass on
             with self.reading() as database, contextlib.closing(sqlite3.connect(draft)) as copy:
-                copy.execute("PRAGMA journal_mode = OFF")
+                # Writers wait for this block, so the copy is synced only after it.
+                copy.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
                 database.backup(copy)
 
     def compact(self) -> None:
