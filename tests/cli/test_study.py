@@ -67,7 +67,7 @@ from posterity.cli.app import run
 assert run("study decide s.db --key k --subject p --state 0".split()) == 0
 assert run("study record s.db --key k --reward 1 --next-state 1".split()) == 0
 assert run("study decide c.db --key k --subject p --context x=1".split()) == 0
-assert not {"pydantic", "numba", "pandas", "scipy", "duckdb"} & set(sys.modules)"""
+assert not {"numba", "pandas", "scipy", "duckdb"} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

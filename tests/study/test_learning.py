@@ -155,12 +155,13 @@ def test_fit_reads_the_export_as_it_is(create, tmp_path, states):
             study.record(key, rng.random(), states[rng.integers(len(states))])
     write_csv(table := study.export(), tmp_path / "log.csv")
     assert "\n=" not in (tmp_path / "log.csv").read_text().replace(",", "\n")
-    fits = [po.fit(log, po.Discounted(0.9), draws=0) for log in (table, tmp_path / "log.csv")]
+    logs, labels = (table, tmp_path / "log.csv"), ["NA", "null"]  # `study.fit` knows them itself
+    fits = [po.fit(log, po.Discounted(0.9), draws=0, not_missing=labels) for log in logs]
     for fit in (*fits, study.fit(draws=0)):
         policy = fit.to_dict()["policy"]
         assert set(policy) == set(map(str, table["state"]))
         assert {action for shares in policy.values() for action in shares} <= {"null", "-x"}
-        assert sorted(fit.log.probability) == sorted(table.dropna()["probability"])
+        assert sorted(fit.estimator.steps.probabilities) == sorted(table.dropna()["probability"])
 
 
 def test_a_study_comes_to_favour_the_optimal_policy(tmp_path):
