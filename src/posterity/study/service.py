@@ -105,9 +105,9 @@ def application(study: Study, token: str, update: Callable[[], int]) -> FastAPI:
         return await writer.answer(lambda: study.decide(key, **dict(body), wait=False))
 
     @app.put("/subjects/{subject:path}/withdrawal")
-    def withdraw(subject: str, body: WithdrawalRequest) -> dict[str, bool]:
+    def withdraw(subject: str, body: WithdrawalRequest | None = None) -> dict[str, bool]:
         """Give a subject no more decisions and, if asked, erase their records for good."""
-        study.withdraw(subject, erase=body.erase)
+        study.withdraw(subject, erase=body is not None and body.erase)
         return {"withdrawn": True}
 
     @app.post("/updates")
