@@ -152,6 +152,13 @@ def test_a_frame_of_bytes_is_text(tmp_path):
         assert read_steps(encoded) == listed_steps(frame)
 
 
+def test_a_frame_from_read_sas(tmp_path):
+    frame = random_log(2).dropna().replace("très haut", "high").assign(subject="p")
+    frame["time"] = range(len(frame))
+    pyreadstat.write_xport(frame, tmp_path / "log.xpt", file_format_version=5)
+    assert read_steps(pd.read_sas(tmp_path / "log.xpt")) == listed_steps(frame)
+
+
 def test_value_labels_name_states_and_their_codes_are_numbers(tmp_path):
     frame = pd.DataFrame({"time": [0, 4, 8], "state": [1, 2, 3], "action": 0, "reward": [1, 0, 1]})
     labels = {
@@ -279,15 +286,15 @@ def test_a_record_in_place_of_the_header_is_not_quoted(tmp_path):
 
 
 def test_ctrl_c_within_a_query_is_a_keyboard_interrupt():
-    def query_for_ever():
+    def query_at_length():
         with open_table(random_log(0), ["state"]) as table:
             threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-            table.count("EXISTS (FROM range(20000000000) AS r(i) WHERE hash(i) = 1)")
+            table.database.execute("SELECT max(hash(i)) FROM range(5000000000) AS r(i)")
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
     try:
         with pytest.raises(KeyboardInterrupt):
-            query_for_ever()
+            query_at_length()
     finally:
         signal.signal(signal.SIGINT, before)
 

@@ -203,7 +203,7 @@ def test_the_probability_of_one_action_is_not_taken_for_that_of_each(chances):
 
 def test_with_the_right_probabilities_the_right_action_is_learned():
     fit = po.fit(stratified(1, 40_000), po.Horizon(1), probability="of_one", probability_of=1)
-    assert list(fit.policy.values()) == [0]
+    assert list(fit.policy.values()) == [{0: 1}]
 
 
 @pytest.mark.parametrize("seed", range(12))

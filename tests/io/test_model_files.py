@@ -5,6 +5,7 @@ import pytest
 from scipy import sparse
 
 import posterity as po
+from posterity.environments.gym import EnvCopier
 from posterity.io.archive import read_archive, write_archive
 from posterity.io.models import VERSION
 from posterity.io.sources import resolve_environment, resolve_model
@@ -146,7 +147,7 @@ def test_names_resolve_to_built_ins_files_and_gymnasium(tmp_path):
     assert len(resolve_environment("random:states=3")(np.random.default_rng(0)).states) == 3
     assert len(resolve_model("random:states=3").states) == 3
     assert len(resolve_model("FrozenLake-v1:map_name=8x8,success_rate=0.5").states) == 64
-    assert isinstance(resolve_environment("Blackjack-v1"), gymnasium.Env)
+    assert isinstance(resolve_environment("Blackjack-v1"), EnvCopier)
     table(("a", "go", "a", 1, 0)).to_csv(tmp_path / "riverswim")
     assert list(resolve_model(str(tmp_path / "riverswim")).states) == ["a"]
     for text, message in [

@@ -34,6 +34,11 @@ def read(source):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.encode("utf-16"),
+        f"```csv\n{CLEAN}```\n",
+        CLEAN.replace("dose\n", "dose\n,(mg)\n") + "Total,\n",
+        '  "site name"   dose\n  None    0.5\n  North 1250.25\n',
+        '"site name" "dose" "note"\n"1" "None" 0.5 "a \\"b\\" c"\n"2" "North" 1250.25 NA\n',
+        '\ufeff{"site name": "None", "dose": 0.5}\r\n{"dose": 1250.25, "site name": "North"}\r\n',
         ("Année\n" + CLEAN).encode("cp1252"),
         ("Title\n" + CLEAN).replace("\n", "\r\r\n"),
         'site name,dose\n  "None",0.5\nNorth,   "1,250.25"\n',
@@ -92,6 +97,11 @@ def test_a_fault_is_named(save, text, message):
 def test_another_column_settles_the_decimal_mark(save, other, expected):
     with open_table(save(f"a;b\n1.234;{other}\n"), ["a", "b"]) as table:
         assert numbers(table, "a", "b")[0].tolist() == [expected]
+
+
+def test_negative_numbers_as_accountants_write_them(save):
+    with open_table(save('x\n(1.5)\n2.5-\n−3\n"(1,000.5)"\n１２\n'), ["x"]) as table:
+        assert numbers(table, "x")[0].tolist() == [-1.5, -2.5, -3, -1000.5, 12]
 
 
 def test_a_typed_column_says_nothing_of_the_decimal_mark():

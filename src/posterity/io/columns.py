@@ -59,12 +59,13 @@ def _readings(table: Table, name: str) -> dict[str, str]:
     word = f"lower({column}::VARCHAR)"
     if not table.any(f"{word} NOT IN ('true', 'false')"):
         return {_UNMARKED: f"({word} = 'true')::DOUBLE"}
-    readings = {".": _number(column, ".", ","), ",": _number(column, ",", ".")}
-    unfit = {
-        mark: f"{column} IS NOT NULL AND NOT coalesce(isfinite({reading}), false)"
-        for mark, reading in readings.items()
-    }
-    fitting = {mark: readings[mark] for mark in readings if not table.any(unfit[mark])}
+    fitting, unfit = {}, {}
+    for mark, thousands in (".,", ",."):
+        for reading in _number(column, mark, thousands):
+            unfit[mark] = f"{column} IS NOT NULL AND NOT coalesce(isfinite({reading}), false)"
+            if not table.any(unfit[mark]):
+                fitting[mark] = reading
+                break
     if not fitting:
         table.refuse(
             min(unfit.values(), key=table.count),
@@ -75,20 +76,25 @@ def _readings(table: Table, name: str) -> dict[str, str]:
     return fitting
 
 
-def _number(column: str, decimal: str, thousands: str) -> str:
-    """SQL for a number, or NULL: 1234.5, 1,234.5, 1 234.5, 1.2e3, 12%, (12) or 12-."""
+def _number(column: str, decimal: str, thousands: str) -> tuple[str, str]:
+    """SQL for a cell's number, or NULL.
+
+    The first reads only the usual forms, such as 1234.5 and 1.2e3. The second is far slower, and
+    also reads 1,234.5, 1 234.5, 12%, and (12) or 12- for −12.
+    """
     cell = f"{column}::VARCHAR"
+    usual = f"try_cast({cell} AS DOUBLE)"
+    if decimal == ",":
+        usual = f"try_cast(replace({cell}, ',', '.') AS DOUBLE)"
+        usual = f"CASE WHEN NOT contains({cell}, '.') THEN {usual} END"
     text = f"translate({cell}, '−–－．０１２３４５６７８９', '---.0123456789')"
     text = rf"regexp_replace({text}, '^\((\d.*)\)$|^(\d.*)-$', '-\1\2')"
     gap = f"[{thousands} \u00a0\u202f''’]"
     whole = rf"[1-9]\d{{0,2}}({gap}\d{{3}})+|\d*"
     form = rf"[+-]?({whole})([{decimal}]\d*)?([eE][+-]?\d+|[ {chr(0xA0)}]?%)?"
     plain = f"replace(replace(regexp_replace({text}, '{gap}', '', 'g'), ',', '.'), '%', 'e-2')"
-    usual = f"replace({cell}, ',', '.')"
-    return f"""coalesce(
-        CASE WHEN NOT contains({cell}, '{thousands}') THEN try_cast({usual} AS DOUBLE) END,
-        CASE WHEN regexp_full_match({text}, '{form}') THEN try_cast({plain} AS DOUBLE) END
-    )"""
+    other = f"CASE WHEN regexp_full_match({text}, '{form}') THEN try_cast({plain} AS DOUBLE) END"
+    return usual, f"coalesce({usual}, {other})"
 
 
 def flags(table: Table, name: str) -> np.ndarray:

@@ -6,7 +6,7 @@ row holds the wanted columns' names.
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 from posterity._core.errors import InputError
@@ -25,8 +25,12 @@ _NOT_CLOSED = (
 
 def scan_text(database: Database, content: Content, name: str, known: Sequence[str]) -> Scan:
     """The rows below the header, which is the row that holds most of the `known` names."""
-    content = tidy_text(content, name)
+    content = as_utf_8(content, name, _tidied)
     header, separator, width = _header(database, content, known)
+    if separator == " " and "" in header.names:  # its columns are lined up with runs of spaces
+        with content.open() as file:
+            content = Content(b"".join(map(_single_spaced, file)))
+        header, separator, width = _header(database, content, known)
 
     def select(positions: Sequence[int]) -> str:
         body = _without_quoted_title(database, content, header, separator, width)
@@ -143,19 +147,21 @@ def _refuse_open_quote(content: Content, name: str, separator: str) -> None:
             raise InputError(_NOT_CLOSED.format(name, file.read(last[0]).count(b"\n") + 1))
 
 
-def tidy_text(content: Content, name: str) -> Content:
-    """The text as UTF-8 that DuckDB reads row for row: the file itself, or a copy in memory."""
+def as_utf_8(content: Content, name: str, tidy: Callable[[bytes], bytes]) -> Content:
+    """The file itself if it needs no decoding and `tidy` changes nothing; or a copy in memory."""
     with content.open() as file:
         encoding = encoding_of(file)
         file.seek(0)
         line_end = b"\r\n" if file.readline(_BLOCK).endswith(b"\r\n") else b"\n"
         try:
-            if encoding == "utf_8" and all(_is_tidy(block, line_end) for block in _blocks(file)):
+            if encoding == "utf_8" and all(
+                _is_tidy(block, tidy, line_end) for block in _blocks(file)
+            ):
                 return content
             file.seek(0)
             copy = io.BytesIO()
             for block in [file.read()] if encoding == "utf_16" else _blocks(file):
-                copy.write(_tidied(block.decode(encoding).encode()))
+                copy.write(tidy(block.decode(encoding).encode()))
         except UnicodeDecodeError as error:
             end = file.tell() - len(error.object) + error.start
             file.seek(0)
@@ -185,22 +191,30 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(_BLOCK) + file.readline(), b"")
 
 
-def _is_tidy(block: bytes, line_end: bytes) -> bool:
+def _is_tidy(block: bytes, tidy: Callable[[bytes], bytes], line_end: bytes) -> bool:
     block.decode()
-    tidied = _tidied(block)
-    return block == (tidied if line_end == b"\n" else tidied.replace(b"\n", line_end))
+    tidied = tidy(block)
+    if line_end == b"\n":
+        return block == tidied
+    return block == tidied.replace(b"\n", line_end)  # DuckDB reads either, if it is used throughout
 
 
 def _tidied(block: bytes) -> bytes:
-    """One kind of line end, no NUL or code fence, and at most one space before an opening quote."""
+    """Text that DuckDB reads row for row: with one kind of line end, and quotes as it expects."""
     block = block.replace(b"\0", b"")
     if b"\r" in block:
         block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if b'"' in block and b'  "' in block:
         block = re.sub(rb'(?m)(^|[,;\t|]) {2,}"', rb'\1"', block)
+    if b"\\" in block and re.search(rb'\\"\w', block):  # R's write.table escapes a quote so
+        block = block.replace(b'\\"', b'""')
     if block[-8:].rstrip().endswith(b"\n```"):
         block = block.rstrip().removesuffix(b"```")
     # DuckDB skips an empty line, which would put out the numbers of the rows after it.
     if block.startswith(b"\n") or b"\n\n" in block:
         block = re.sub(rb"(?m)^\n", b" \n", block)
     return block
+
+
+def _single_spaced(line: bytes) -> bytes:
+    return (b" ".join(re.findall(rb'(?:"[^"]*"|\S)+', line)) or b" ") + b"\n"

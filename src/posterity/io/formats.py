@@ -10,6 +10,7 @@
 
 import base64
 import bz2
+import codecs
 import contextlib
 import datetime
 import functools
@@ -28,7 +29,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from posterity._core.errors import InputError
 from posterity.io.columns import natural_order
-from posterity.io.delimited import encoding_of, scan_text, tidy_text
+from posterity.io.delimited import as_utf_8, encoding_of, scan_text
 from posterity.io.files import readable_file, user_path
 from posterity.io.table import MAX_TITLE_ROWS, Content, Database, Scan, find_header, quoted
 from posterity.mdp.labels import folded
@@ -42,7 +43,7 @@ MAX_CELLS = 100_000_000  # of a sheet, empty or not
 _READABLE = "CSV or other delimited text, Excel, Stata, SPSS, SAS, Parquet or JSON Lines"
 _COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
 _STATISTICAL = {  # pyreadstat's name for the format, by first bytes or else by suffix
@@ -115,8 +116,10 @@ def scan_path(
         return _scan_statistical(database, content, name, kind)
     if kind := _by_first_bytes(_UNREADABLE, start) or _unknown_binary(start, suffix):
         raise _unreadable(name, kind)
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(rb'[\s\[]*\{\s*"', start):
-        return _scan_json(database, tidy_text(content, name), name)
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(
+        rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', start
+    ):
+        return _scan_json(database, content, name)
     return scan_text(database, content, name, [*required, *optional])
 
 
@@ -405,6 +408,7 @@ def _scan_json(database: Database, content: Content, name: str) -> Scan:
     """An object on each line, or one list of objects. Values are read as text, as in a CSV."""
     import duckdb
 
+    content = as_utf_8(content, name, lambda text: text.removeprefix(codecs.BOM_UTF8))
     path = database.path_of(content)
     with content.open() as file:
         layout = "array" if file.read(1024).lstrip().startswith(b"[") else "unstructured"

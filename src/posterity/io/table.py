@@ -80,6 +80,8 @@ class Database:
 
         self.connection = duckdb.connect(config=_OFFLINE)
         self.connection.execute("SET enable_progress_bar = false")
+        # It would work out for every cell what a CASE asks of only a few.
+        self.connection.execute("SET disabled_optimizers = 'common_subexpressions'")
 
     def rows(self, query: str) -> list[tuple[Any, ...]]:
         return self.connection.execute(query).fetchall()
@@ -213,7 +215,7 @@ class Table:
             WHERE {filled}"""
         )
         self._types = {column: kind for column, kind, *_ in database.rows("DESCRIBE cells")}
-        self._drop_totals()
+        self._drop_units_and_totals()
         if "surplus" in kinds:
             self.refuse(
                 "surplus IS NOT NULL",
@@ -226,14 +228,25 @@ class Table:
                 self._columns[f"{name} (as a code)"] = f"{column}_codes"
             self._empty_missing_cells(name, options)
 
-    def _drop_totals(self) -> None:
-        """A last row that says "Total" and leaves other cells empty is no record."""
+    def _drop_units_and_totals(self) -> None:
+        """Two kinds of row are no records, and each leaves some cells empty.
+
+        One comes first, and holds only units in brackets, or dashes. One comes last, and says
+        Total.
+        """
         columns = self._columns.values()
+        units = (
+            rf"regexp_full_match(coalesce({c}::VARCHAR, '-'), '[-–]|[(\[]\D+[)\]]')"
+            for c in columns
+        )
         says = " OR ".join(
             f"regexp_full_match({c}::VARCHAR, '(?i)(grand )?totals?:?')" for c in columns
         )
         lacks = " OR ".join(f"{column} IS NULL" for column in columns)
         [(last,)] = self.database.execute("SELECT coalesce(max(position), 0) FROM cells").fetchall()
+        is_units = f"position = 0 AND {' AND '.join(units)} AND ({lacks})"
+        if self.any(is_units):
+            self.database.execute(f"DELETE FROM cells WHERE {is_units}")
         is_total = f"position = {last} AND ({says}) AND ({lacks})"
         if self.any(is_total) and self.count(says) == 1:
             self.database.execute(f"DELETE FROM cells WHERE {is_total}")
@@ -336,7 +349,8 @@ class Table:
 
     def about_markers(self, name: str) -> str:
         """A sentence on the markers for missing that a column held, if it held any."""
-        if not (markers := self.markers.get(name)):
+        markers = self.markers.get(name)
+        if not markers or self.all_match(name, r"[-+−.,]?\d.*"):  # among numbers there is no doubt
             return ""
         return (
             f"In {name}, {' and '.join(markers[:3])} counts as missing. If it is a label, say "
@@ -384,4 +398,6 @@ def _cleaned(column: str, kind: str) -> str:
         return f"epoch({column}) / 86400"
     if re.fullmatch(r"DECIMAL\(\d+,\s*\d+\)", kind):
         return f"{column}::{'HUGEINT' if kind.endswith(',0)') else 'DOUBLE'}"
-    return f"nullif({column}, 'NaN')" if kind in ("FLOAT", "DOUBLE") else column
+    if kind == "DOUBLE":  # pandas.read_sas gives 2⁻²⁶⁰ for a zero
+        return f"CASE WHEN {column} = {2.0**-260} THEN 0 ELSE nullif({column}, 'NaN') END"
+    return f"nullif({column}, 'NaN')" if kind == "FLOAT" else column

@@ -99,7 +99,7 @@ class _Part(NamedTuple):
     columns: list[np.ndarray]
 
 
-def read_states(table: Table, reading: Reading) -> StateColumns:
+def read_states(table: Table, reading: Reading, horizon: int = 0) -> StateColumns:
     bins = _bins_by_column(reading)
     parts = []
     for at, name in enumerate(reading.state):
@@ -113,7 +113,8 @@ def read_states(table: Table, reading: Reading) -> StateColumns:
             )
             refuse_continuous(table, name, remedy)
             refuse_subjects(table, name, reading)
-            if reading.states is None:
+            # Over many steps, a level such as wear may pass through each number just once.
+            if reading.states is None and (horizon == 1 or not table.all_match(name, r"[-+.,\d]+")):
                 refuse_identifiers(table, name)
             parts.append(_Part(*sorted_labels(table, *names)))
     if not parts:

@@ -90,7 +90,7 @@ def read_log(
     with open_log(source, reading, horizon) as (table, reading):
         account = Account(len(table))
         if variables is None:
-            labelled = read_states(table, reading)
+            labelled = read_states(table, reading, horizon)
             states = labelled.columns
         else:
             states = _read_measurements(table, reading)
@@ -139,11 +139,7 @@ def read_log(
 
 def _notes_on_labels(table: Table, reading: Reading) -> list[str]:
     """Among words, a marker such as NA might have been meant as one more."""
-    notes = [
-        table.about_markers(name)
-        for name in (*reading.state, *reading.action_columns)
-        if name in table.markers and not table.all_match(name, r"[-+−.,]?\d.*")
-    ]
+    notes = list(filter(None, map(table.about_markers, (*reading.state, *reading.action_columns))))
     if not reading.state:
         notes.append("The log has no state, so one action is chosen for all. --state names one.")
     return notes
