@@ -211,6 +211,12 @@ def test_the_sheet_is_the_one_with_the_columns_or_the_one_named(workbook):
         read_steps(book, sheet="Log")
 
 
+def test_a_merged_cell_applies_to_each_of_its_rows(tmp_path):
+    frame = random_log(0)
+    frame.set_index(["subject", "time"]).to_excel(tmp_path / "log.xlsx", merge_cells=True)
+    assert read_steps(tmp_path / "log.xlsx") == listed_steps(frame)
+
+
 def test_a_log_and_its_rules_in_one_workbook(workbook):
     log = pd.DataFrame({"time": range(3), "state": list("xyx"), "action": list("aba")})
     costs = pd.DataFrame({"action": ["a", "b"], "reward": [-1, -2]})

@@ -231,12 +231,16 @@ def _scan_workbook(
 
     found = []
     with _reading(name, "a workbook"), content.open() as file:
+        is_excel = not (
+            zipfile.is_zipfile(file) and "content.xml" in zipfile.ZipFile(file).namelist()
+        )
+        file.seek(0)
         workbook = CalamineWorkbook.from_filelike(file)
         sheets = [one for one in workbook.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet]
         if sheet is not None:
             sheets = [sheets[_sheet_index([one.name for one in sheets], sheet, name)]]
         for one in sheets:
-            cells = workbook.get_sheet_by_name(one.name, load_merged_cells=False)
+            cells = workbook.get_sheet_by_name(one.name, load_merged_cells=is_excel)
             first = cells.to_python(skip_empty_area=False, nrows=MAX_TITLE_ROWS + 1)
             header = find_header(first, [*required, *optional])
             # Other columns count only among sheets, such as those of rules, that need just one.
@@ -253,7 +257,12 @@ def _scan_workbook(
         )
 
     def select(positions: Sequence[int]) -> str:
-        rows = cells.to_python(skip_empty_area=False)[header.rows_above + 1 :]
+        rows = cells.to_python(skip_empty_area=False)
+        for (top, left), (bottom, _) in cells.merged_cell_ranges or ():
+            if top > header.rows_above and left in positions:
+                for row in rows[top + 1 : bottom + 1]:
+                    row[left] = rows[top][left]
+        rows = rows[header.rows_above + 1 :]
         columns = {
             f"c{to}": _sheet_column([row[at] for row in rows]) for to, at in enumerate(positions)
         }
