@@ -9,20 +9,20 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cloudpickle
-from distributed import Client, Future, KilledWorker, get_worker
+from distributed import Client, Future, KilledWorker, as_completed, get_worker
 
 from posterity._core.errors import InputError, PosterityError
 from posterity._core.memory import require_memory
 from posterity._core.work import Job
 from posterity.agents.loop import Pace
 from posterity.experiments.provenance import changed_versions, is_users_module, versions
-from posterity.experiments.runs import ComparisonSpec, RunResult, RunTable, curves_size
+from posterity.experiments.runs import ComparisonSpec, Result, RunResult, RunTable, curves_size
 
 _BATCH_SECONDS = 1.0  # long beside Dask's cost for a task, and little to lose with a worker
 _LOOK_SECONDS = 0.5  # between counts of the workers
@@ -72,8 +72,26 @@ class Cluster:
 
     def complete(self, specs: list[ComparisonSpec], tables: list[RunTable], job: Job) -> None:
         dispatch = _Dispatch(self.client)
-        try:
+        with self._watching(dispatch.sent):
             dispatch.run(specs, tables, job)
+
+    def map(self, task: Callable[[int], Result], count: int, job: Job) -> list[Result]:
+        _say_if_idle(self.client)
+        shipped, wanted = _shipped(self.client, cloudpickle.dumps(task)), versions()
+        futures = [
+            self.client.submit(run_task, shipped, wanted, at, pure=False) for at in range(count)
+        ]
+        with self._watching(futures):
+            for future in as_completed(futures, loop=self.client.loop):
+                future.result()
+                job.report(1)
+            return list(self.client.gather(futures))
+
+    @contextlib.contextmanager
+    def _watching(self, futures: Iterable["Future[Any]"]) -> Iterator[None]:
+        """Explains the cluster's failures, and cancels whatever is left."""
+        try:
+            yield
         except KilledWorker:
             raise PosterityError(
                 "Several workers died while they held the same runs. See their logs; they may need "
@@ -85,7 +103,7 @@ class Cluster:
             raise PosterityError(f"The cluster stopped answering: {error}") from None
         finally:
             if self.client.status == "running":
-                self.client.cancel(list(dispatch.sent))
+                self.client.cancel(list(futures))
 
 
 class _Dispatch:
@@ -99,8 +117,7 @@ class _Dispatch:
     def run(self, specs: list[ComparisonSpec], tables: list[RunTable], job: Job) -> None:
         returned: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
         submissions, looked = self._submissions(specs, tables), -_LOOK_SECONDS
-        if not self.client.nthreads():
-            logging.getLogger("posterity").warning("Waiting for the cluster's first worker.")
+        _say_if_idle(self.client)
         while not job.stopped:
             if time.monotonic() - looked > _LOOK_SECONDS:
                 self.threads, looked = sum(self.client.nthreads().values()), time.monotonic()
@@ -126,7 +143,7 @@ class _Dispatch:
             spec.source.release()
             if table.done.all():
                 continue
-            shipped = self._shipped(spec)
+            shipped = _shipped(self.client, _packed(spec))
             for agent in range(len(spec.agents)):
                 pending = table.pending(agent)
                 while pending:
@@ -137,14 +154,19 @@ class _Dispatch:
                     future = self.client.submit(run_batch, *arguments, pure=False)
                     yield future, _Batch(table, agent, runs)
 
-    def _shipped(self, spec: ComparisonSpec) -> Any:
-        packed = _packed(spec)
-        if len(packed) <= _SENT_WITH_EACH_BATCH:
-            return packed
-        # Dask advises scattering, but what is scattered is lost with the worker that holds it.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            return self.client.submit(bytes, packed, pure=False)
+
+def _say_if_idle(client: Client) -> None:
+    if not client.nthreads():
+        logging.getLogger("posterity").warning("Waiting for the cluster's first worker.")
+
+
+def _shipped(client: Client, packed: bytes) -> Any:
+    if len(packed) <= _SENT_WITH_EACH_BATCH:
+        return packed
+    # Dask advises scattering, but what is scattered is lost with the worker that holds it.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(bytes, packed, pure=False)
 
 
 def _packed(spec: ComparisonSpec) -> bytes:
@@ -173,17 +195,28 @@ def run_batch(
     packed: bytes, wanted: dict[str, str], agent: int, runs: list[int]
 ) -> tuple[float, list[RunResult | None]]:
     """On a worker. Return the seconds taken, and the results."""
-    if changes := changed_versions(wanted):
-        raise InputError(
-            f"A worker has other versions, so its results could differ: {changes}. Install the "
-            "same ones everywhere."
-        )
+    _require_versions(wanted)
     with _unpacking:
         spec = _unpacked(packed)
     with contextlib.nullcontext() if spec.is_compiled[agent] else _interpreting:
         started, job, pace = time.perf_counter(), Job(), Pace()
         results = [spec.run(agent, run, job, pace) for run in runs]
         return max(time.perf_counter() - started, 1e-6), results
+
+
+def run_task(packed: bytes, wanted: dict[str, str], index: int) -> Any:
+    """On a worker."""
+    _require_versions(wanted)
+    with _interpreting:
+        return pickle.loads(packed)(index)
+
+
+def _require_versions(wanted: dict[str, str]) -> None:
+    if changes := changed_versions(wanted):
+        raise InputError(
+            f"A worker has other versions, so its results could differ: {changes}. Install the "
+            "same ones everywhere."
+        )
 
 
 @functools.lru_cache(maxsize=2)

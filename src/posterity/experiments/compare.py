@@ -153,7 +153,7 @@ def run_comparisons(
     progress: bool | None = None,
 ) -> list[Comparison]:
     """Make the runs of one comparison or of an experiment's many, except those kept in `out`."""
-    with _executor(jobs, client) as executor:
+    with executor_for(jobs, client) as executor:
         executor.check_memory(specs)
         if out is None:
             tables = [RunTable(spec.metadata) for spec in specs]
@@ -179,13 +179,14 @@ def _result(kind: str, comparisons: list[Comparison]) -> Comparison | Comparison
 
 
 @contextlib.contextmanager
-def _executor(jobs: int | None, client: ClientLike | None) -> Iterator[Executor]:
+def executor_for(jobs: int | None, client: ClientLike | None) -> Iterator[Executor]:
+    """This machine's cores, or a cluster."""
     if client is None:
         yield Threads(job_count(jobs))
         return
     if jobs is not None:
         raise InputError(
-            "jobs counts local threads, and a cluster's workers have their own. Drop it."
+            "jobs counts local cores, and a cluster's workers have their own. Drop it."
         )
     try:
         from posterity.experiments.cluster import Cluster, connected

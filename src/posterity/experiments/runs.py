@@ -1,9 +1,10 @@
 """The runs of a comparison: what is to be run, the table of what has been, and who runs them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -199,6 +200,9 @@ def curves_size(specs: list[ComparisonSpec]) -> int:
     return 8 * sum(map(math.prod, shapes)) + 4 * max(math.prod(shape[1:]) for shape in shapes)
 
 
+Result = TypeVar("Result")
+
+
 class Executor(Protocol):
     """What makes runs: this machine's threads, or a Dask cluster."""
 
@@ -207,6 +211,9 @@ class Executor(Protocol):
 
     def complete(self, specs: list[ComparisonSpec], tables: list[RunTable], job: Job) -> None:
         """Add to each table the runs that it lacks, until the job is stopped."""
+
+    def map(self, task: Callable[[int], Result], count: int, job: Job) -> list[Result]:
+        """The results of a task written in Python, for 0 to `count` − 1."""
 
 
 @dataclass(frozen=True)
@@ -235,6 +242,16 @@ class Threads:
                     task = partial(_add_run, spec, table, agent, runs, job, Pace())
                     job.run(task, len(runs), int(max(1, min(jobs, room / max(size, 1)))))
             spec.source.release()
+
+    def map(self, task: Callable[[int], Result], count: int, job: Job) -> list[Result]:
+        """In processes, since threads would take turns."""
+        import joblib
+
+        parallel, results = joblib.Parallel(min(self.jobs, count), return_as="generator"), []
+        for result in parallel(map(joblib.delayed(task), range(count))):
+            results.append(result)
+            job.report(1)
+        return results
 
 
 def _add_run(

@@ -1,14 +1,15 @@
 """Li and Laber's section 4: what contracts with data in a game, and what does not."""
 
+from functools import partial
 from typing import Any
 
-import joblib
 import numpy as np
 
 from posterity._core.randomness import stream
 from posterity._core.work import tracked_job
 from posterity.environments.games import coordination, random_game
 from posterity.experiments.reproduce import Reproduction, Row, RunOptions
+from posterity.experiments.runs import Threads
 from posterity.inference.distance import hellinger
 from posterity.inference.estimates import fitted_rate, mean_over_runs
 from posterity.inference.games import regrets
@@ -50,13 +51,9 @@ _NOTES = [
 
 def reproduce(settings: RunOptions) -> Reproduction:
     runs, seed = settings.runs, settings.seed
-    # Processes, since solving small games is mostly Python, which threads would take in turns.
     processes = min(settings.jobs, max(runs // _RUNS_FOR_A_PROCESS, 1))
-    parallel, done = joblib.Parallel(processes, return_as="generator"), []
     with tracked_job("Solving", runs, settings.progress) as job:
-        for curves in parallel(joblib.delayed(_run)(seed, run) for run in range(runs)):
-            done.append(curves)
-            job.report(1)
+        done = Threads(processes).map(partial(_run, seed), runs, job)
     results = {case: np.transpose([run[case] for run in done], (2, 0, 1)) for case in done[0]}
 
     rows = []
