@@ -88,7 +88,7 @@ def test_doses_of_a_table_are_those_of_one_step_at_a_time(rows):
         doses[subject] = next_dose(expected[-1], action)
         posterior.update([0], action, 0, subject=subject)
     seen = posterior.seen.rows(is_kept > 0)
-    found = past_doses(seen, seen.actions[:, None] > 0)[0].T
+    found = past_doses(seen, seen.actions[None] > 0)[0].T
     assert found == pytest.approx(np.array(expected)[is_kept > 0])
 
 

@@ -116,6 +116,11 @@ class ResponseModel:
             rates += (treated - rates) / (sweep + 1)
         return max(found, key=lambda pair: pair[1])
 
+    def effects(self, steps: Trajectories) -> np.ndarray:
+        """Of each step's action on its own reward, at the average dose and time."""
+        gains = _regressors(self.population.centres.scaling, steps.states) @ self._effects.T
+        return np.where(steps.actions > 0, gains[range(steps.size), steps.actions - 1], 0)
+
     def _of(self, group: str) -> np.ndarray:
         return self.coefficients[self.population.terms.at[group]]
 

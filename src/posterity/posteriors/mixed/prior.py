@@ -24,11 +24,11 @@ from posterity.posteriors.counts import Arrays
 from posterity.posteriors.mixed.allocation import MEMORIES, Allocation
 from posterity.posteriors.mixed.model import Population, ResponseModel
 from posterity.posteriors.mixed.regression import Coefficients, Priors, fit
-from posterity.posteriors.mixed.robust import Responses, responses, varies
+from posterity.posteriors.mixed.robust import Responses, responses, spread, winsorised
 from posterity.posteriors.mixed.terms import EFFECTS, SIZES, Centres, Terms
 from posterity.posteriors.posterior import Posterior, Prior
 
-NO_DELAY = 0.5  # the prior probability that treatment has no delayed effect
+DELAYS = np.array([0.5, 0.12, 0.2, 0.13, 0.05])  # prior probabilities: of none, then of each memory
 _LEFT_OUT = 0.01  # the factor on the prior sd of a term that a model leaves out
 _FEWEST_REWARDS = 10  # with less, their scale is unknown
 _EXTRA_COLUMNS = ("subjects", "steps", "action_probabilities")
@@ -88,8 +88,7 @@ class MixedEffects(Prior):
 
         The pilot counts for half of its size, since the next study will not be quite the same.
         """
-        if not pilot.is_ready:
-            raise InputError(f"A pilot needs {_FEWEST_REWARDS} rewards that are not all the same.")
+        pilot.require_rewards()
         found, terms, (_, scale) = pilot.fitted.coefficients, pilot.terms, pilot.fitted.rewards
         units = scale / terms.units(pilot.fitted.centres)
         sds = np.sqrt(2 * np.diag(found.covariance))
@@ -121,10 +120,9 @@ class MixedEffects(Prior):
         alternatives[:, delayed] = _LEFT_OUT
         alternatives[1 + np.arange(len(MEMORIES)), delayed] = 1
         alternatives[:, np.isin(terms.names, [*self.mean, *self.sd])] = 1
-        weights = np.array([NO_DELAY] + [(1 - NO_DELAY) / len(MEMORIES)] * len(MEMORIES))
         is_stated[delayed] = True
         subject_sds = subject_sds[: terms.varying]
-        return Priors(means, sds, subject_sds, terms.group_of, ~is_stated, alternatives, weights)
+        return Priors(means, sds, subject_sds, terms.group_of, ~is_stated, alternatives, DELAYS)
 
 
 class Fitted(NamedTuple):
@@ -251,7 +249,7 @@ class MixedPosterior(Posterior):
     def fitted(self) -> Fitted:
         seen: Any = self.seen
         terms, rows = self.terms, np.flatnonzero(~np.isnan(seen.rewards))
-        if len(rows) < _FEWEST_REWARDS or not varies(seen.rewards[rows]):
+        if len(rows) < _FEWEST_REWARDS or not spread(winsorised(seen.rewards[rows])):
             rows = rows[:0]
         subjects, starts, index = np.unique(seen.subjects[rows], True, True)
         size = 8 * len(terms.names)
@@ -301,7 +299,7 @@ class MixedPosterior(Posterior):
         return self._models(self.fitted.coefficients.sample(count, rng), start)
 
     def _models(self, coefficients: np.ndarray, start: Any) -> list[ResponseModel]:
-        self._require_rewards()
+        self.require_rewards()
         if start is not None:
             raise InputError("With MixedEffects, contexts are like those seen. Leave start out.")
         centre, scale = self.fitted.rewards
@@ -312,7 +310,7 @@ class MixedPosterior(Posterior):
 
     def parameter_rows(self, level: float = 0.95) -> list[dict[str, Any]]:
         """The population's effects, and their standard deviation between subjects."""
-        self._require_rewards()
+        self.require_rewards()
         found, tail = self.fitted.coefficients, (1 - credible_level(level)) / 2
         units = self.fitted.rewards[1] / self.terms.units(self.fitted.centres)
         numbers = np.quantile(found.sample(10_000, stream(0)), [0.5, tail, 1 - tail], axis=0)
@@ -324,7 +322,8 @@ class MixedPosterior(Posterior):
             for at in self.terms.among(*EFFECTS)
         ]
 
-    def _require_rewards(self) -> None:
+    def require_rewards(self) -> None:
+        """Refuse to go on unless it `is_ready`."""
         if not self.is_ready:
             raise InputError(
                 f"MixedEffects needs {_FEWEST_REWARDS} rewards that are not all the same, to know "

@@ -70,9 +70,11 @@ class _Eliminated(NamedTuple):
 def fit(table: np.ndarray, bounds: np.ndarray, priors: Priors) -> Coefficients:
     """From X and then y as `[term + 1, row]`, with unit noise. `bounds` part the subjects' rows."""
     varying = len(priors.subject_sds)
-    blocks, total = np.empty((len(bounds) - 1, varying, len(table))), table @ table.T
+    blocks, total = np.empty((len(bounds) - 1, varying, len(table))), np.zeros((len(table),) * 2)
     for block, (start, stop) in zip(blocks, pairwise(bounds.tolist()), strict=True):
-        np.matmul(table[:varying, start:stop], table[:, start:stop].T, out=block)
+        products = table[:, start:stop] @ table[:, start:stop].T
+        block[:] = products[:varying]
+        total += products
 
     first = _eliminate(blocks, total, priors.subject_sds)
     sds = _population_sds(first, priors, priors.sds)

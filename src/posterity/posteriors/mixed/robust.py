@@ -37,9 +37,9 @@ def winsorised(values: np.ndarray) -> np.ndarray:
     return values.clip(low - (high - low), high + (high - low))
 
 
-def varies(values: np.ndarray) -> bool:
-    """Whether they differ by enough to be divided by their standard deviation."""
-    return bool(len(values) and np.ptp(values) and winsorised(values).std() > 1e-100)
+def spread(values: np.ndarray) -> float:
+    """Their standard deviation, or 0 if they differ by too little to be divided by it."""
+    return float(values.std()) if len(values) and np.ptp(values) > 1e-100 else 0.0
 
 
 def responses(rewards: np.ndarray, terms: np.ndarray, subjects: np.ndarray) -> Responses:

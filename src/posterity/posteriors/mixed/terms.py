@@ -12,13 +12,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_banded
+from scipy.linalg.lapack import dtbtrs
 
 from posterity._core.errors import InputError, whole_number
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.mixed.allocation import DECAYS, MEMORIES, Scaling
-from posterity.posteriors.mixed.robust import varies, winsorised
+from posterity.posteriors.mixed.robust import spread, winsorised
 
 MAX_TERMS = 600
 KNOTS = 6  # of the piecewise linear trend in a subject's baseline
@@ -27,17 +27,17 @@ KNOTS = 6  # of the piecewise linear trend in a subject's baseline
 # in the population, and of a subject's departure from it. The data revise both.
 SIZES: dict[str, tuple[float, float]] = {
     "intercept": (1.0, 0.4),
-    "context": (0.2, 0.04),
-    "trend": (0.1, 0.07),
+    "context": (0.2, 0.025),
+    "trend": (0.1, 0.04),
     "effect": (0.12, 0.08),
     "moderator": (0.05, 0.012),
     "fading": (0.03, 0),
     "habituation": (0.15, 0),
-    "dose": (0.25, 0),
+    "dose": (0.33, 0),
     "flag": (0.1, 0),
     "curvature": (0.05, 0),
-    "probability": (0.02, 0),
-    "expected dose": (0.04, 0),
+    "probability": (0.005, 0),
+    "expected dose": (0.007, 0),
 }
 EFFECTS = ("effect", "moderator", "fading", "habituation", "dose")  # the rest are the baseline
 
@@ -151,10 +151,10 @@ class Terms:
         scaling = Scaling(columns, levels, np.zeros(len(levels)), np.full(len(levels), np.inf))
         for at, values in enumerate(scaling.raw(contexts).T):
             values = values[~np.isnan(values)]
-            if varies(values):
-                values = winsorised(values) if levels[at] < 0 else values
+            values = winsorised(values) if levels[at] < 0 and len(values) else values
+            if sd := spread(values):
                 scaling.centres[at] = values.mean()
-                scaling.scales[at] = values.std() if levels[at] < 0 else 0.5
+                scaling.scales[at] = sd if levels[at] < 0 else 0.5
         return scaling
 
     def units(self, centres: Centres) -> np.ndarray:
@@ -170,7 +170,7 @@ class Terms:
         assert seen.steps is not None
         assert seen.action_probabilities is not None
         actions, at, count = len(self.space.actions), self.at, max(len(rows), 1)
-        treated = np.column_stack([seen.actions > 0, 1 - seen.action_probabilities[:, 0]])
+        treated = np.array([seen.actions > 0, 1 - seen.action_probabilities[:, 0]])
         doses, expected_doses = past_doses(seen, treated).take(rows, axis=-1)
         contexts, steps = np.asfortranarray(seen.states.take(rows, axis=0)), seen.steps[rows]
         taken = seen.actions[rows] == np.arange(actions)[:, None]
@@ -180,7 +180,7 @@ class Terms:
             doses.sum(axis=1) / count,
             float(steps.max(initial=0)),
         )
-        features = centres.scaling.features(contexts).T
+        features = np.ascontiguousarray(centres.scaling.features(contexts).T)
         taken = taken - centres.shares[:, None]
         probabilities = seen.action_probabilities.take(rows, axis=0).T
         expected = probabilities[1:] - centres.shares[1:, None]
@@ -203,24 +203,24 @@ class Terms:
 
 
 def past_doses(seen: Trajectories, treated: np.ndarray) -> np.ndarray:
-    """`[kind, memory, row]`: the doses before each step, from `treated[row, kind]`.
+    """`[kind, memory, row]`: the doses before each step, from `treated[kind, row]`.
 
     This is `next_dose` over a whole table, as a bidiagonal system. Steps left out count as
     untreated.
     """
     assert seen.subjects is not None
     assert seen.steps is not None
-    doses = np.zeros((treated.shape[1], len(MEMORIES), seen.size))
+    doses = np.zeros((len(treated), len(MEMORIES), seen.size))
     if seen.size < 2:
         return doses
     follows, skipped = np.diff(seen.subjects) == 0, np.diff(seen.steps) - 1
-    bands, gaps = np.ones((2, seen.size - 1)), np.flatnonzero(follows & (skipped > 0))
+    bands, gaps = np.ones((2, seen.size - 1), order="F"), np.flatnonzero(follows & (skipped > 0))
     for at, decay in enumerate(DECAYS):
         kept = follows.astype(float)
         kept[gaps] = decay ** skipped[gaps]
         bands[1, :-1] = -decay * kept[1:]
-        added = (1 - decay) * kept[:, None] * treated[:-1]
-        doses[:, at, 1:] = solve_banded((1, 0), bands, added, check_finite=False).T
+        added = (1 - decay) * kept * treated[:, :-1]
+        doses[:, at, 1:] = dtbtrs(bands, added.T, uplo="L", diag="U")[0].T
     return doses
 
 
