@@ -1,6 +1,7 @@
 """Regret of a study's default model on simulated micro-randomised trials.
 
-    python benchmarks/trials.py [tuning | other | null | speed] [seeds] [first seed]
+    python benchmarks/trials.py [tuning | other | null] [seeds] [first seed]
+    python benchmarks/trials.py speed | coverage | planning
 
 People join in weekly waves and have two decisions a day, and the model is refitted each night.
 Action 0 is to do nothing, and is forced when a person is unavailable. Context and rewards are
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import posterity as po
 from posterity.mdp.objectives import Horizon
 from posterity.mdp.task import Task, state_space
 from posterity.mdp.trajectories import Trajectories
@@ -35,6 +37,7 @@ CONTEXT = {
     "place": ["home", "work", "other"],
     "slot": ["morning", "evening"],
 }
+FEWER = {name: CONTEXT[name] for name in ("steps", "mood", "place")}
 MISSING = {"steps": 0.1, "mood": 0.25, "place": 0.1, "reward": 0.1}
 DOSES = np.linspace(0, 1, 21)
 
@@ -328,9 +331,23 @@ def speed() -> None:
     print(f"A decision's probabilities: {(time.process_time() - times[-1]) * 100:.0f} µs")
 
 
+def coverage() -> None:
+    """Of `Study.effects`, under the default design, where nothing matters."""
+    study = po.Study.create(None, context=FEWER, actions=2, decisions=60)
+    print(po.simulate_study(study, subjects=40, effect=0, runs=1000).summary().T)
+
+
+def planning() -> None:
+    for rule in ("auto", "manual"):
+        study = po.Study.create(None, context=FEWER, actions=2, decisions=140, update_every=rule)
+        started = time.process_time()
+        print(po.simulate_study(study, subjects=80, effect=0.05, runs=200, jobs=1))
+        print(f"Updates {rule}: {time.process_time() - started:.0f} s of CPU\n")
+
+
 def main(which: str = "tuning", seeds: str = "20", first: str = "0") -> None:
-    if which == "speed":
-        return speed()
+    if other := {"speed": speed, "coverage": coverage, "planning": planning}.get(which):
+        return other()
     score, means = null_share if which == "null" else regret, []
     for trial in OTHER if which == "other" else TUNING:
         found = [score(trial, int(first) + seed) for seed in range(int(seeds))]

@@ -74,4 +74,6 @@ from .solvers.games.profile import Profile as Profile
 from .solvers.solution import Evaluation as Evaluation
 from .solvers.solution import Solution as Solution
 from .study.decisions import Decision as Decision
+from .study.power import StudySimulation as StudySimulation
+from .study.simulation import simulate_study as simulate_study
 from .study.study import Study as Study

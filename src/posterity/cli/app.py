@@ -10,6 +10,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from posterity._core.errors import InputError, PosterityError
+from posterity.cli import study_analysis
 from posterity.cli.compare import compare, report, run_file, suite
 from posterity.cli.diagnostics import check, contraction, reproduce
 from posterity.cli.effects import effects
@@ -29,6 +30,8 @@ for command in (compare, suite, fit, effects, solve, contraction, check, reprodu
     app.command()(command)
 app.command("run")(run_file)
 app.command()(report)
+for command in (study_analysis.simulate, study_analysis.report, study_analysis.effects):
+    study.command()(command)
 app.add_typer(study)
 
 

@@ -115,11 +115,11 @@ def assignments(flag: str, texts: list[str] | None) -> dict[str, str]:
     return {name.strip(): value.strip() for name, value in pairs}
 
 
-def check_csv_output(out: Path, source: Path, kind: str) -> None:
+def check_output(out: Path, source: Path, kind: str, ending: str = ".csv") -> None:
     if out.exists() and source.exists() and out.samefile(source):
         raise InputError(f"--out would overwrite the {kind}, {source}. Name another file.")
-    if out.suffix.lower() != ".csv":
-        raise InputError(f"--out writes a CSV file, so {out} needs the ending .csv.")
+    if out.suffix.lower() != ending:
+        raise InputError(f"--out writes {ending[1:].upper()}, so {out} needs the ending {ending}.")
 
 
 def numbers(flag: str, text: str) -> list[float]:

@@ -50,7 +50,7 @@ def solve(
     from posterity.solvers import exact
 
     if out is not None:
-        flags.check_csv_output(user_path(out), user_path(model), "model")
+        flags.check_output(user_path(out), user_path(model), "model")
     model = flags.with_table_options(model, sheet, categorical, not_missing)
     if game := resolve_game(model):
         _solve_game(game, chosen, start, out, force, as_json)

@@ -240,7 +240,7 @@ def export(
 
     opened = po.Study(path)
     if out is not None:
-        flags.check_csv_output(user_path(out), path, "study")
+        flags.check_output(user_path(out), path, "study")
     table = opened.history() if history else opened.export()
     if out is not None:
         write_csv(table, out, "history" if history else "export", force=force, like=path)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from posterity.report import wording
 from posterity.report.wording import Document, Quantity
@@ -10,7 +10,8 @@ from posterity.report.wording import Document, Quantity
 _ROWS_SHOWN = 1000
 
 
-def fit_page(document: Document) -> str:
+def template(name: str) -> Template:
+    """One of this package's, in which users' text stays text."""
     environment = Environment(
         loader=PackageLoader("posterity.report", ""),
         autoescape=True,
@@ -19,13 +20,17 @@ def fit_page(document: Document) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"count": "{:,}".format, "percent": "{:.0%}".format}
+    return environment.get_template(name)
+
+
+def fit_page(document: Document) -> str:
     quantities = wording.quantities(document)
     values = [row for row in quantities if not row.name.endswith(("gain", "regret"))]
     differences = [row for row in quantities if row not in values]
     support = document["support"]
     if len(support) > _ROWS_SHOWN:
         support = sorted(support, key=lambda row: -row["state_rows"])[:_ROWS_SHOWN]
-    return environment.get_template("fit.html").render(
+    return template("fit.html").render(
         fit=document,
         charts={"Values": _chart(values, None), "Differences": _chart(differences, 0.0)},
         reasons=wording.reasons(document),

@@ -86,12 +86,17 @@ class Progress(NamedTuple):
         waiting = self.last_outcome - tried
         if rule == "manual" or not waiting:
             return False
-        if rule != "auto":
-            return bool(waiting >= rule)
+        if (is_enough := are_enough_waiting(rule, waiting, tried)) or rule != "auto":
+            return is_enough
         corrections = """SELECT 1 FROM outcomes o JOIN outcomes old ON old.id = o.replaces
             WHERE o.id > ?1 AND o.replaces <= ?1 AND old.reward IS NOT NULL"""
-        is_enough = waiting >= min(_GROWTH * tried, _LONGEST_WAIT)
-        return is_enough or bool(single(database, corrections, tried))
+        return bool(single(database, corrections, tried))
+
+
+def are_enough_waiting(rule: int | Literal["auto"], waiting: int, known: int) -> bool:
+    """Whether new outcomes call for an update of a version that has learned from `known`."""
+    needed = min(_GROWTH * known, _LONGEST_WAIT) if rule == "auto" else rule
+    return bool(waiting and waiting >= needed)
 
 
 class Assignment(NamedTuple):

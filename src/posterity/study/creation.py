@@ -376,7 +376,12 @@ def _add_context_model(design: Design, settings: dict[str, Any]) -> None:
     )
     _check_column_names(design)
     if settings["pilot"] is not None:
-        raise InputError("With a context, give a pilot as prior=MixedEffects.from_pilot(...).")
+        from posterity.study.pilot import pilot_posterior
+
+        pilot, account = pilot_posterior(design, settings["pilot"], settings["pilot_columns"])
+        design.document["pilot"] = account.to_dict()
+        learned = dataclasses.asdict(MixedEffects.from_pilot(pilot))
+        prior = MixedEffects(**{part: learned[part] | getattr(prior, part) for part in learned})
     design.document["prior"] = dataclasses.asdict(prior)
 
 

@@ -125,6 +125,12 @@ def application(study: Study, token: str, update: Callable[[], int]) -> FastAPI:
         """A CSV file with a row for each decision."""
         return Response(csv_text(study.export()), media_type="text/csv")
 
+    @app.get("/report", response_class=Response)
+    def report(unblind: bool = False) -> Response:
+        """A page with recruitment, missing outcomes and alerts. It is blind unless asked."""
+        page = study.report(unblind=unblind)
+        return Response(page, media_type="text/html", headers={"Cache-Control": "no-store"})
+
     return app
 
 

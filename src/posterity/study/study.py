@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from numpy.typing import ArrayLike
 
 from posterity._core.errors import InputError, PosterityError, StorageError
-from posterity._core.types import Label, LabelSet, Range, State, TableLike
+from posterity._core.types import Columns, Label, LabelSet, Range, State, TableLike
 from posterity.io.files import PathLike
 from posterity.mdp.columns import Variables
 from posterity.mdp.objectives import Objective
-from posterity.study import outcomes, tables
+from posterity.study import analysis, outcomes, tables
 from posterity.study.assignment import Policy, Progress, Version
 from posterity.study.audit import Audit, audit
 from posterity.study.decisions import (
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from posterity.agents.spec import AgentSpec
+    from posterity.offline.effects import Effects
     from posterity.offline.result import Fit
 
 _UPDATE = "import sys, posterity; posterity.Study(sys.argv[1]).update()"
@@ -364,6 +365,65 @@ class Study:
         """Every outcome ever recorded, in order, and whether a correction has replaced it."""
         with self._store.snapshot() as database:
             return tables.history_table(database, self._design)
+
+    def report(self, *, unblind: bool = False) -> str:
+        """A page of HTML on recruitment, missing outcomes and fallbacks, with alerts.
+
+        It names no subject.
+
+        Args:
+            unblind: also show probabilities over time, treatments, counts by action and effects.
+        """
+        from posterity.report.study import study_page
+        from posterity.study.monitoring import progress_document
+
+        with self._store.snapshot() as database:
+            document = progress_document(database, self._design, flag("unblind", unblind))
+        if unblind:
+            try:
+                document["effects"] = self.effects().to_dict()["effects"]
+            except InputError as error:
+                document["effects"] = str(error)
+        return study_page(document)
+
+    def effects(
+        self,
+        *,
+        by: Columns = (),
+        adjust: Columns | None = None,
+        baseline: Label | None = None,
+        cluster: Columns | None = None,
+        reward: str = "reward",
+    ) -> "Effects":
+        """The effect on the next reward of being assigned each action, by `effects` on the export.
+
+        Decisions with no choice are left out, and a reward after the deadline counts as missing.
+
+        Args:
+            by: fields of the context, or other columns of the export, that may moderate an effect.
+            adjust: columns that predict the reward, to narrow the intervals. By default the state
+                or the context, if there are no clusters, and twice as many subjects as it has
+                terms.
+            baseline: the action that the others are compared with; by default the first.
+            cluster: an extra field of the context, such as a clinic, whose subjects may be alike.
+            reward: the column of the outcome.
+
+        Returns:
+            `Effects`, whose `summary()` has estimates and 95% intervals.
+        """
+        from posterity.offline.effects import effects
+
+        design, table = self._design, analysis.table_to_analyse(self.export())
+        units = table["subject"].nunique() if cluster is None else 0
+        return effects(
+            table,
+            reward=reward,
+            by=by,
+            adjust=analysis.adjusted_for(design, units) if adjust is None else adjust,
+            baseline=design.space.actions[0] if baseline is None else baseline,
+            cluster=cluster,
+            **analysis.column_roles(design),
+        )
 
     def fit(self, **options: Any) -> "Fit":
         """`fit` on the export, with the study's objective, allowed actions and any linear model."""
