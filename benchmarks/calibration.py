@@ -36,6 +36,7 @@ def trial(case: Case, **options: Any) -> dict[str, float]:
     return outcome | {
         "half-width": (gain["high"] - gain["low"]) / 2 if gain else np.nan,
         "true gain": truth["gain"],
+        "error": gain["estimate"] - truth["gain"] if gain else np.nan,
         "better": document["verdict"] == "better",
     }
 

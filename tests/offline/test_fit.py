@@ -122,7 +122,7 @@ def test_a_horizon_policy_changes_with_the_steps_left():
     fit = po.fit(po.simulate_log(mdp, np.full((2, 2), 0.5), 200, 6), po.Horizon(2), draws=0)
     assert [step["0"] for step in fit.to_dict()["policy_by_step"]] == [{"1": 1}, {"0": 1}]
     assert holds(fit.learned._asdict(), 4)
-    assert fit.policy_table()["step"].tolist() == [0, 0, 1, 1]
+    assert fit.policy_table()["step"].tolist() == [0, 1, 1]  # every episode starts in state 0
 
 
 @pytest.mark.parametrize("dropped", [[], ["next_state"]])
@@ -162,7 +162,7 @@ def test_values_beyond_the_log_are_withheld():
     assert "further ahead" in po.fit(po.example_log(), po.Discounted(0.99999)).withheld["current"]
     log = random_case(np.random.default_rng(0), ending=0.2).log.drop(columns="terminated")
     fit = po.fit(log, DISCOUNTED)
-    assert "state 7. If episodes end there" in fit.withheld["gain"]
+    assert "state 7. If nothing is earned there" in fit.withheld["gain"]
     assert fit.verdict == "inconclusive"
     assert 7 not in fit.policy
     with pytest.raises(po.InputError, match="No episode in the log ends"):

@@ -68,6 +68,16 @@ def fit(
     not_missing: flags.NotMissingFlag = None,
     categorical: flags.CategoricalFlag = None,
     sheet: flags.SheetFlag = None,
+    cluster: Annotated[
+        str | None, option("C[,C]", "Groups of subjects that may be alike, such as clinics.")
+    ] = None,
+    available: Annotated[
+        str | None, option("C", "A column that is false where there was no choice.")
+    ] = None,
+    costs: Annotated[bool, option("", "The rewards are costs: less is better.", "--costs")] = False,
+    baseline: Annotated[
+        str | None, option("ACTION|FILE", "What to compare with; by default, current practice.")
+    ] = None,
     policy: Annotated[
         str | None, option("FILE", "Evaluate your own policy too: state, action[, probability].")
     ] = None,
@@ -134,6 +144,14 @@ def fit(
         "draws": draws,
         "seed": seed,
     }
+    # These are stored only if given, so that an earlier version's folder can be written again.
+    given = {
+        "cluster": parts(cluster),
+        "available": available,
+        "costs": costs,
+        "baseline": baseline,
+    }
+    options |= {name: value for name, value in given.items() if value}
     resets = assignments("--reset", reset)
     settings: dict[str, Any] = {
         "log": log,

@@ -2,22 +2,22 @@
 
 The policy is planned in the posterior's mean model. It and the behaviour policy, which is learned
 from the log, are then simulated in each posterior draw. A model that fails a check loses its
-numbers.
+numbers, and a verdict must also be confirmed by held-out scores.
 """
 
 import itertools
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import special
-from sklearn.base import clone
-from sklearn.linear_model import LogisticRegression
-from sklearn.tree import DecisionTreeClassifier
 
 from posterity._core.errors import InputError
 from posterity._core.randomness import stream
 from posterity._core.types import Columns, Range, Seed, TableLike
 from posterity.agents.agent import Agent
+from posterity.agents.cohort import planned_draws
 from posterity.agents.registry import recipe, spec_for
 from posterity.inference.draws import Draws
 from posterity.inference.result import Inference
@@ -27,28 +27,35 @@ from posterity.io.logs.reader import Dataset, read_log
 from posterity.io.logs.reading import Reading
 from posterity.mdp.columns import Variables
 from posterity.mdp.continuous import Chooser, Policy, Simulator, rollout
-from posterity.mdp.objectives import Objective
+from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.estimator import Estimate, Estimator, Interval, Optimum, Target
-from posterity.offline.posterior import Check, SelectionBias, first_failure
+from posterity.offline.held_out import BehaviourPolicy, HeldOutScores, follows
+from posterity.offline.policies import constant_policy
+from posterity.offline.posterior import (
+    Check,
+    SelectionBias,
+    confirmation,
+    first_failure,
+    is_learned,
+)
 from posterity.posteriors.conjugate import Moments
 from posterity.posteriors.gaussian_process import GaussianProcess
 from posterity.posteriors.linear import Linear
 from posterity.posteriors.priors import posterior_of
 from posterity.posteriors.regression import FunctionPrior, RegressionPosterior
+from posterity.solvers.approximate import checked_planner
 
 _BEST_ACTION = "It varies within each band. For a state, see fit.agent().probabilities(state)."
 _EXACT = 1e-3  # a residual this small beside its target's spread is the prior's shrinkage
+_MOST_ARMS = 8  # that are simulated before they are asked for
 _MOST_ROWS = 20_000
 _MOST_CURVED = 12  # columns whose products are all tried
 _LEVEL = 0.001
 _MATERIAL = 0.02  # of the residual variance: a large log shows up faults that change nothing
 _FEWEST_EPISODES = 10
 _PATHS = 4000
-_REFITS = 40
-_LEAF = 20
-_SPREAD = 10  # of the inputs: it weakens the penalty, whose option scikit-learn is renaming
 
 
 class ContinuousModel(Estimator):
@@ -57,38 +64,58 @@ class ContinuousModel(Estimator):
 
     def read(self, log: TableLike, reading: Reading, objective: Objective) -> Dataset:
         variables = Variables(reading.state, lags=self.lags, inputs=self.inputs)
-        return read_log(log, reading, variables=variables)
+        if reading.available:
+            raise InputError(
+                "A linear or Gaussian-process model takes every row to be a choice. Leave out the "
+                "model, or available."
+            )
+        is_one_step = horizon_of(objective) == 1 and not (self.lags or reading.next_state)
+        return read_log(log, reading, int(is_one_step), variables)
 
     def learn(self) -> Policy:
         steps, reading, length = self.steps, self.data.reading, rollout_steps(self.objective)
         assert steps.starts is not None
-        self._posterior = self._updated(None if reading.reward_columns else reading.reward)
+        self._posterior = self._updated(None if reading.reward_columns else reading.reward, steps)
         self._is_linear = isinstance(self._posterior.prior, Linear)
         if reading.reward_columns and self._is_linear and not self._curvature("rewards").passed:
             note = "Rewards are not linear, so a Gaussian process models them."
             self.data.account.notes.append(note)
-            self._posterior = self._updated(GaussianProcess())
+            self._posterior = self._updated(GaussianProcess(), steps)
 
         self._behaviour = BehaviourPolicy(steps, self.seed)
+        self._has_dynamics = horizon_of(self.objective) != 1
         self._checks = [
-            *([self._curvature("dynamics")] if self._is_linear else []),
-            check_memory(steps, self._residuals("dynamics")),
+            *([self._curvature("dynamics")] if self._is_linear and self._has_dynamics else []),
+            *([check_memory(steps, self._residuals("dynamics"))] if self._has_dynamics else []),
             check_returns(steps, self._posterior.mean(steps.starts), self._behaviour(-1), length),
         ]
         failure = first_failure(self._checks)
         misfit = failure and f"The model does not fit the log: {failure}"
         self._reason = too_few_uses(self._posterior) or misfit
-        self._valued = self._simulate({})
+        count = len(steps.space.actions)
+        self._arms = [constant_policy(action, self.data) for action in range(count)]
+        arms = self._arms if count <= _MOST_ARMS else []
+        plan, self._simulated = self._simulate(["current", *arms])
+        named = {name: self._simulated[name] for name in ("current", "learned", "replanned")}
+        self._valued = Valued(plan, named)
         self._bias = SelectionBias.of(self._valued.shortfall("learned")[1])
-        self._simulated: dict[Any, Simulated] = dict(self._valued.by_name)
-        return self._valued.plan
+        return plan
 
     def estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
         values = self._values(policy)
         if baseline is not None:
             values = values.minus(self._values(baseline))
         found = self._interval(values.draws)
-        return self._bias.taken_from(found) if policy == "learned" else found
+        if is_learned(policy) == is_learned(baseline):
+            return found
+        return self._bias.taken_from(found) if is_learned(policy) else self._bias.added_to(found)
+
+    def doubts(self, policy: Target, baseline: Target) -> list[str]:
+        held_out, lost = self._held_out.estimate(policy, baseline)
+        return confirmation(self.estimate(policy, baseline), held_out) or lost
+
+    def arm(self, action: int) -> Target:
+        return self._arms[action]
 
     def optimum(self) -> Optimum:
         optimal, regret = map(self._interval, self._valued.shortfall("learned"))
@@ -97,6 +124,7 @@ class ContinuousModel(Estimator):
     def method(self) -> dict[str, Any]:
         current, learned = self._values("current"), self._values("learned")
         return {
+            "estimator": "continuous model",
             "model": "linear" if self._is_linear else "Gaussian process",
             "intervals": "credible",
             "draws": len(current.changes),
@@ -110,6 +138,7 @@ class ContinuousModel(Estimator):
                 f"{row['target']}, {row['term']}": {key: row[key] for key in Interval._fields}
                 for row in self._posterior.parameter_rows()
                 if row["identified"] and not self._reason
+                if self._has_dynamics or row["target"] == "rewards"
             },
             "checks": [check._asdict() for check in self._checks],
         }
@@ -128,8 +157,7 @@ class ContinuousModel(Estimator):
         task = Task(self.steps.space, self.objective, checked_range(reward_range))
         return Agent(recipe(chosen.name, **stated | chosen.options), task, rng, self.steps)
 
-    def _updated(self, rewards: Any) -> RegressionPosterior:
-        steps = self.steps
+    def _updated(self, rewards: Any, steps: Trajectories) -> RegressionPosterior:
         task = Task(steps.space, self.objective, (steps.rewards.min(), steps.rewards.max()))
         posterior: Any = posterior_of(task, self.prior, rewards)
         posterior.add(steps)
@@ -146,15 +174,30 @@ class ContinuousModel(Estimator):
     def _values(self, policy: Any) -> Simulated:
         """Every simulation meets the same draws and random numbers, so differences are paired."""
         if policy not in self._simulated:
-            self._simulated[policy] = self._simulate({"own": lambda _: policy}).by_name["own"]
+            self._simulated[policy] = self._simulate([policy]).by_name[policy]
         return self._simulated[policy]
 
-    def _simulate(self, policies: dict[str, Any]) -> Valued:
+    @cached_property
+    def _held_out(self) -> HeldOutScores:
+        return HeldOutScores(self.data, self.objective, self._plan_from, self.seed)
+
+    def _plan_from(self, rows: np.ndarray) -> Chooser:
+        """The policy that the model gives on some of the rows."""
+        assert self.steps.starts is not None
+        posterior = self._updated(self._posterior.rewards, self.steps.rows(rows))
+        planner, rng = checked_planner(None), stream(self.seed)
+        _, plan = next(planned_draws(posterior, self.objective, planner, self.steps.starts, rng))
+        return plan.choose
+
+    def _simulate(self, policies: list[Any]) -> Valued:
+        def by_draw(policy: Any) -> Callable[[int], Chooser]:
+            return self._behaviour if policy == "current" else lambda _: policy
+
         assert self.steps.starts is not None
         return simulate_values(
             self._posterior,
             self.objective,
-            policies or {"current": self._behaviour},
+            {policy: by_draw(policy) for policy in policies},
             self.steps.starts,
             starts_are_a_sample=True,
             draws=2 if self._reason else self.draws,  # then only the plan is of use
@@ -168,48 +211,6 @@ class ContinuousModel(Estimator):
         if self._reason:
             return Estimate.withheld(self._reason)
         return Estimate(*Interval(**draws.to_dict()))
-
-
-class BehaviourPolicy:
-    """A logistic regression or a tree, whichever better predicts rows that are held out.
-
-    Called with a draw's number it gives a Bayesian bootstrap of itself, and with −1 the plain fit.
-    """
-
-    def __init__(self, steps: Trajectories, seed: int) -> None:
-        rng, self._seed = stream(seed, 1), seed
-        rows = steps.rows(rng.permutation(steps.size)[:_MOST_ROWS])
-        moments = Moments.of(rows.states)
-        self._centre, self._scales = moments.mean, moments.scales()
-        inputs, half = self._scaled(rows.states), rows.size // 2
-
-        def loss(model: Any) -> float:
-            fitted = clone(model).fit(inputs[:half], rows.actions[:half])
-            taken = fitted.classes_ == rows.actions[half:, None]
-            return -np.log((fitted.predict_proba(inputs[half:]) * taken).sum(axis=1) + 1e-3).sum()
-
-        models = [
-            DecisionTreeClassifier(min_samples_leaf=_LEAF, max_leaf_nodes=leaves, random_state=0)
-            for leaves in (2, 4, 8, 16, 64)
-        ]
-        if len(set(rows.actions[:half])) > 1:
-            models.append(LogisticRegression(max_iter=1000))
-        best = min(models, key=loss) if half else models[0]
-        weights = [*rng.exponential(size=(_REFITS, rows.size)), None]
-        self._fits = [clone(best).fit(inputs, rows.actions, weight) for weight in weights]
-
-    def __call__(self, draw: int) -> Chooser:
-        fitted = self._fits[draw if draw < 0 else draw % _REFITS]
-
-        def choose(states: np.ndarray, stage: int) -> np.ndarray:
-            totals = fitted.predict_proba(self._scaled(states)).cumsum(axis=1)
-            coins = stream(self._seed, 2, stage).random((len(states), 1))
-            return fitted.classes_[(coins > totals[:, :-1]).sum(axis=1)]
-
-        return choose
-
-    def _scaled(self, states: np.ndarray) -> np.ndarray:
-        return _SPREAD * (states - self._centre) / self._scales
 
 
 # Checks of the model against the log
@@ -232,7 +233,7 @@ def check_curvature(steps: Trajectories, residuals: np.ndarray, name: str) -> Ch
 
 def check_memory(steps: Trajectories, residuals: np.ndarray) -> Check:
     """Does the step before explain what the model left?"""
-    rows = np.flatnonzero(_follows(steps))
+    rows = np.flatnonzero(follows(steps))
     rows = rows[:: max(-(-len(rows) // _MOST_ROWS), 1)]
     present, before = (
         np.column_stack([steps.states[at], steps.space.regressors[steps.actions[at]]])
@@ -249,7 +250,7 @@ def check_returns(steps: Trajectories, model: Simulator, behaviour: Chooser, len
     firsts = np.flatnonzero(np.diff(steps.episodes, prepend=-1))
     if len(firsts) < _FEWEST_EPISODES:
         return Check("practice", False, False, "too few episodes to compare totals with the log's.")
-    breaks = np.append(np.flatnonzero(~_follows(steps)), steps.size)
+    breaks = np.append(np.flatnonzero(~follows(steps)), steps.size)
     lengths = np.minimum(breaks[breaks.searchsorted(firsts, "right")] - firsts, length)
     running = np.append(0, steps.rewards.cumsum())
     earned, length = running[firsts + lengths] - running[firsts], lengths.max()
@@ -268,14 +269,6 @@ def check_returns(steps: Trajectories, model: Simulator, behaviour: Chooser, len
     )
     passed = abs(misses.mean()) <= max(limit, _MATERIAL * np.abs(earned).mean())
     return Check("practice", bool(passed), True, detail)
-
-
-def _follows(steps: Trajectories) -> np.ndarray:
-    """Whether each row came one step after the row before it."""
-    assert steps.episodes is not None
-    assert steps.steps is not None
-    is_next = (np.diff(steps.episodes) == 0) & (np.diff(steps.steps) == 1)
-    return np.append(False, is_next & (steps.next_states[:-1] == steps.states[1:]).all(axis=1))
 
 
 def _standardised(columns: np.ndarray) -> np.ndarray:

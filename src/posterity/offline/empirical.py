@@ -9,6 +9,7 @@ from scipy.sparse import csgraph, linalg
 
 from posterity._core.errors import InputError, whole_number
 from posterity._core.randomness import stream
+from posterity.io.logs.reader import Dataset
 from posterity.mdp.objectives import (
     AverageReward,
     Objective,
@@ -16,14 +17,16 @@ from posterity.mdp.objectives import (
     discount_of,
     horizon_of,
 )
-from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.trajectories import Trajectories
+from posterity.offline.missing import lost_decisions
 
-FOLDS = 5
+FOLDS = 10
 BLOCKS = 50
 MAX_STAGED_ROWS = 1_000_000_000
 MAX_STAGED_PAIRS = 20_000_000
 _LARGEST_SUBJECT = 0.1  # of the rows; beyond it, subjects are too few to give a standard error
+_MOST_FOR_ALL_FOLDS = 500_000  # rows × stages; beyond it, half as many are used
+_ROWS_TO_NORMALISE = 30  # for each action of a state
 _DENSE_UP_TO = 200  # states
 _TOLERANCE = 1e-10
 
@@ -33,9 +36,10 @@ def visit_counts(steps: Trajectories) -> np.ndarray:
     return np.bincount(steps.pairs, minlength=steps.space.allowed.size).reshape(steps.space.shape)
 
 
-def behaviour_policy(steps: Trajectories) -> np.ndarray:
-    """`[s, a]`: each action's frequency in each state. All 0 for a state never left."""
-    return normalised(visit_counts(steps))
+def behaviour_policy(data: Dataset) -> np.ndarray:
+    """`[s, a]`: how often each action is chosen, with lost outcomes counted. 0 if none ever is."""
+    seen = visit_counts(data.choices())
+    return normalised(seen + visit_counts(lost_decisions(data)) * (seen > 0))
 
 
 def start_distribution(steps: Trajectories) -> np.ndarray:
@@ -49,42 +53,103 @@ def normalised(counts: np.ndarray) -> np.ndarray:
     return counts / np.maximum(counts.sum(axis=-1, keepdims=True), 1)
 
 
+def ratio(top: Any, bottom: Any, otherwise: float = 0.0) -> np.ndarray:
+    """With `otherwise` where there is nothing to divide by."""
+    result = np.full(np.broadcast(top, bottom).shape, otherwise)
+    return np.divide(top, bottom, out=result, where=bottom > 0)
+
+
 class EmpiricalMDP:
     """A log's steps, indexed for one objective.
 
-    A *cell* is a distinct state, action and outcome. Values have S + 1 entries, the last being 0
-    for an episode that ended in no terminal state.
+    Arrays by action have one more column, the last, for the rows in which there was no choice. A
+    *cell* is a distinct state, action and outcome. Values have S + 1 entries, the last being 0 for
+    an episode that ended in no terminal state.
 
     Attributes:
+        visits, lost: `[s, a]`, the decisions whose outcome is known, and the others.
+        behaviour: `[s, a]`, from both, so that the known outcomes stand for the lost ones.
+        forced: `[s]`, the share of rows in which there was no choice.
         weights: each row's inverse logged propensity, scaled to a mean of 1 within its pair.
-        clusters: each row's independent unit: a subject or, where subjects are few, a block of
-            consecutive rows.
+        clusters: each row's independent unit: the user's, a subject or, where subjects are few, a
+            block of consecutive rows.
         folds: each row's fold. A cluster lies within one.
     """
 
-    def __init__(self, steps: Trajectories[FiniteSpace], objective: Objective, seed: int) -> None:
+    def __init__(self, data: Dataset, objective: Objective, seed: int) -> None:
+        steps = data.trajectories
         _check_objective(steps, objective)
         assert steps.starts is not None
         assert steps.episodes is not None
         self.steps, self.space, self.starts = steps, steps.space, steps.starts
         self.discount, self.horizon = discount_of(objective), horizon_of(objective)
-        self.states, self.actions = steps.space.shape
-        self.visits, self.start = visit_counts(steps), start_distribution(steps)
-        self.behaviour = normalised(self.visits)
-        self.weights = _inverse_propensities(steps)
+        self.stages, self.start = self.horizon or 1, start_distribution(steps)
+        self.states, self.actions = len(self.space.states), len(self.space.actions) + 1
+        self.allowed = np.pad(self.space.allowed, [(0, 0), (0, 1)])
+        self.pairs = steps.states * self.actions + np.where(
+            data.is_choice, steps.actions, self.actions - 1
+        )
+        self.visits = np.bincount(self.pairs, minlength=self.allowed.size).reshape(self.states, -1)
+        self.lost = np.pad(visit_counts(lost_decisions(data)), [(0, 0), (0, 1)])
+        self.behaviour = normalised(self.visits + self.lost * (self.visits > 0))
+        self.forced = self.behaviour[:, -1]
+        self._usual = ratio(kept := (self.behaviour * self.allowed)[:, :-1], kept.sum(1)[:, None])
+        self.weights, self._thin_weights = self._inverse_propensities(data.is_choice)
 
-        self.cluster_kind, self.clusters, self._cluster_folds = _clusters_and_folds(steps, seed)
-        self.cluster_count = len(self._cluster_folds)
-        self.folds = self._cluster_folds.astype(np.int8)[self.clusters]
+        self.cluster_kind, self.clusters, order = _clusters(data, seed)
+        self.cluster_count = len(order)
+        folds = FOLDS if steps.size * self.stages <= _MOST_FOR_ALL_FOLDS else FOLDS // 2
+        self.fold_count = min(folds, self.cluster_count)
+        self.folds = (order * self.fold_count // len(order)).astype(np.int8)[self.clusters]
+        self.fold_rows = [np.flatnonzero(self.folds == fold) for fold in range(self.fold_count)]
         first_rows = steps.episodes.searchsorted(np.arange(len(self.starts)))
         self.start_clusters = self.clusters[np.minimum(first_rows, steps.size - 1)]
 
         width = self.states + 1
-        keys = steps.pairs.astype(np.int64) * width + steps.outcomes
+        keys = self.pairs.astype(np.int64) * width + steps.outcomes
         cells, cell = np.unique(keys, return_inverse=True)
         self.cell = cell.astype(np.int32)
         self.cell_pair, self.cell_outcome = (x.astype(np.int32) for x in np.divmod(cells, width))
         self._pair_offsets = self.cell_pair.searchsorted(np.arange(self.visits.size + 1))
+
+    def policy_of(self, choices: np.ndarray) -> np.ndarray:
+        """Probabilities of the true actions. A choice of −1 keeps what is allowed of behaviour."""
+        chosen = choices[:, None] == np.arange(self.actions - 1)
+        return np.where(choices[:, None] < 0, self._usual, chosen)
+
+    def with_forced(self, policy: np.ndarray) -> np.ndarray:
+        """What happens under a policy, which acts only where there is a choice."""
+        return np.column_stack([policy * (1 - self.forced[:, None]), self.forced])
+
+    def row_weights(self, policy: np.ndarray, rows: Any, are_logged: bool = True) -> np.ndarray:
+        """Importance weights, which sum to about 1 in each state if the policy's actions occur."""
+        weights = ratio(policy, self.visits).ravel()[self.pairs[rows]]
+        if not are_logged or self.steps.probabilities is None:
+            return weights
+        # Leaving a choice to the behaviour policy takes no weighting, since it made the log.
+        shared = ratio(policy, self.behaviour, otherwise=np.inf)[:, :-1].min(axis=1)
+        deferred = self.behaviour * np.where(np.isfinite(shared), shared, 0)[:, None]
+        plain = ratio(deferred, self.visits).ravel()[self.pairs[rows]]
+        return plain + (weights - plain) * self._thin_weights[rows]
+
+    def reachable(self) -> np.ndarray | None:
+        """`[stage, s]`: under a horizon, the states that the log's transitions can lead to."""
+        if not self.horizon:
+            return None
+        return reachable(self.state_matrix(np.ones(len(self.cell_pair))), self.start, self.horizon)
+
+    def _inverse_propensities(self, is_choice: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Self-normalised within each pair; and the same, but for pairs too thin to normalise.
+
+        With a few rows that would undo the weighting, so they take their expected total instead.
+        """
+        if self.steps.probabilities is None:
+            return (np.broadcast_to(1.0, self.steps.size),) * 2
+        inverse, pairs = np.where(is_choice, 1 / self.steps.probabilities, 1), self.pairs
+        weights = inverse / ratio(np.bincount(pairs, inverse), np.bincount(pairs))[pairs]
+        expected = inverse * ratio(self.behaviour, 1 - self.forced[:, None]).ravel()[pairs]
+        is_thin = self.visits.sum(axis=1) < _ROWS_TO_NORMALISE * (self.visits > 0).sum(axis=1)
+        return weights, np.where(is_thin[self.steps.states] & is_choice, expected, weights)
 
     def by_cell(self, weights: np.ndarray) -> np.ndarray:
         return np.bincount(self.cell, weights, len(self.cell_pair))
@@ -101,14 +166,6 @@ class EmpiricalMDP:
         offsets = self._pair_offsets[:: self.actions].astype(np.int32)
         parts = cells, self.cell_outcome, np.append(offsets, offsets[-1])
         return sparse.csr_array(parts, (self.states + 1, self.states + 1))
-
-    def clusters_by_fold(self) -> np.ndarray:
-        """`[fold, s, a]`: how many clusters tried each pair."""
-        size = self.visits.size
-        keys = np.sort(self.clusters.astype(np.int64) * size + self.steps.pairs)
-        cluster, pair = np.divmod(keys[np.diff(keys, prepend=-1) > 0], size)
-        counts = np.bincount(self._cluster_folds[cluster] * size + pair, minlength=FOLDS * size)
-        return counts.reshape(FOLDS, self.states, self.actions)
 
     def value_range(self, stage: int = 0) -> tuple[float, float]:
         """The least and most that a state could be worth, going by the rewards seen."""
@@ -170,23 +227,106 @@ def _check_objective(steps: Trajectories, objective: Objective) -> None:
         )
 
 
-def _inverse_propensities(steps: Trajectories) -> np.ndarray:
-    if steps.probabilities is None:
-        return np.broadcast_to(1.0, steps.size)
-    inverse, pairs = 1 / steps.probabilities, steps.pairs
-    return inverse * np.bincount(pairs)[pairs] / np.bincount(pairs, inverse)[pairs]
+def _clusters(data: Dataset, seed: int) -> tuple[str, np.ndarray, np.ndarray]:
+    """What the clusters are, each row's cluster, and each cluster's place when folds are dealt."""
+    kind, clusters = independent_units(data)
+    count = int(clusters.max()) + 1
+    return kind, clusters, np.arange(count) if "blocks" in kind else stream(seed).permutation(count)
 
 
-def _clusters_and_folds(steps: Trajectories, seed: int) -> tuple[str, np.ndarray, np.ndarray]:
-    """What the clusters are, each row's cluster, and each cluster's fold."""
-    subjects = steps.subjects
+def independent_units(data: Dataset) -> tuple[str, np.ndarray]:
+    """What is taken to be independent, and each row's unit, counted from 0."""
+    subjects, size = data.trajectories.subjects, data.trajectories.size
     assert subjects is not None
-    if np.bincount(subjects).max() <= _LARGEST_SUBJECT * steps.size:
-        clusters = np.cumsum(np.diff(subjects, prepend=subjects[0]) > 0, dtype=np.int32)
-        return "subjects", clusters, stream(seed).permutation(clusters[-1] + 1) % FOLDS
-    blocks = min(BLOCKS, steps.size)
-    clusters = (np.arange(steps.size) * blocks // steps.size).astype(np.int32)
-    return "blocks of consecutive rows", clusters, np.arange(blocks) * FOLDS // blocks
+    if data.clusters is not None:
+        return "clusters", np.unique(data.clusters, return_inverse=True)[1]
+    if np.bincount(subjects).max() <= _LARGEST_SUBJECT * size:
+        return "subjects", np.cumsum(np.diff(subjects, prepend=subjects[0]) > 0, dtype=np.int32)
+    blocks = np.arange(size) * min(BLOCKS, size) // size
+    return "blocks of consecutive rows", blocks.astype(np.int32)
+
+
+def reachable(moves: Any, start: np.ndarray, horizon: int) -> np.ndarray:
+    """`[stage, s]`: whether each state can occur, if `moves[s, s']` is positive for any step."""
+    occurs = np.zeros((horizon, moves.shape[0]), bool)
+    occurs[0, : len(start)] = start > 0
+    for stage in range(1, horizon):
+        occurs[stage] = moves.T @ occurs[stage - 1].astype(float) > 0
+    return occurs[:, : len(start)]
+
+
+class Sample:
+    """The transitions and mean rewards that some of the rows show.
+
+    Attributes:
+        visits, size: `[s, a]`, the rows, and how many equally weighted ones they are worth.
+        is_known: `[s]`, whether these rows leave the state and, if totals need one, reach an end.
+    """
+
+    def __init__(self, mdp: EmpiricalMDP, rows: np.ndarray) -> None:
+        self.mdp, self.rows, rewards = mdp, rows, mdp.steps.rewards
+        weight = rows * mdp.weights
+        mass = mdp.by_cell(weight)
+        self._cell_reward = ratio(mdp.by_cell(weight * rewards), mass)
+        self._reward_squares = mdp.by_state(weight * (rewards - self._cell_reward[mdp.cell]) ** 2)
+        self.size = self.visits = totals = mdp.by_pair(mass)
+        self._transitions = ratio(mass, totals.ravel()[mdp.cell_pair])
+        self.rewards = mdp.by_pair(self._transitions * self._cell_reward)
+        if mdp.steps.probabilities is not None:
+            self.visits = mdp.by_pair(mdp.by_cell(rows))
+            self.size = ratio(totals**2, mdp.by_pair(mdp.by_cell(weight**2)))
+        self.behaviour = normalised(self.visits)
+        self.is_known = self.visits.sum(axis=1) > 0
+        if mdp.discount == 1 and not mdp.horizon:
+            self.is_known &= ~endless_states(self.chain(self.behaviour).moves)[:-1]
+
+    def chain(self, policy: np.ndarray) -> "Chain":
+        cells = self._transitions * policy.ravel()[self.mdp.cell_pair]
+        return Chain(self.mdp.state_matrix(cells), self.mdp.discount)
+
+    def following(self, policy: np.ndarray, prior_rows: float) -> np.ndarray:
+        """The policy, leaning on these rows' behaviour where they say little of its actions."""
+        kept = policy * self.visits / (self.visits + prior_rows)
+        return (kept + (1 - kept.sum(axis=1))[:, None] * self.behaviour) * self.is_known[:, None]
+
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """`[s, a]`: the mean of y = r + γV(s′)."""
+        later = self.mdp.by_pair(self._transitions * values[self.mdp.cell_outcome])
+        return self.rewards + self.mdp.discount * later
+
+    def state_means(self, means: np.ndarray) -> np.ndarray:
+        return (self.behaviour * means).sum(axis=1)
+
+    def squares(self, values: np.ndarray) -> np.ndarray:
+        """`[s]`: the sum of the squares of y about the state's mean."""
+        mdp, centre = self.mdp, self.state_means(self.means(values))
+        targets = self._cell_reward + mdp.discount * values[mdp.cell_outcome]
+        deviations = targets - centre[mdp.cell_pair // mdp.actions]
+        squares = (self.visits * mdp.by_pair(self._transitions * deviations**2)).sum(axis=1)
+        return squares + self._reward_squares
+
+    def prior_rows(self, values: np.ndarray) -> tuple[float, float]:
+        """By how many rows to shrink a state's mean of y, and a pair's, towards the level above.
+
+        Each is the variance within groups over that between them, from an analysis of variance.
+        """
+        means, rows = self.means(values), self.visits.sum(axis=1)
+        centres, within = self.state_means(means), self.squares(values).sum()
+        total, states, pairs = rows.sum(), np.count_nonzero(rows), np.count_nonzero(self.visits)
+        of_states = rows @ (centres - ratio(rows @ centres, total)) ** 2
+        of_pairs = (self.visits * (means - centres[:, None]) ** 2).sum()
+
+        def prior(between: Any, groups: Any, noise: Any, size: Any) -> float:
+            return float(ratio(max(noise, 0) * size, between - groups * noise, otherwise=np.inf))
+
+        state_noise = within / max(total - states, 1)
+        pair_noise = ratio(within - of_pairs, total - pairs, otherwise=state_noise)
+        return (
+            prior(of_states, states - 1, state_noise, total - ratio(rows @ rows, total)),
+            prior(
+                of_pairs, pairs - states, pair_noise, total - (self.visits * self.behaviour).sum()
+            ),
+        )
 
 
 class Chain:

@@ -87,6 +87,7 @@ class Estimator(ABC):
         policy: what `learn` returned.
         keeps_current: with finite states, `learn` may set it to mark `[stage, s]` where the policy
             is the behaviour policy for want of data.
+        occurs: likewise, to mark the states that can occur at each stage. No others are listed.
     """
 
     data: Dataset
@@ -96,6 +97,7 @@ class Estimator(ABC):
     jobs: int | None
     policy: Any
     keeps_current: np.ndarray | None = None
+    occurs: np.ndarray | None = None
 
     @property
     def steps(self) -> Trajectories:
@@ -131,6 +133,16 @@ class Estimator(ABC):
         data, so its estimate must allow for selection bias. Any other was fixed in advance.
         """
 
+    def doubts(self, policy: Target, baseline: Target) -> list[str]:
+        """Reasons not to believe that either side is better, though their interval says so."""
+        return []
+
+    def arm(self, action: int) -> Target:
+        """The policy that takes one action wherever it is allowed."""
+        from posterity.offline.policies import constant_policy
+
+        return constant_policy(action, self.data)
+
     def optimum(self) -> Optimum:
         """The optimal value, the learned policy's regret, and which actions may be best."""
         return Optimum.withheld("This estimator does not bound the best possible value.")
@@ -146,8 +158,9 @@ class Estimator(ABC):
     def posterior(self) -> "Posterior":
         """A posterior that has seen the log. By default its prior is Dirichlet."""
         from posterity.offline.posterior import finite_posterior
+        from posterity.offline.sequences import as_read
 
-        return finite_posterior(self.data, self.objective)
+        return finite_posterior(as_read(self.data), self.objective)
 
     def inference(self) -> "Inference":
         """The posterior draws behind the estimates, if they rest on any."""
@@ -158,5 +171,7 @@ class Estimator(ABC):
     ) -> "Agent":
         """An online agent that has seen the log; see `Fit.agent`."""
         from posterity.offline.posterior import finite_agent
+        from posterity.offline.sequences import as_read
 
-        return finite_agent(self.data, self.objective, None, name, reward_range, rng, options)
+        data = as_read(self.data)
+        return finite_agent(data, self.objective, None, name, reward_range, rng, options)

@@ -1,10 +1,12 @@
 """The estimator under a model of finite states: the model's posterior, checked against the log.
 
 The policy is the best one for the posterior's mean model, and intervals are credible intervals. A
-model that fails a decisive check loses its numbers.
+model that fails a decisive check loses its numbers. A verdict must also be confirmed by the
+tabular estimator, which scores the model's policy on held-out rows.
 """
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,16 +23,25 @@ from posterity.io.logs.reading import Reading
 from posterity.mdp.objectives import AverageReward, Discounted, Objective, discount_of, horizon_of
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.trajectories import Trajectories
-from posterity.offline.empirical import behaviour_policy
+from posterity.offline.empirical import (
+    behaviour_policy,
+    ratio,
+    reachable,
+    start_distribution,
+    visit_counts,
+)
 from posterity.offline.estimator import Estimate, Estimator, Interval, Optimum, Target
+from posterity.offline.optimum import NOT_ALWAYS_A_CHOICE
 from posterity.offline.posterior import (
     Check,
     SelectionBias,
     completed,
+    confirmation,
     finite_agent,
     finite_posterior,
     first_failure,
     infer_policy,
+    is_learned,
 )
 from posterity.offline.tabular import Tabular
 from posterity.posteriors.dirichlet import Dirichlet
@@ -42,6 +53,7 @@ from posterity.solvers.exact import evaluate, solve
 from posterity.solvers.solution import Evaluation
 
 DRAWS = 2000
+_FOR_AVERAGE = Discounted(0.95)  # a log alone has no long run, so this confirms a gain in one
 _LEVEL = 0.001
 _LEAST_EXPECTED = 5
 _MATERIAL = 0.1  # of the spread in what steps are worth; a smaller error is only a caution
@@ -70,22 +82,26 @@ class FiniteModel(Estimator):
             steps = replace(self.steps, rewards=self._mean.mean_rewards.ravel()[self.steps.pairs])
             self.data = replace(self.data, trajectories=steps)
         solution = solve(self._mean, self.objective)
-        choices = np.atleast_2d(solution.policy)[:, : len(space.states), None]
-        policy = ((choices == np.arange(len(space.actions))) & space.allowed).astype(float)
+        policy = _probabilities(solution.policy, space)
+        if horizon := horizon_of(self.objective):
+            pairs = np.arange(self._mean.matrix.shape[0])
+            by_state = sparse.csr_array((np.ones(len(pairs)), (pairs // len(space.actions), pairs)))
+            moves = by_state @ self._mean.matrix
+            self.occurs = reachable(moves, start_distribution(self.steps), horizon)
+        self._known: dict[bytes, Draws | str] = {}
         self._inference = infer_policy(self, posterior, policy, DRAWS)
         assert self._inference.regret is not None
         self._bias = SelectionBias.of(self._inference.regret)
         if isinstance(self.prior, Dirichlet):  # held-out rows must confirm its gain instead
             self._bias = SelectionBias(0.0, 0.0)
 
-        behaviour = behaviour_policy(self.steps)
+        behaviour = behaviour_policy(self.data)
         if isinstance(self.prior, Increments):
             behaviour = _with_nearest_states(behaviour, space)
         self._named = {"current": self._draws(behaviour[None]), "learned": self._draws(policy)}
-        self._held_out: Tabular | None = None
-        if not isinstance(self.objective, AverageReward):
-            self._held_out = Tabular()
-            self._held_out.fit(self.data, self.objective, self.seed)
+        self._held_out = Tabular(self._policy_from)
+        is_average = isinstance(self.objective, AverageReward)
+        self._held_out.fit(self.data, _FOR_AVERAGE if is_average else self.objective, self.seed)
         self._checks = [
             check_transitions(self.steps, self._mean.matrix),
             check_returns(self.steps, solution),
@@ -97,16 +113,23 @@ class FiniteModel(Estimator):
 
     def estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
         found = self._credible(policy, baseline)
-        if not (isinstance(policy, str) and policy == "learned"):
+        if is_learned(policy) == is_learned(baseline):
             return found
-        if isinstance(self.prior, Dirichlet) and self._is_unconfirmed():
+        if isinstance(self.prior, Dirichlet) and self._is_unconfirmed:
             return Estimate.withheld(
                 "Under a Dirichlet prior, a policy chosen from this log looks better than it is, "
                 "and rows held out from its choice do not confirm a gain."
             )
-        return self._bias.taken_from(found)
+        return self._bias.taken_from(found) if is_learned(policy) else self._bias.added_to(found)
+
+    def doubts(self, policy: Target, baseline: Target) -> list[str]:
+        held_out = self._held_out.estimate(policy, baseline)
+        unconfirmed = confirmation(self._credible(policy, baseline), held_out)
+        return unconfirmed or self._held_out.doubts(policy, baseline)
 
     def optimum(self) -> Optimum:
+        if not self.data.is_choice.all():
+            return Optimum.withheld(NOT_ALWAYS_A_CHOICE)
         inference, withheld = self._inference, self._inference.withheld
         assert inference.regret is not None
         optimal = self._interval(withheld.get("optimal_value", inference.optimal_value))
@@ -118,6 +141,7 @@ class FiniteModel(Estimator):
 
     def method(self) -> dict[str, Any]:
         method: dict[str, Any] = {
+            "estimator": "finite model",
             "intervals": "credible",
             "model": type(self.prior).__name__,
             "draws": len(self._inference.optimal_value),
@@ -157,10 +181,12 @@ class FiniteModel(Estimator):
         """The policy's value in each drawn model, or the reason why it has none."""
         if isinstance(policy, str):
             return self._named[policy]
-        policy, space = np.asarray(policy), self.steps.space
+        policy, space = self._as_it_happens(np.asarray(policy)), self.steps.space
         if (policy.any(axis=0) & ~space.allowed).any():
             return "The log has actions that are not allowed, and the model leaves those out."
-        return self._inference.value_of(completed(policy, space))
+        if (key := policy.tobytes()) not in self._known:
+            self._known[key] = self._inference.value_of(completed(policy, space))
+        return self._known[key]
 
     def _credible(self, policy: Target, baseline: Target | None) -> Estimate:
         value = self._draws(policy)
@@ -181,12 +207,24 @@ class FiniteModel(Estimator):
             return Estimate.withheld("Under the model it may have no end.")
         return Estimate(*interval)
 
+    @cached_property
     def _is_unconfirmed(self) -> bool:
-        is_confirmed = self._held_out and self._held_out.estimate("learned", "current").low > 0
-        return self._credible("learned", "current").low > 0 and not is_confirmed
+        is_better = self._credible("learned", "current").low > 0
+        return is_better and not self._held_out.estimate("learned", "current").low > 0
+
+    def _policy_from(self, rows: np.ndarray) -> np.ndarray:
+        """The policy that the model gives on some of the rows."""
+        mean = finite_posterior(self.data, self.objective, self.prior, rows).mean()
+        return _probabilities(solve(mean, self.objective).policy, self.steps.space)
+
+    def _as_it_happens(self, policy: np.ndarray) -> np.ndarray:
+        """Where there is no choice, every policy does what the log did."""
+        forced = visit_counts(self.steps.rows(~self.data.is_choice))
+        forced = ratio(forced, visit_counts(self.steps).sum(axis=1, keepdims=True))
+        return policy * (1 - forced.sum(axis=1, keepdims=True)) + forced
 
     def _value_checks(self, behaviour: np.ndarray, policy: np.ndarray) -> list[Check]:
-        if self._held_out is None:
+        if isinstance(self.objective, AverageReward):
             return []
         checks = []
         if not isinstance(self._named["current"], str):
@@ -196,10 +234,17 @@ class FiniteModel(Estimator):
         return checks + check_value("the learned policy", self._mean_value(policy), observed)
 
     def _mean_value(self, policy: np.ndarray) -> float:
-        whole, states = completed(policy, self.steps.space), len(self.steps.space.states)
+        space = self.steps.space
+        whole, states = completed(self._as_it_happens(policy), space), len(space.states)
         added = [(0, 0)] * (whole.ndim - 2) + [(0, len(self._mean.states) - states), (0, 0)]
         values = evaluate(self._mean, np.pad(whole, added), self.objective).values
         return float(values[self.steps.starts].mean())
+
+
+def _probabilities(choices: np.ndarray, space: FiniteSpace) -> np.ndarray:
+    """`[stage, s, a]`, from a solution's actions, which may include those of an added state."""
+    chosen = np.atleast_2d(choices)[:, : len(space.states), None] == np.arange(len(space.actions))
+    return (chosen & space.allowed).astype(float)
 
 
 # Checks of the model against the log

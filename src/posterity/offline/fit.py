@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 from posterity._core.errors import InputError, whole_number
 from posterity._core.types import Columns, Label, LabelSet, PolicyLike, TableLike
 from posterity._core.work import job_count
-from posterity.io.logs.reader import read_log
+from posterity.io.logs.reader import Dataset, read_log
 from posterity.io.logs.reading import GameReading, Reading
 from posterity.mdp.objectives import Objective, checked_objective, horizon_of
 from posterity.offline.empirical import start_distribution
 from posterity.offline.estimator import Estimator
-from posterity.offline.result import Fit
+from posterity.offline.result import Fit, Side
 from posterity.offline.tabular import Tabular
 
 if TYPE_CHECKING:
@@ -58,6 +58,10 @@ def fit(
     not_missing: str | Sequence[str] = (),
     categorical: Columns = (),
     sheet: str | int | None = None,
+    cluster: Columns | None = None,
+    available: str | None = None,
+    costs: bool = False,
+    baseline: Side = "current",
     policy: PolicyLike | TableLike | None = None,
     prior: "TabularPrior | FunctionPrior | Literal['linear', 'gp'] | None" = None,
     lags: int = 0,
@@ -101,6 +105,14 @@ def fit(
         not_missing: usual markers, such as "NA", that are labels in this log.
         categorical: the columns whose cells are codes, so that 1.1 and 1.10 are two labels.
         sheet: a workbook's sheet, by name or counted from 1. By default, the one with the columns.
+        cluster: the column, or columns, of groups of subjects that may be alike, such as clinics.
+            Folds and standard errors then go by cluster.
+        available: a column that is false where there was no choice. Every policy does there what
+            the log did.
+        costs: the rewards are costs, so less is better. Values are then costs, and the gain is
+            what is saved.
+        baseline: what the gain and the verdict are against: "current" for the behaviour policy,
+            an action to take always, or a policy as for `Fit.evaluate`.
         policy: one of your own to evaluate as well; see `Fit.evaluate`.
         prior: a model of the dynamics, such as `Increments` or `Parametric`. With one, intervals
             are those of its posterior. Without, they are confidence intervals that need no model.
@@ -132,10 +144,33 @@ def fit(
     seed, jobs = whole_number("seed", seed, least=0), job_count(jobs)
     estimator = _chosen_estimator(estimator, prior, lags, inputs)
     if getattr(prior, "supplies_rewards", False):
+        if costs:
+            raise InputError(
+                "The model's function returns rewards. Negate them, and leave costs out."
+            )
         options["reward"] = _reward_under_model(prior, reward, reward_table)
     data = estimator.read(log, Reading(**options), objective)
-    estimator.fit(data, objective, seed, draws, jobs)
-    return Fit(estimator, policy)
+    estimator.fit(_negated(data) if costs else data, objective, seed, draws, jobs)
+    return Fit(estimator, policy, baseline, bool(costs))
+
+
+def _negated(data: Dataset) -> Dataset:
+    """The log with its costs as rewards."""
+
+    def negative(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: np.negative(function(*arguments), dtype=float)
+
+    rule, reading = data.reward_rule, data.reading
+    if callable(reading.reward):
+        reading = dataclasses.replace(reading, reward=negative(reading.reward))
+    steps, others = (
+        dataclasses.replace(rows, rewards=-rows.rewards)
+        for rows in (data.trajectories, data.incomplete)
+    )
+    rule = rule and rule._replace(reward=negative(rule.reward))
+    return dataclasses.replace(
+        data, trajectories=steps, incomplete=others, reading=reading, reward_rule=rule
+    )
 
 
 def _reading_options(arguments: dict[str, Any]) -> dict[str, Any]:

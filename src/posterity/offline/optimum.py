@@ -12,6 +12,7 @@ from posterity.offline.empirical import EmpiricalMDP
 from posterity.offline.estimator import Estimate, Estimator, Optimum
 
 DRAWS = 1000
+NOT_ALWAYS_A_CHOICE = "It is not worked out for a log in which some rows had no choice."
 _MOST_WORK = 200_000_000  # draws × stages × distinct transitions, unless draws are asked for
 
 
@@ -20,10 +21,11 @@ def bounded_optimum(estimator: Estimator, mdp: EmpiricalMDP) -> Optimum:
     if reason := learned.reason or _reason_not_to_draw(mdp, estimator.draws):
         return Optimum.withheld(reason)
 
-    from posterity.offline.posterior import infer_policy
+    from posterity.offline.posterior import finite_posterior, infer_policy
 
+    posterior = finite_posterior(estimator.data, estimator.objective)
     try:
-        inference = infer_policy(estimator, estimator.posterior(), estimator.policy, DRAWS)
+        inference = infer_policy(estimator, posterior, estimator.policy, DRAWS)
     except ConvergenceError as error:
         return Optimum.withheld(str(error))
     assert inference.regret is not None
@@ -42,10 +44,13 @@ def _reason_not_to_draw(mdp: EmpiricalMDP, draws: int | None) -> str | None:
 
     from posterity.inference.trust import VISITS_FOR_VALUES, thinness
 
+    if mdp.forced.any():
+        return NOT_ALWAYS_A_CHOICE
+    visits = mdp.visits[:, :-1]
     is_met = np.bincount(mdp.steps.outcomes, minlength=mdp.states + 1)[:-1] + mdp.start > 0
-    is_thin = mdp.space.allowed & is_met[:, None] & (mdp.visits < VISITS_FOR_VALUES)
+    is_thin = mdp.space.allowed & is_met[:, None] & (visits < VISITS_FOR_VALUES)
     if is_thin.any():
-        return thinness(mdp.space, is_thin, mdp.visits, VISITS_FOR_VALUES)
+        return thinness(mdp.space, is_thin, visits, VISITS_FOR_VALUES)
     if _is_confounded(mdp):
         return (
             "The logged probabilities show that more than the state bore on both the choice of "

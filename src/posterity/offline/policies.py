@@ -1,39 +1,80 @@
 """Policies between the user's labels and an estimator's arrays, for states of any kind."""
 
+import numbers
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
-from posterity.io.logs.labels import binned, text_of
+from posterity.io.logs.labels import Finder, binned, text_of
+from posterity.io.logs.reader import Dataset
 from posterity.io.logs.rules import is_table, stated_policy
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.continuous import chooser
+from posterity.mdp.labels import Labels
 from posterity.mdp.objectives import Horizon, horizon_of
 from posterity.mdp.policies import policy_probabilities
 from posterity.mdp.spaces import FiniteSpace
-from posterity.offline.empirical import behaviour_policy, normalised, visit_counts
+from posterity.offline.empirical import behaviour_policy, normalised, ratio, visit_counts
 from posterity.offline.estimator import Estimator, Target
+from posterity.offline.sequences import WithLastAction, as_read
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _BANDS = 6
+_ROWS_TO_TEST = 5  # for each state and action
 _PRIORITIES = 10
+
+
+def named_action(side: Any, actions: Labels) -> int | None:
+    """The action that a user named, or None if they gave a policy or the file of one."""
+    if not isinstance(side, str | numbers.Number | np.generic | tuple):
+        return None
+    finder = Finder(actions)
+    is_policy = isinstance(side, tuple) or (isinstance(side, str) and Path(side).suffix)
+    return finder.get(side) if is_policy else finder.find(side)
+
+
+def constant_policy(action: int, data: Dataset) -> Target:
+    space = data.trajectories.space
+    if isinstance(space, ColumnSpace):
+        return lambda states, _: np.full(len(states), action)
+    always = np.arange(len(space.actions)) == action
+    return np.where(space.allowed[:, action, None], always, behaviour_policy(data))[None]
 
 
 def encode_policy(policy: Any, estimator: Estimator) -> Target:
     """A user's policy, as an estimator takes it. States that it omits keep the behaviour policy."""
-    space = estimator.steps.space
+    data = estimator.data
+    space = as_read(data).trajectories.space
     if isinstance(space, ColumnSpace):
         return chooser(space, policy)
+    states = data.plain_states if isinstance(data, WithLastAction) else slice(None)
     if not (isinstance(policy, Mapping) or callable(policy) or is_table(policy)):
-        return policy_probabilities(policy, space, horizon_of(estimator.objective))
-    stated = stated_policy(policy, estimator.data.reading, space)
+        return policy_probabilities(policy, space, horizon_of(estimator.objective))[:, states]
+    if isinstance(policy, Mapping) and None in map(Finder(space.states).get, policy):
+        space, states = data.trajectories.space, slice(None)  # it may name the last action too
+    stated = stated_policy(policy, data.reading, space)
     any_allowed = (space.actions[action] for action in space.allowed.argmax(axis=1))
     whole = policy_probabilities(dict(zip(space.states, any_allowed, strict=True)) | stated, space)
     is_stated = np.array([state in stated for state in space.states])
-    return np.where(is_stated[:, None], whole, behaviour_policy(estimator.steps))
+    return np.where(is_stated[states, None], whole[:, states], behaviour_policy(data))
+
+
+def is_randomised(data: Dataset) -> bool:
+    """Whether the log has probabilities, or episodes' first actions look unrelated to the state."""
+    steps = data.choices()
+    if steps.probabilities is not None or isinstance(steps.space, ColumnSpace):
+        return steps.probabilities is not None
+    seen = visit_counts(steps.rows(steps.steps == 0))
+    expected = np.outer(seen.sum(axis=1), normalised(seen.sum(axis=0)))
+    freedom = (seen.any(axis=1).sum() - 1) * (seen.any(axis=0).sum() - 1)
+    statistic = ratio((seen - expected) ** 2, expected).sum()
+    is_testable = seen.sum() >= _ROWS_TO_TEST * np.count_nonzero(expected) > 0
+    return bool(is_testable and (not freedom or special.chdtrc(freedom, statistic) > 0.01))
 
 
 def decode_policy(estimator: Estimator) -> Any:
@@ -41,11 +82,22 @@ def decode_policy(estimator: Estimator) -> Any:
     space = estimator.steps.space
     if isinstance(space, ColumnSpace):
         return estimator.policy
+    first = estimator.policy[0] * _is_listed(estimator)[0, :, None]
     return {
         state: {space.actions[at]: float(row[at]) for at in np.flatnonzero(row)}
-        for state, row in zip(space.states, estimator.policy[0], strict=True)
+        for state, row in zip(space.states, first, strict=True)
         if row.any()
     }
+
+
+def _is_listed(estimator: Estimator) -> np.ndarray:
+    """`[stage, s]`: the states that can occur, less those in which there is never a choice."""
+    steps, choices = estimator.steps, estimator.data.choices()
+    is_forced = visit_counts(steps).any(axis=1) & ~visit_counts(choices).any(axis=1)
+    occurs = (
+        np.ones(estimator.policy.shape[:2], bool) if estimator.occurs is None else estimator.occurs
+    )
+    return occurs & ~is_forced & ~steps.space.terminal
 
 
 def policy_table(estimator: Estimator, summary: "Summary") -> "pd.DataFrame":
@@ -72,6 +124,7 @@ class Summary(NamedTuple):
     space: FiniteSpace
     visits: np.ndarray  # [s, a]
     policy: np.ndarray  # [stage, s, a]; all 0 where there is nothing to recommend
+    is_listed: np.ndarray  # [stage, s]
     keeps_current: np.ndarray | None = None  # [stage, s]
     best_action: np.ndarray | None = None  # [s, a]
     notes: tuple[str, ...] = ()
@@ -89,7 +142,7 @@ class Summary(NamedTuple):
         policy, state_rows = self.policy[stage], self.visits.sum(axis=1)
         best = None if stage else self.best_action
         listed = policy > 0
-        listed[~listed.any(axis=1) & ~self.space.terminal, 0] = True
+        listed[~listed.any(axis=1) & self.is_listed[stage], 0] = True
         rows = []
         for state, action in np.argwhere(listed).tolist():
             row: dict[str, Any] = {
@@ -137,14 +190,16 @@ def summarise(estimator: Estimator, best_action: np.ndarray | str) -> Summary:
     space = estimator.steps.space
     if isinstance(space, ColumnSpace):
         return _in_bands(estimator)
-    visits, notes = visit_counts(estimator.steps), []
+    visits, notes = visit_counts(estimator.data.choices()), []
     if barred := int(visits[~space.allowed].sum()):
         notes.append(
             f"{barred:,} rows took an action that is not allowed. They count as current practice, "
             "but the learned policy never takes one."
         )
     best = None if isinstance(best_action, str) else best_action
-    return Summary(space, visits, estimator.policy, estimator.keeps_current, best, tuple(notes))
+    is_listed = _is_listed(estimator)
+    policy = estimator.policy * is_listed[..., None]
+    return Summary(space, visits, policy, is_listed, estimator.keeps_current, best, tuple(notes))
 
 
 def _in_bands(estimator: Estimator) -> Summary:
@@ -165,7 +220,8 @@ def _in_bands(estimator: Estimator) -> Summary:
         "policy.csv has its action in every logged state."
         + (" Both are for the first step." if horizon_of(estimator.objective) > 1 else "")
     )
-    return Summary(FiniteSpace.of(labels, actions), visits, commonest[None], notes=(note,))
+    space, is_listed = FiniteSpace.of(labels, actions), np.ones((1, len(labels)), bool)
+    return Summary(space, visits, commonest[None], is_listed, notes=(note,))
 
 
 def _first_choices(estimator: Estimator) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What the Bayesian estimators share: a posterior or an agent from a log, and selection bias."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +18,13 @@ from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import start_distribution, visit_counts
-from posterity.offline.estimator import Estimate, Estimator
+from posterity.offline.estimator import Estimate, Estimator, Target
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.priors import checked_prior
 from posterity.posteriors.rewards import ArrivalRewards, NormalGamma
 from posterity.posteriors.tabular import TabularPosterior
+from posterity.report.wording import figures
 
 _VAGUE = 0.01  # rows' worth of belief in the overall mean reward
 
@@ -30,6 +32,10 @@ _VAGUE = 0.01  # rows' worth of belief in the overall mean reward
 # adds its own noise to the log's, which makes √2 times as much, so the mean regret of the log's
 # policy is √2 − 1 times its selection bias.
 _BIAS_PER_REGRET = 1 / (math.sqrt(2) - 1)
+
+
+def is_learned(policy: Target | None) -> bool:
+    return isinstance(policy, str) and policy == "learned"
 
 
 class Check(NamedTuple):
@@ -43,6 +49,19 @@ class Check(NamedTuple):
 
 def first_failure(checks: list[Check]) -> str | None:
     return next((check.detail for check in checks if check.decisive and not check.passed), None)
+
+
+def confirmation(modelled: Estimate, held_out: Estimate) -> list[str]:
+    """Why the log does not confirm the sign of a model's gain, if it does not."""
+    if held_out.reason:
+        return [f"The log cannot confirm what the model says. {held_out.reason}"]
+    if held_out.low > 0 if modelled.low > 0 else held_out.high < 0:
+        return []
+    _, low, high = figures(*held_out[:3], sign="+")
+    return [
+        "The log does not confirm what the model says: held-out scores, which do not rest on the "
+        f"model, put the gain at {low} to {high}."
+    ]
 
 
 class SelectionBias(NamedTuple):
@@ -60,14 +79,23 @@ class SelectionBias(NamedTuple):
         excess = _BIAS_PER_REGRET * np.nan_to_num(regret.draws, posinf=0)
         return cls(float(excess.mean()), math.sqrt((excess**2).mean()))
 
+    def added_to(self, found: Estimate) -> Estimate:
+        """For a difference whose baseline is the learned policy."""
+        return found._replace(estimate=found.estimate + self.estimate, high=found.high + self.low)
+
     def taken_from(self, found: Estimate) -> Estimate:
         return found._replace(estimate=found.estimate - self.estimate, low=found.low - self.low)
 
 
-def finite_posterior(data: Dataset, objective: Objective, prior: Any = None) -> TabularPosterior:
+def finite_posterior(
+    data: Dataset, objective: Objective, prior: Any = None, rows: np.ndarray | None = None
+) -> TabularPosterior:
+    """Given the log, or a mask of its rows."""
     prior, task = checked_prior(prior), _task(data.trajectories, objective)
     rewards = None if prior.supplies_rewards else _reward_prior(data, task, prior)
     posterior = prior.posterior(task, rewards)
+    if rows is not None:
+        data = replace(data, trajectories=data.trajectories.rows(rows))
     posterior.add(data.allowed_steps())
     return posterior
 

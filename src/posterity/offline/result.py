@@ -1,18 +1,25 @@
 """`Fit`: what an estimator found in a log, for Python, for JSON and for the report."""
 
+import copy
+import itertools
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from posterity._core.types import PolicyLike, Range, Seed, TableLike
+from posterity._core.errors import InputError
+from posterity._core.types import Label, PolicyLike, Range, Seed, TableLike
 from posterity.io.files import PathLike
+from posterity.io.logs.labels import text_of
 from posterity.mdp.objectives import Horizon, Objective, objective_to_json
-from posterity.offline.estimator import Estimate, Estimator, Interval
+from posterity.offline.estimator import Estimate, Estimator, Interval, Target
+from posterity.offline.missing import losses_by_action
 from posterity.offline.policies import (
     Summary,
     decode_policy,
     encode_policy,
+    is_randomised,
+    named_action,
     policy_table,
     summarise,
 )
@@ -26,27 +33,55 @@ if TYPE_CHECKING:
     from posterity.posteriors.posterior import Posterior
 
 VERSION = 1
+MOST_ARMS = 8  # in a report
+
+Side: TypeAlias = Label | PolicyLike | TableLike
+"""An action to take always, "current", "learned", or a policy."""
+
+
+class Comparison(NamedTuple):
+    gain: Estimate
+    doubts: list[str]
+
+    @property
+    def verdict(self) -> str:
+        if self.doubts:
+            return "inconclusive"
+        return "better" if self.gain.low > 0 else "worse" if self.gain.high < 0 else "inconclusive"
 
 
 class Fit:
     """A policy learned from a log, and what is known of it. `fit` makes one.
 
     Each number is an `Interval` of `estimate`, `low` and `high`. It is None if the log cannot
-    support it, and `withheld` then gives the reason.
+    support it, and `withheld` then gives the reason. With `costs`, values are costs.
 
     Attributes:
         estimator: the fitted `Estimator`, whose `steps` are the log's trajectories.
     """
 
-    def __init__(self, estimator: Estimator, policy: PolicyLike | TableLike | None = None) -> None:
-        self.estimator = estimator
+    def __init__(
+        self,
+        estimator: Estimator,
+        policy: PolicyLike | TableLike | None = None,
+        baseline: Side = "current",
+        costs: bool = False,
+    ) -> None:
+        self.estimator, self._costs = estimator, costs
+        self._arms: dict[int, Target] = {}
+        self._baseline, self._baseline_name = self._encoded(baseline)
+        if self._baseline_name == "learned":
+            raise InputError(
+                "The baseline is what the learned policy is compared with. Name another."
+            )
         self._own = None if policy is None else self.evaluate(policy)
         optimal, regret, self._best_action = estimator.optimum()
+        self._comparison = self._compare("learned", self._baseline)
         self._estimates = {
-            "current": estimator.estimate("current"),
-            "learned": estimator.estimate("learned"),
-            "gain": estimator.estimate("learned", "current"),
-            "optimal": optimal,
+            "current": self._value("current"),
+            "learned": self._value("learned"),
+            "gain": self._comparison.gain,
+            "optimal": self._signed(optimal),
             "regret": regret,
         }
 
@@ -57,8 +92,16 @@ class Fit:
 
     @property
     def verdict(self) -> str:
-        """Whether the learned policy is "better" than current practice, or "inconclusive"."""
-        return _verdict(self._estimates["gain"])
+        """Whether the learned policy is "better" than the baseline, or "inconclusive".
+
+        It is "better" if the gain's whole interval is above 0, and there are no `doubts`.
+        """
+        return "better" if self._comparison.verdict == "better" else "inconclusive"
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why the verdict is "inconclusive" although the gain's interval is clear of 0."""
+        return self._comparison.doubts
 
     @property
     def current(self) -> Interval | None:
@@ -72,7 +115,7 @@ class Fit:
 
     @property
     def gain(self) -> Interval | None:
-        """The value of the learned policy, less that of current practice."""
+        """How much better the learned policy is than the baseline. With costs, what it saves."""
         return self._estimates["gain"].interval
 
     @property
@@ -84,6 +127,30 @@ class Fit:
     def regret(self) -> Interval | None:
         """How far the learned policy falls short of the optimal value."""
         return self._estimates["regret"].interval
+
+    @property
+    def arms(self) -> dict[Any, Interval | None]:
+        """For each action, the value of taking it wherever there is a choice and it is allowed."""
+        actions = self.estimator.steps.space.actions
+        return {
+            action: found.interval for action, found in zip(actions, self._arm_values, strict=True)
+        }
+
+    def contrast(self, policy: Side, baseline: Side = "current") -> Interval | None:
+        """The value of one policy less that of another, or None if the log cannot support it.
+
+        Args:
+            policy, baseline: each is an action to take always, "current", "learned", or a policy
+                as for `evaluate`.
+
+        Example:
+            >>> import posterity as po
+            >>> fit = po.fit(po.example_log(), po.Discounted(0.9), draws=0)
+            >>> fit.contrast("coach", "wait").low > 0
+            True
+        """
+        sides = (self._encoded(side)[0] for side in (policy, baseline))
+        return self._signed(self.estimator.estimate(*sides)).interval
 
     @property
     def withheld(self) -> dict[str, str]:
@@ -107,21 +174,26 @@ class Fit:
         """
         return policy_table(self.estimator, self._summary)
 
-    def evaluate(self, policy: PolicyLike | TableLike) -> dict[str, Any]:
+    def evaluate(self, policy: Side) -> dict[str, Any]:
         """The `value`, `gain` and `verdict` of a policy that was not chosen by looking at this log.
+
+        The verdict is "better" or "worse" than the baseline, or "inconclusive".
 
         Args:
             policy: a dict or a function from a state to an action or to `{action: probability}`, a
                 table of state, action and perhaps probability, or an array. States that it omits
-                keep current practice. With continuous states it is one action, or a function of a
-                row for each subject.
+                keep current practice. With continuous states it is a function of a row for each
+                subject. One action means always to take it.
         """
-        target = encode_policy(policy, self.estimator)
-        found = {
-            "value": self.estimator.estimate(target),
-            "gain": self.estimator.estimate(target, "current"),
+        target, _ = self._encoded(policy)
+        comparison = self._compare(target, self._baseline)
+        found = {"value": self._value(target), "gain": comparison.gain}
+        return {
+            "verdict": comparison.verdict,
+            **_numbers(found),
+            "withheld": _reasons(found),
+            "doubts": comparison.doubts,
         }
-        return {"verdict": _verdict(found["gain"]), **_numbers(found), "withheld": _reasons(found)}
 
     @property
     def posterior(self) -> "Posterior":
@@ -158,6 +230,9 @@ class Fit:
         assert steps.subjects is not None
         assert steps.starts is not None
         policies = [summary.by_label(policy) for policy in summary.policy]
+        method = estimator.method()
+        if "per_step" in method:
+            method |= _numbers({"per_step": self._signed(Estimate(**method["per_step"]))})
         document = {
             "format": VERSION,
             "verdict": self.verdict,
@@ -167,19 +242,29 @@ class Fit:
             "transitions": steps.size,
             "subjects": int(np.count_nonzero(np.bincount(steps.subjects))),
             "episodes": len(steps.starts),
+            "subjects_read": estimator.data.subjects_read,
+            "losses": losses_by_action(estimator.data),
             "rows": account.to_dict(),
             "notes": [*account.notes, *summary.notes],
+            "costs": self._costs,
+            "baseline": self._baseline_name,
             **_numbers(self._estimates),
+            "doubts": self.doubts,
+            **copy.deepcopy(self._arms_document),
             "best_action": None if best is None else summary.by_label(best),
             "withheld": self.withheld,
             "own_policy": self._own,
-            "method": estimator.method(),
+            "method": method,
             "policy": policies[0],
             **({"policy_by_step": policies} if isinstance(self.objective, Horizon) else {}),
             "support": summary.support(),
             "more_data": summary.priorities(estimator.uncertainty_by_state()),
         }
-        return document | {"headline": wording.headline(document)}
+        return document | {
+            "headline": wording.headline(document),
+            "reasons": wording.reasons(document),
+            "assumptions": wording.assumptions(document),
+        }
 
     def save(
         self, folder: PathLike, settings: dict[str, Any] | None = None, *, force: bool = False
@@ -201,15 +286,82 @@ class Fit:
     def __repr__(self) -> str:
         document = self.to_dict()
         lines = [f"{row.title}: {row.text}" for row in wording.quantities(document)]
-        return "\n".join([document["headline"], *lines, *wording.rows_used(document)])
+        return "\n".join(
+            [document["headline"], *lines, *document["reasons"], *wording.rows_used(document)]
+        )
 
     @cached_property
     def _summary(self) -> Summary:
         return summarise(self.estimator, self._best_action)
 
+    @cached_property
+    def _arm_values(self) -> list[Estimate]:
+        return [self._value(self._arm(at)) for at in range(len(self.estimator.steps.space.actions))]
 
-def _verdict(gain: Estimate) -> str:
-    return "better" if gain.low > 0 else "inconclusive"
+    def _arm(self, action: int) -> Target:
+        if action not in self._arms:
+            self._arms[action] = self.estimator.arm(action)
+        return self._arms[action]
+
+    def _encoded(self, side: Any) -> tuple[Target, str]:
+        """A policy as the estimator takes it, and what a report calls it."""
+        if isinstance(side, str) and side in ("current", "learned"):
+            return ("current" if side == "current" else "learned"), side
+        actions = self.estimator.steps.space.actions
+        if (action := named_action(side, actions)) is not None:
+            return self._arm(action), f"always {text_of(actions[action])}"
+        return encode_policy(side, self.estimator), "the given policy"
+
+    def _signed(self, found: Estimate) -> Estimate:
+        """Estimators maximise, so costs were negated for them."""
+        if not self._costs:
+            return found
+        return Estimate(-found.estimate, -found.high, -found.low, found.reason)
+
+    def _value(self, policy: Target) -> Estimate:
+        return self._signed(self.estimator.estimate(policy))
+
+    def _compare(self, policy: Target, baseline: Target) -> Comparison:
+        gain = self.estimator.estimate(policy, baseline)
+        is_clear = gain.low > 0 or gain.high < 0
+        return Comparison(gain, self.estimator.doubts(policy, baseline) if is_clear else [])
+
+    @cached_property
+    def _arms_document(self) -> dict[str, Any]:
+        """The arms; the best against each other one; and the learned policy against the best."""
+        labels = list(map(text_of, self.estimator.steps.space.actions))
+        values = (
+            dict(zip(labels, self._arm_values, strict=True)) if len(labels) <= MOST_ARMS else {}
+        )
+        given = [at for at, found in enumerate(values.values()) if not found.reason]
+        given.sort(key=lambda at: values[labels[at]].estimate, reverse=not self._costs)
+        names = [f"always {labels[at]}" for at in given]
+        sides: dict[str, Target] = dict(zip(names, map(self._arm, given), strict=True))
+        sides["learned"] = "learned"
+        pairs = [
+            *itertools.product(names[:1], names[1:]),
+            *itertools.product(["learned"], names[:1]),
+        ]
+        contrasts = []
+        for policy, baseline in pairs:
+            comparison = self._compare(sides[policy], sides[baseline])
+            found = self._signed(comparison.gain)
+            contrasts.append(
+                {"policy": policy, "baseline": baseline}
+                | (found.interval._asdict() if found.interval else dict.fromkeys(Interval._fields))
+                | {
+                    "verdict": comparison.verdict,
+                    "withheld": found.reason,
+                    "doubts": comparison.doubts,
+                }
+            )
+        return {
+            "randomised": is_randomised(self.estimator.data),
+            "arms": _numbers(values),
+            "arms_withheld": _reasons(values),
+            "best_arm": labels[given[0]] if len(given) > 1 else None,
+            "contrasts": contrasts,
+        }
 
 
 def _numbers(estimates: dict[str, Estimate]) -> dict[str, dict[str, float] | None]:

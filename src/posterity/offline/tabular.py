@@ -1,142 +1,52 @@
-"""The default estimator for finite states: cross-fitted importance weighting within each state.
+"""The default estimator for finite states: cross-fitted, doubly robust scores.
 
-It assumes nothing of how states move but that they are Markov. A policy gives each logged row a
-self-normalised importance weight h within its state (Precup, Sutton and Singh 2000), and its value
-is that of the Markov chain which the weighted rows make. With y = r + γV(s′), and ȳ the state's
-plain mean of y, a row's score is
+It assumes nothing of how states move but that they are Markov. The behaviour policy's value is that
+of the empirical MDP. For any other policy π, each row has the score
 
-    occupancy(s) · h · [y − V(s) + h (y − ȳ)].
+    d(s) · h · [r + γV(s′) − V(s)],
 
-The last term restores the spread that a row with a large weight hides by pulling V(s) to itself.
-Scores are summed by cluster for a standard error. The learned policy is cross-fitted: a row counts
-if it agrees with the policy that was learned without its fold.
+where h is π(a|s) over the rows of the pair, d is π's discounted occupancy and V its value (Kallus
+and Uehara 2022). The value is V at the start plus the sum of the scores, and the behaviour policy's
+own scores are taken off to give the gain. V, d and a learned π come from the other folds, so no
+row's outcome bears on its own weight. V is shrunk by empirical Bayes: were it not, a policy would
+steer towards states whose values are high by chance, and the errors in V and d would go together.
+
+Scores are summed by cluster for a standard error. Learning the policy adds two terms:
+
+1. Each fold's policy depends on the other folds' outcomes, so the folds' scores covary. To second
+   order in Hoeffding's decomposition, the covariances sum to U, the variance that the policy's own
+   randomness gives the scores.
+2. The policy's true value is random too. A choice is unstable only where its effect is within about
+   a standard error of 0, so this adds about U again.
+
+The scores of two independent policies differ with variance 2U, so two more are learned, on disjoint
+halves of the clusters. The second term is an approximation, which simulation bears out.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
+from posterity._core.randomness import stream
 from posterity.io.logs.labels import text_of
-from posterity.offline.empirical import FOLDS, Chain, EmpiricalMDP, endless_states
+from posterity.offline.empirical import EmpiricalMDP, Sample, ratio
 from posterity.offline.estimator import Estimate, Estimator, Optimum, Target
-from posterity.offline.pessimism import pessimistic_policy
+from posterity.offline.missing import doubt_from_losses, excess_loss
+from posterity.offline.pessimism import pessimistic_choices
+from posterity.offline.sequences import WithLastAction, respecting_design
 
-# Folds share their training rows, and a state's value rests on few rows. Neither shows in the
-# standard error, and without this factor a gain's coverage falls as low as 77%.
-ALLOWANCE = 1.5
 LEAST_ROWS = 20
-LEAST_CLUSTERS = 3  # that agree with the learned policy in a state
+LEAST_CLUSTERS = 5
 MOST_UNSUPPORTED = 0.05
-_BEHAVIOUR_ROWS = 0.1  # mixed into each state, so that no chain is cut short by a thin one
+_SPLITS = 4
+_MANY_STATES = 100  # over which one split is steady enough
+_BEHAVIOUR_ROWS = 0.1  # mixed into each pair, so that no chain is cut short by a thin one
 
-
-class Tabular(Estimator):
-    def learn(self) -> np.ndarray:
-        self.mdp = EmpiricalMDP(self.steps, self.objective, self.seed)
-        policy, self.keeps_current, weights = cross_fit(self.mdp)
-        self._named = {
-            "current": evaluate(self.mdp, behaviour_weights(self.mdp)),
-            "learned": evaluate(self.mdp, weights),
-        }
-        return policy
-
-    def estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
-        sides = [self._scores(side) for side in (policy, baseline) if side is not None]
-        for scores in sides:
-            if reason := reason_to_withhold(self.mdp, scores):
-                return Estimate.withheld(reason)
-        if baseline is not None:
-            return contrast_interval(self.mdp, *sides)
-        is_current = sides[0] is self._named["current"]
-        return value_interval(self.mdp, sides[0], 1.0 if is_current else ALLOWANCE)
-
-    def optimum(self) -> Optimum:
-        from posterity.offline.optimum import bounded_optimum
-
-        return bounded_optimum(self, self.mdp)
-
-    def method(self) -> dict[str, Any]:
-        return {
-            "intervals": "confidence",
-            "folds": FOLDS,
-            "units": self.mdp.cluster_count,
-            "unit": self.mdp.cluster_kind,
-            "logged_probabilities": self.steps.probabilities is not None,
-        }
-
-    def uncertainty_by_state(self) -> np.ndarray:
-        """Each state's share of the gain's variance, with what is unsupported counted as error."""
-        mdp, learned, current = self.mdp, self._named["learned"], self._named["current"]
-        variance = mdp.by_state((learned.by_row - current.by_row) ** 2)
-        if not variance.any():  # the two policies are one, so look at what that one rests on
-            variance = mdp.by_state(learned.by_row**2)
-        unsupported = learned.unsupported + current.unsupported
-        variance += (unsupported * np.ptp(mdp.value_range()) / 4) ** 2
-        return variance / (variance.sum() or 1)
-
-    def _scores(self, policy: Target) -> "Scores":
-        if isinstance(policy, str):
-            return self._named[policy]
-        return evaluate(self.mdp, fixed_weights(self.mdp, np.asarray(policy)))
-
-
-# Importance weights
-
-
-class Weights(NamedTuple):
-    """Within a state, rows' weights sum to 1, less the probability of actions never tried there."""
-
-    target: np.ndarray  # [fold, stage, s, a]: for a row of weight 1; one fold stands for all
-    deferred: np.ndarray  # [stage, s]: what goes to `behaviour` instead
-    behaviour: np.ndarray  # [s, a]
-
-    def of_rows(self, mdp: EmpiricalMDP, stage: int) -> np.ndarray:
-        pairs, stage = mdp.steps.pairs, min(stage, len(self.deferred) - 1)
-        each = self.deferred[stage][:, None] * self.behaviour / np.maximum(mdp.visits, 1)
-        target = self.target[:, stage].reshape(len(self.target), -1)
-        fold = mdp.folds if len(target) > 1 else 0
-        return target[fold, pairs] * mdp.weights + each.ravel()[pairs]
-
-
-def behaviour_weights(mdp: EmpiricalMDP) -> Weights:
-    return Weights(np.zeros((1, 1, *mdp.visits.shape)), np.ones((1, mdp.states)), mdp.behaviour)
-
-
-def fixed_weights(mdp: EmpiricalMDP, policy: np.ndarray) -> Weights:
-    """For a policy `[stage, s, a]` that was fixed before the log was seen."""
-    tried = policy * (mdp.visits > 0)
-    deferred = _BEHAVIOUR_ROWS / (((tried > 0) * mdp.visits).sum(axis=2) + _BEHAVIOUR_ROWS)
-    target = (1 - deferred[..., None]) * tried / np.maximum(mdp.visits, 1)
-    return Weights(target[None], deferred * tried.sum(axis=2), mdp.behaviour)
-
-
-def cross_fit(mdp: EmpiricalMDP) -> tuple[np.ndarray, np.ndarray, Weights]:
-    """The policy learned from all rows, where it keeps the behaviour policy, and its weights."""
-    chosen = np.array([pessimistic_policy(mdp, mdp.folds != fold) for fold in range(FOLDS)])
-    keys = mdp.folds.astype(np.int64) * mdp.visits.size + mdp.steps.pairs
-    rows, mass = (
-        np.bincount(keys, weights, FOLDS * mdp.visits.size).reshape(FOLDS, *mdp.visits.shape)
-        for weights in (None, mdp.weights)
-    )
-
-    def agreeing(by_fold: np.ndarray) -> np.ndarray:
-        return np.einsum("ftsa,fsa->ts", chosen, by_fold)
-
-    keeps = agreeing(mdp.clusters_by_fold()) < LEAST_CLUSTERS
-    deferred = np.where(keeps, 1.0, _BEHAVIOUR_ROWS / (agreeing(rows) + _BEHAVIOUR_ROWS))
-    inverse = 1 / np.maximum(mdp.visits, 1)  # in proportion to the inverse propensity
-    scale = (1 - deferred) / np.where(keeps, 1.0, agreeing(mass * inverse))
-    allowed = mdp.visits * mdp.space.allowed
-    behaviour = allowed / np.maximum(allowed.sum(axis=1, keepdims=True), 1)
-    learned = pessimistic_policy(mdp, np.ones(mdp.steps.size, bool))
-    weights = Weights(chosen * (scale[..., None] * inverse), deferred, behaviour)
-    return np.where(keeps[..., None], behaviour, learned), keeps, weights
-
-
-# Scores
+Policies = Callable[[int], np.ndarray]  # from a stage to probabilities [s, a]
 
 
 class Scores(NamedTuple):
@@ -146,79 +56,302 @@ class Scores(NamedTuple):
     by_cluster: np.ndarray  # with the influence of the cluster's first states
     by_row: np.ndarray
     leverage: np.ndarray  # [row]: the steps of an episode for which the row stands
-    residual_range: tuple[float, float]  # the lowest and highest y − V(s) of any row
     unsupported: np.ndarray  # [s]: the discounted probability of leaving what the log covers there
+    instability: float = 0.0  # the variance that learning the policy adds
+    shortfall: float = 0.0  # of the folds' policies, from the one that all rows give
 
 
-class _Stage(NamedTuple):
-    weights: np.ndarray  # [row]
-    unsupported: np.ndarray  # [s]: the part of a state that no row stands for
-    occupancy: np.ndarray
-    values: np.ndarray
-    next_values: np.ndarray
+class Tabular(Estimator):
+    """Its policy comes from pessimistic policy iteration.
+
+    Args:
+        learner: in place of that, a function from a mask of the rows to a policy `[stage, s, a]`.
+    """
+
+    def __init__(self, learner: Callable[[np.ndarray], np.ndarray] | None = None) -> None:
+        self.learner = learner
+
+    def learn(self) -> np.ndarray:
+        self.data = respecting_design(self.data)
+        self.mdp = mdp = EmpiricalMDP(self.data, self.objective, self.seed)
+        self._whole = Nuisances(Sample(mdp, np.ones(self.steps.size, bool)))
+        self._current, self._residuals = behaviour_scores(self._whole)
+        self._fixed: dict[bytes, Scores] = {}
+        self.occurs = mdp.reachable()
+        choices = pessimistic_choices(self._whole.sample)
+        self.keeps_current = choices < 0
+        return np.array([mdp.policy_of(stage) for stage in choices])
+
+    def estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
+        if reason := reason_to_withhold(self.mdp, self._current):
+            return Estimate.withheld(reason)
+        sides = [self._scores(side) for side in (policy, baseline) if side is not None]
+        for scores in sides:
+            if reason := reason_to_withhold(self.mdp, scores):
+                return Estimate.withheld(reason)
+        return interval(self.mdp, self._residuals.skew, *sides)
+
+    def doubts(self, policy: Target, baseline: Target) -> list[str]:
+        mdp = self.mdp
+        excess = excess_loss(mdp.visits[:, :-1], mdp.lost[:, :-1])
+        if not excess.any():
+            return []
+        shift = self._scores(policy).leverage - self._scores(baseline).leverage
+        by_pair = mdp.by_pair(mdp.by_cell(shift))[:, :-1]
+        gain = self.estimate(policy, baseline)
+        return doubt_from_losses(gain, by_pair.ravel(), excess.ravel(), self._residuals[:2])
+
+    def optimum(self) -> Optimum:
+        from posterity.offline.optimum import bounded_optimum
+
+        return bounded_optimum(self, self.mdp)
+
+    def method(self) -> dict[str, Any]:
+        return {
+            "estimator": "tabular",
+            "intervals": "confidence",
+            "folds": self.mdp.fold_count,
+            "units": self.mdp.cluster_count,
+            "unit": self.mdp.cluster_kind,
+            "logged_probabilities": self.steps.probabilities is not None,
+        }
+
+    def uncertainty_by_state(self) -> np.ndarray:
+        """Each state's share of the gain's variance, with what is unsupported counted as error."""
+        mdp, learned, current = self.mdp, self._learned, self._current
+        variance = mdp.by_state((learned.by_row - current.by_row) ** 2)
+        if not variance.any():  # the two policies are one, so look at what that one rests on
+            variance = mdp.by_state(learned.by_row**2)
+        unsupported = learned.unsupported + current.unsupported
+        variance += (unsupported * np.ptp(mdp.value_range()) / 4) ** 2
+        return variance / (variance.sum() or 1)
+
+    def _scores(self, policy: Target) -> Scores:
+        if isinstance(policy, str):
+            return self._learned if policy == "learned" else self._current
+        if (key := np.asarray(policy).tobytes()) not in self._fixed:
+            self._fixed = dict(list(self._fixed.items())[-1:])  # a contrast needs only two
+            self._fixed[key] = self._cross_fit([self._given(np.asarray(policy))] * len(self._folds))
+        return self._fixed[key]
+
+    @cached_property
+    def _folds(self) -> list["Nuisances"]:
+        rows = (self.mdp.folds != fold for fold in range(self.mdp.fold_count))
+        return [Nuisances(Sample(self.mdp, training), self._whole) for training in rows]
+
+    @cached_property
+    def _learned(self) -> Scores:
+        mdp = self.mdp
+        if mdp.cluster_count < LEAST_CLUSTERS:
+            return self._current
+        policies = [self._policy_from(fold.sample) for fold in self._folds]
+        shrunk = Nuisances(self._whole.sample, self._whole)
+        scores = self._cross_fit(policies)._replace(instability=self._instability(shrunk))
+        if self.learner:
+            return scores
+        final, *others = map(shrunk.gain, [_by_stage(self.policy), *policies])
+        return scores._replace(shortfall=max(final - float(np.mean(others)), 0.0))
+
+    def _instability(self, nuisances: "Nuisances") -> float:
+        """The variance that learning adds, averaged over a few ways of halving the folds."""
+        mdp, rng, variances = self.mdp, stream(self.seed, 1), []
+        folds, rows = np.arange(mdp.fold_count), np.arange(self.steps.size)
+        for split in range(1 if mdp.states > _MANY_STATES else _SPLITS):
+            halves = (rng.permutation(folds) if split else folds) % 2 == 0
+            one, other = (
+                policy_scores(self._whole, self._current, [(rows, nuisances, policy)]).by_cluster
+                for policy in (
+                    self._policy_from(Sample(mdp, h[mdp.folds])) for h in (halves, ~halves)
+                )
+            )
+            variances.append(_variance(one - other))
+        return float(np.mean(variances))
+
+    def _policy_from(self, sample: Sample) -> Policies:
+        if self.learner:
+            return self._given(self.learner(sample.rows))
+        choices = pessimistic_choices(sample)
+        return lambda stage: self.mdp.policy_of(choices[stage])
+
+    def _given(self, policy: np.ndarray) -> Policies:
+        """A policy for the states as they were read applies whatever the last action."""
+        if isinstance(self.data, WithLastAction) and policy.shape[1] != self.mdp.states:
+            return _by_stage(policy[:, self.data.plain_states])
+        return _by_stage(policy)
+
+    def _cross_fit(self, policies: list[Policies]) -> Scores:
+        folds = zip(self.mdp.fold_rows, self._folds, policies, strict=True)
+        return policy_scores(self._whole, self._current, folds)
 
 
-def evaluate(mdp: EmpiricalMDP, policy: Weights) -> Scores:
-    steps, unsupported = mdp.steps, np.zeros(mdp.states)
-    by_row, leverage = np.zeros(steps.size), np.zeros(steps.size)
-    lowest = highest = 0.0
-    first = None
-    for stage in (_stages if mdp.horizon else _stationary)(mdp, policy):
-        first = stage.values if first is None else first
-        targets = steps.rewards + mdp.discount * stage.next_values[steps.outcomes]
-        plain_mean = mdp.by_state(targets) / np.maximum(mdp.visits.sum(axis=1), 1)
-        mean = mdp.by_state(stage.weights * targets) + stage.unsupported * plain_mean
-        residuals = targets - mean[steps.states]
-        stands_for = stage.occupancy[steps.states] * stage.weights
-        by_row += stands_for * (residuals + stage.weights * (targets - plain_mean[steps.states]))
-        leverage += stands_for
-        unsupported += stage.occupancy[:-1] * stage.unsupported
+def _by_stage(policy: np.ndarray) -> Policies:
+    return lambda stage: policy[min(stage, len(policy) - 1)]
+
+
+# Nuisances
+
+
+class Nuisances:
+    """Values `[stage + 1, s]` and occupancies `[stage, s]`, from a sample of the rows.
+
+    Without a horizon there is one stage, and it leads back to itself.
+
+    Args:
+        whole: those of all the rows, if this sample is a fold's. Its states' values are then shrunk
+            towards the mean of all states.
+    """
+
+    def __init__(self, sample: Sample, whole: "Nuisances | None" = None) -> None:
+        self.sample, self.mdp = sample, sample.mdp
+        mdp, behaviour = self.mdp, sample.following(sample.mdp.behaviour, _BEHAVIOUR_ROWS)
+        self.values, self._prior_rows = np.zeros((mdp.stages + 1, mdp.states + 1)), {}
+        for stage in reversed(range(mdp.stages)):
+            # A state that the log never leaves is worth the middle of the range of values.
+            default = np.mean(mdp.value_range(stage)) * ~mdp.space.terminal
+            if whole:
+                known = whole.sample.is_known
+                typical = ratio(whole.values[stage, :-1] @ whole.rows, whole.rows.sum())
+                default = np.where(known, typical, default)
+            reliance = sample.is_known.astype(float)
+            self._back_up(stage, behaviour, reliance, default)
+            for_states, self._prior_rows[stage] = sample.prior_rows(self.values[stage + 1])
+            if whole:
+                reliance = ratio(self.rows, self.rows + for_states)
+                self._back_up(stage, behaviour, reliance, default)
+        self.occupancy = self._occupancy(lambda _: behaviour)
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        return self.sample.visits.sum(axis=1) * self.sample.is_known
+
+    def of(self, policy: Policies) -> tuple[np.ndarray, np.ndarray]:
+        """Another policy's values and occupancies."""
+        followed = self._followed(policy)
+        return self.values + self._gains(policy), self._occupancy(followed)
+
+    def gain(self, policy: Policies) -> float:
+        """What these rows lead one to expect of a policy, beyond the behaviour policy's value."""
+        return float(self._gains(policy)[0, :-1] @ self.mdp.start)
+
+    def _back_up(
+        self, stage: int, behaviour: np.ndarray, reliance: np.ndarray, default: np.ndarray
+    ) -> None:
+        policy = behaviour * reliance[:, None]
+        rewards = (policy * self.sample.rewards).sum(axis=1) + (1 - reliance) * default
+        self._solve(self.values, stage, policy, rewards)
+
+    def _solve(self, values: np.ndarray, stage: int, policy: np.ndarray, now: np.ndarray) -> None:
+        chain, now = self.sample.chain(policy), np.append(now, 0.0)
+        if self.mdp.horizon:
+            values[stage] = now + self.mdp.discount * (chain.moves @ values[stage + 1])
+        else:
+            values[:] = chain.values(now)
+
+    def _followed(self, policy: Policies) -> Policies:
+        return lambda at: self.sample.following(self.mdp.with_forced(policy(at)), _BEHAVIOUR_ROWS)
+
+    def _gains(self, policy: Policies) -> np.ndarray:
+        """The performance difference (Kakade and Langford 2002), with advantages shrunk."""
+        sample, mdp, gains = self.sample, self.mdp, np.zeros(self.values.shape)
+        for stage in reversed(range(mdp.stages)):
+            means, target = sample.means(self.values[stage + 1]), mdp.with_forced(policy(stage))
+            reliance = ratio(sample.size, sample.size + self._prior_rows[stage])
+            advantages = reliance * (means - sample.state_means(means)[:, None])
+            now = ((target - mdp.behaviour) * advantages).sum(axis=1) * sample.is_known
+            self._solve(gains, stage, sample.following(target, _BEHAVIOUR_ROWS), now)
+        return gains
+
+    def _occupancy(self, followed: Policies) -> np.ndarray:
+        visits = [np.append(self.mdp.start, 0)]
+        if not self.mdp.horizon:
+            return self.sample.chain(followed(0)).occupancy(visits[0])[None, :-1]
+        for stage in range(self.mdp.horizon - 1):
+            moves = self.sample.chain(followed(stage)).moves
+            visits.append(self.mdp.discount * (moves.T @ visits[-1]))
+        return np.array(visits)[:, :-1]
+
+
+# Scores
+
+
+class Residuals(NamedTuple):
+    """How r + γV(s′) − V(s) is spread, under the behaviour policy."""
+
+    lowest: float
+    highest: float
+    skew: float  # the third moment over the second: the size of a rare event, or 0 if there is none
+
+
+def behaviour_scores(whole: Nuisances) -> tuple[Scores, Residuals]:
+    mdp, steps = whole.mdp, whole.mdp.steps
+    weights = mdp.row_weights(mdp.behaviour, slice(None), are_logged=False)
+    weights = weights * whole.sample.is_known[steps.states]
+    by_row, moments, lowest, highest = np.zeros(steps.size), np.zeros(2), 0.0, 0.0
+    unweighting = 0.0  # the values weight rows by their logged propensities, and this undoes it
+    for stage, residuals in enumerate(_residuals(mdp, whole.values, slice(None))):
+        scores = whole.occupancy[stage, steps.states] * weights * residuals
+        unweighting += float(scores.sum())
+        # A row pulls its state's value towards itself, which hides a share of its residual.
+        by_row += scores * (1 + weights)
+        squares = residuals**2
+        moments += squares.sum(), squares @ residuals
         lowest, highest = min(lowest, residuals.min()), max(highest, residuals.max())
+    occupancy, first = whole.occupancy.sum(axis=0), whole.values[0]
+    scores = Scores(
+        float(first[mdp.starts].mean()) + unweighting,
+        _by_cluster(mdp, by_row, first),
+        by_row,
+        occupancy[steps.states] * weights,
+        occupancy * (~whole.sample.is_known & ~mdp.space.terminal),
+    )
+    return scores, Residuals(lowest, highest, float(ratio(moments[1], moments[0])))
 
-    assert first is not None
-    at_starts = first[mdp.starts]
+
+def policy_scores(
+    whole: Nuisances, current: Scores, folds: Iterable[tuple[np.ndarray, Nuisances, Policies]]
+) -> Scores:
+    """Each fold's rows score that fold's policy, as a difference from the behaviour policy."""
+    mdp = whole.mdp
+    by_row, leverage = np.zeros((2, mdp.steps.size))
+    first, unsupported = np.zeros(mdp.states + 1), np.zeros(mdp.states)
+    is_unsupported = (mdp.visits == 0) | ~whole.sample.is_known[:, None]
+    for rows, fold, policy in folds:
+        states, share = mdp.steps.states[rows], len(rows) / mdp.steps.size
+        values, occupancy = fold.of(policy)
+        # Both occupancies rest on the same rows, so their ratio is steadier than either.
+        occupancy = whole.occupancy * ratio(occupancy, fold.occupancy, otherwise=1.0)
+        usual = mdp.row_weights(mdp.behaviour, rows)
+        both = zip(_residuals(mdp, values, rows), _residuals(mdp, fold.values, rows), strict=True)
+        for stage, (own, behaviours) in enumerate(both):
+            target = mdp.with_forced(policy(stage))
+            weights = occupancy[stage, states] * mdp.row_weights(target, rows)
+            by_row[rows] += weights * own - whole.occupancy[stage, states] * usual * behaviours
+            leverage[rows] += weights
+            supported = (target * ~is_unsupported).sum(axis=1)
+            unsupported += share * occupancy[stage] * (1 - supported) * ~mdp.space.terminal
+        first += share * (values[0] - fold.values[0])
+    return Scores(
+        current.value + float(first[mdp.starts].mean() + by_row.sum()),
+        current.by_cluster + _by_cluster(mdp, by_row, first),
+        current.by_row + by_row,
+        leverage,
+        unsupported * (unsupported > 1e-12),
+    )
+
+
+def _residuals(mdp: EmpiricalMDP, values: np.ndarray, rows: Any) -> Iterator[np.ndarray]:
+    """The temporal differences of some rows, at each stage."""
+    steps = mdp.steps
+    states, rewards, outcomes = steps.states[rows], steps.rewards[rows], steps.outcomes[rows]
+    for stage in range(mdp.stages):
+        yield rewards + mdp.discount * values[stage + 1, outcomes] - values[stage, states]
+
+
+def _by_cluster(mdp: EmpiricalMDP, by_row: np.ndarray, first_values: np.ndarray) -> np.ndarray:
+    at_starts = first_values[mdp.starts]
     start_scores = (at_starts - at_starts.mean()) / len(at_starts)
-    by_cluster = np.bincount(mdp.clusters, by_row, mdp.cluster_count)
-    by_cluster += np.bincount(mdp.start_clusters, start_scores, mdp.cluster_count)
-    value = float(at_starts.mean())
-    return Scores(value, by_cluster, by_row, leverage, (lowest, highest), unsupported)
-
-
-def _stationary(mdp: EmpiricalMDP, policy: Weights) -> Iterator[_Stage]:
-    weights = policy.of_rows(mdp, 0)
-    if mdp.discount == 1:
-        weights *= ~endless_states(mdp.state_matrix(mdp.by_cell(weights)))[mdp.steps.states]
-    chain = Chain(mdp.state_matrix(mdp.by_cell(weights)), mdp.discount)
-    unsupported = _unsupported(mdp, weights)
-    values = chain.values(_rewards(mdp, weights, unsupported, 0))
-    yield _Stage(weights, unsupported, chain.occupancy(np.append(mdp.start, 0)), values, values)
-
-
-def _stages(mdp: EmpiricalMDP, policy: Weights) -> Iterator[_Stage]:
-    """Weights are worked out again on the way forward, since keeping them would take rows × H."""
-    steps, values = mdp.steps, np.zeros((mdp.horizon + 1, mdp.states + 1))
-    for stage in reversed(range(mdp.horizon)):
-        weights = policy.of_rows(mdp, stage)
-        values[stage] = _rewards(mdp, weights, _unsupported(mdp, weights), stage)
-        values[stage, :-1] += mdp.by_state(weights * values[stage + 1][steps.outcomes])
-    occupancy = np.append(mdp.start, 0)
-    for stage in range(mdp.horizon):
-        weights = policy.of_rows(mdp, stage)
-        yield _Stage(weights, _unsupported(mdp, weights), occupancy, *values[stage : stage + 2])
-        occupancy = np.bincount(steps.outcomes, weights * occupancy[steps.states], len(occupancy))
-
-
-def _unsupported(mdp: EmpiricalMDP, weights: np.ndarray) -> np.ndarray:
-    rest = 1 - mdp.by_state(weights)
-    return np.where(mdp.space.terminal | (rest < 1e-7), 0.0, rest)
-
-
-def _rewards(
-    mdp: EmpiricalMDP, weights: np.ndarray, unsupported: np.ndarray, stage: int
-) -> np.ndarray:
-    """What no row stands for is worth the middle of the range of values."""
-    known = mdp.by_state(weights * mdp.steps.rewards)
-    return np.append(known + unsupported * np.mean(mdp.value_range(stage)), 0.0)
+    totals = np.bincount(mdp.clusters, by_row - by_row.mean(), mdp.cluster_count)
+    return totals + np.bincount(mdp.start_clusters, start_scores, mdp.cluster_count)
 
 
 # Intervals
@@ -228,6 +361,11 @@ def reason_to_withhold(mdp: EmpiricalMDP, scores: Scores) -> str | None:
     steps = mdp.steps
     if steps.size < LEAST_ROWS:
         return f"An interval needs at least {LEAST_ROWS} steps, and the log has {steps.size}."
+    if mdp.cluster_count < LEAST_CLUSTERS:
+        return (
+            f"An interval needs at least {LEAST_CLUSTERS} clusters, and the log has "
+            f"{mdp.cluster_count}."
+        )
     if not steps.rewards.any():
         return (
             "Every reward used is 0. If the outcome is on each subject's last row, mark that row "
@@ -238,7 +376,8 @@ def reason_to_withhold(mdp: EmpiricalMDP, scores: Scores) -> str | None:
         remedy = (
             "The policy takes an action never tried there, or never ends from there. Collect"
             if mdp.visits[worst].any()
-            else "If episodes end there, name it as terminal; if not, use fewer states or collect"
+            else "If nothing is earned there or later, name it as terminal; if not, use fewer "
+            "states or collect"
         )
         return (
             f"There is a {min(chance, 1):.0%} chance of reaching a point beyond which the log "
@@ -255,57 +394,48 @@ def reason_to_withhold(mdp: EmpiricalMDP, scores: Scores) -> str | None:
     return None
 
 
-def value_interval(mdp: EmpiricalMDP, scores: Scores, allowance: float) -> Estimate:
-    worst, best = mdp.value_limits()
-    lowest, highest = scores.residual_range
-    typical = _typical_leverage(mdp, scores.leverage)
-    error = allowance * _standard_error(scores.by_cluster)
-    jumps = -lowest * typical, highest * typical
-    below, above = _margins(mdp, error, jumps, scores.unsupported.sum())
-    value = min(max(scores.value, worst), best)
-    return Estimate(value, max(value - below, worst), min(value + above, best))
+def interval(
+    mdp: EmpiricalMDP, skew: float, scores: Scores, baseline: Scores | None = None
+) -> Estimate:
+    """For a value, or for a paired difference. It widens towards rare outcomes.
+
+    If the truth lies d away because the log has too few rare events, each moving the estimate by
+    one jump, then the variance is se² + d · jump, as in a score interval for a count. So each limit
+    solves d = t √(se² + d · jump).
+    """
+    if baseline is not None:
+        difference = Scores(*(one - other for one, other in zip(scores, baseline, strict=True)))  # type: ignore[operator]
+        scores = difference._replace(instability=abs(difference.instability))
+    t = float(special.stdtrit(mdp.cluster_count - 1, 0.975))
+    error = math.sqrt(_variance(scores.by_cluster) + scores.instability)
+    events = [sign * skew * _typical_leverage(mdp, sign * scores.leverage) for sign in (1, -1)]
+    low, high = mdp.value_range()
+    unknown = np.abs(scores.unsupported).sum() * (high - low) / 2
+    below, above = (
+        t**2 * jump / 2 + math.hypot(t**2 * jump / 2, t * error) + unknown
+        for jump in (max(0, -min(events)), max(0, *events))
+    )
+    # The folds' policies saw fewer rows. What the rest add is not taken on trust by the near limit.
+    value, gap = scores.value, scores.shortfall
+    found = np.array([value + gap, value + min(gap, 0) - below, value + max(gap, 0) + above])
+    if baseline is None:
+        return Estimate(*found.clip(*mdp.value_limits()).tolist())
+    rounding = 1e-9 * max(abs(low), abs(high))
+    return Estimate(*(found + np.array([0, -rounding, rounding])).tolist())
 
 
-def contrast_interval(mdp: EmpiricalMDP, scores: Scores, baseline: Scores) -> Estimate:
-    """Paired: a row that both policies rest on equally adds no variance to their difference."""
-    lowest, highest = scores.residual_range
-    shift = scores.leverage - baseline.leverage
-    more, less = (_typical_leverage(mdp, np.maximum(sign * shift, 0)) for sign in (1, -1))
-    error = ALLOWANCE * _standard_error(scores.by_cluster - baseline.by_cluster)
-    jumps = max(-lowest * more, highest * less), max(highest * more, -lowest * less)
-    unsupported = scores.unsupported.sum() + baseline.unsupported.sum()
-    below, above = _margins(mdp, error, jumps, unsupported)
-    gain, rounding = scores.value - baseline.value, 1e-9 * max(map(abs, mdp.value_range()))
-    return Estimate(gain, gain - below - rounding, gain + above + rounding)
-
-
-def _standard_error(by_cluster: np.ndarray) -> float:
-    return math.sqrt(len(by_cluster) * by_cluster.var(ddof=1))
+def _variance(by_cluster: np.ndarray) -> float:
+    return len(by_cluster) * float(by_cluster.var(ddof=1))
 
 
 def _typical_leverage(mdp: EmpiricalMDP, leverage: np.ndarray) -> float:
-    """A geometric mean, in which each state counts by its rows and each row by its leverage.
+    """A geometric mean of what is positive, by each state's rows and then by each row's leverage.
 
     Were states to count by occupancy, a few that happen to loop in the log would take over.
     """
-    rows = leverage > 0
+    rows = leverage > 1e-15
     if not rows.any():
         return 0.0
-    state, totals = mdp.steps.states[rows], mdp.by_state(leverage)
+    state, totals = mdp.steps.states[rows], mdp.by_state(leverage * rows)
     weights = leverage[rows] / totals[state] * mdp.visits.sum(axis=1)[state]
     return math.exp(np.average(np.log(leverage[rows]), weights=weights))
-
-
-def _margins(
-    mdp: EmpiricalMDP, error: float, jumps: tuple[float, float], unsupported: float
-) -> list[float]:
-    """The distances to the lower and upper limits, as in a score interval for a count.
-
-    If the truth lies d away because the log has too few rare events, each moving the estimate by
-    one jump, then the variance is error² + d · jump. So solve d = t √(error² + d · jump).
-    """
-    t = float(special.stdtrit(mdp.cluster_count - 1, 0.975))
-    unknown = unsupported * np.ptp(mdp.value_range()) / 2
-    return [
-        float(t**2 * jump / 2 + math.hypot(t**2 * jump / 2, t * error) + unknown) for jump in jumps
-    ]

@@ -20,6 +20,7 @@ _SELECTION_BIAS = (
     "taken off the estimates and lower limits of the learned policy, the gain and the best "
     "possible. It is in proportion to the regret."
 )
+_ACTIONS_SHOWN = 8
 _SIMULATED = "The best possible is the best policy that the planner found, so it may be low."
 
 
@@ -46,41 +47,81 @@ def figures(estimate: float, low: float, high: float, sign: str = "") -> list[st
 
 
 def headline(document: Document) -> str:
-    gain = document["gain"]
+    best = _best_arm(document)
+    return f"{_verdict(document, keeps=not best)} {best}".strip()
+
+
+def _verdict(document: Document, keeps: bool) -> str:
+    """To keep current practice is no advice if that is to go on randomising."""
+    gain, baseline = document["gain"], _name(document["baseline"])
     under = " under the stated model" if "model" in document["method"] else ""
+    lead = (
+        "Keep current practice" if keeps and document["baseline"] == "current" else "Inconclusive"
+    )
     if gain is None:
-        return "Keep current practice: this log cannot show whether another policy would do better."
+        return f"{lead}: this log cannot show whether another policy would do better."
     estimate, low, high = figures(**gain)
+    effect = f"{'lowers' if document['costs'] else 'raises'} {_measure(document)}"
+    size = f"by about {estimate} (95% interval {low} to {high})"
     if document["verdict"] == "better":
-        return (
-            f"The learned policy is better than current practice{under}: it raises "
-            f"{_measure(document)} by about {estimate} (95% interval {low} to {high})."
-        )
-    if max(gain["high"], -gain["low"]) <= 1e-6 * abs(document["current"]["estimate"]):
-        return "Keep current practice: the log gives no ground for doing anything else."
-    _, low, high = figures(**gain, sign="+")
+        return f"The learned policy is better than {baseline}{under}: it {effect} {size}."
+    if document["doubts"] and gain["low"] > 0:
+        seems = "Under the stated model" if under else "On the outcomes seen,"
+        return f"Not confirmed. {seems} the learned policy {effect} {size}. {document['doubts'][0]}"
+    scale = abs((document["current"] or gain)["estimate"])
+    if max(gain["high"], -gain["low"]) <= 1e-6 * scale:
+        return f"{lead}: the log gives no ground for doing anything else."
+    ends = (-gain["high"], -gain["low"]) if document["costs"] else (gain["low"], gain["high"])
+    _, low, high = figures(gain["estimate"], *ends, sign="+")
+    than = "" if lead.startswith("Keep") else f" than {baseline}"
     return (
-        f"Keep current practice: the log does not show that the learned policy is better{under}. "
+        f"{lead}: the log does not show that the learned policy is better{than}{under}. "
         f"It could change {_measure(document)} by anything from {low} to {high}."
     )
 
 
+def _best_arm(document: Document) -> str:
+    if not document["randomised"] or document["best_arm"] is None:
+        return ""
+    rivals = [row for row in document["contrasts"] if row["policy"] != "learned"]
+    if all(row["verdict"] == "better" for row in rivals):
+        estimate, low, high = figures(
+            rivals[0]["estimate"], rivals[0]["low"], rivals[0]["high"], "+"
+        )
+        return (
+            f"The best arm is {document['best_arm']}: {estimate} ({low} to {high}) against "
+            f"{rivals[0]['baseline']}."
+        )
+    rival = next(row for row in rivals if row["verdict"] != "better")
+    return (
+        f"Of the arms, {document['best_arm']} has the best estimate, but is not shown to beat "
+        f"{rival['baseline']}."
+    )
+
+
+def _name(policy: str) -> str:
+    return {"current": "current practice", "learned": "the learned policy"}.get(policy, policy)
+
+
 def _measure(document: Document) -> str:
+    reward = "cost" if document["costs"] else "reward"
     match objective_from_json(document["objective_fields"]):
         case Horizon(steps=steps):
-            return "the expected reward" + (f" over {steps} steps" if steps > 1 else "")
+            return f"the expected {reward}" + (f" over {steps} steps" if steps > 1 else "")
         case Discounted():
-            return "the expected total reward (discounted)"
+            return f"the expected total {reward} (discounted)"
         case UntilTerminal():
-            return "the expected total reward of an episode"
+            return f"the expected total {reward} of an episode"
         case _:
-            return "the long-run reward per step"
+            return f"the long-run {reward} per step"
 
 
 def quantities(document: Document) -> list[Quantity]:
     listed = [(name, _TITLES[name], document[name]) for name in list(_TITLES)[:-1]]
     if own := document["own_policy"]:
         listed[3:3] = [("own", "Your policy", own["value"]), ("own_gain", "Its gain", own["gain"])]
+    arms = document["arms"].items() if document["randomised"] else ()
+    listed += [("arm", f"Always {action}", interval) for action, interval in arms]
     rows = []
     for name, title, interval in listed:
         estimate, limits = "withheld", ""
@@ -99,10 +140,14 @@ def reasons(document: Document) -> list[str]:
     if own := document["own_policy"]:
         titles = {"value": "Your policy", "gain": "Its gain"}
         withheld |= {titles[name]: reason for name, reason in own["withheld"].items()}
+    if document["randomised"]:
+        withheld |= {f"Always {arm}": reason for arm, reason in document["arms_withheld"].items()}
     grouped: dict[str, list[str]] = {}
     for title, reason in withheld.items():
-        grouped.setdefault(reason, []).append(title.lower())
-    return [f"Withheld: {', '.join(titles)}. {reason}" for reason, titles in grouped.items()]
+        grouped.setdefault(reason, []).append(title[0].lower() + title[1:])
+    doubts = [f"Your policy: {doubt}" for doubt in own["doubts"]] if own else []
+    lines = [f"Withheld: {', '.join(titles)}. {reason}" for reason, titles in grouped.items()]
+    return doubts + lines
 
 
 def model_findings(document: Document) -> list[str]:
@@ -127,8 +172,23 @@ def rows_used(document: Document) -> list[str]:
     return [
         f"{used}{'s' * (subjects != 1)}.",
         *(f"{count:,} not used: {reason}." for reason, count in rows["unused"].items()),
+        *_losses(document["losses"]),
         *document["notes"],
     ]
+
+
+def _losses(by_action: dict[str, dict[str, int]]) -> list[str]:
+    lines = []
+    for kind, title in (("missing", "Missing outcomes"), ("dropout", "Dropout")):
+        shares = {
+            action: row[kind] / row["decisions"]
+            for action, row in by_action.items()
+            if row["decisions"]
+        }
+        if any(shares.values()):
+            highest = sorted(shares, key=lambda action: -shares[action])[:_ACTIONS_SHOWN]
+            lines.append(f"{title}: {', '.join(f'{shares[a]:.1%} after {a}' for a in highest)}.")
+    return lines
 
 
 def assumptions(document: Document) -> list[str]:
@@ -155,7 +215,8 @@ def assumptions(document: Document) -> list[str]:
     return [
         chosen,
         "The state holds all of the past that matters, and its rules do not change over time.",
-        "Missing entries, missed visits and dropping out say nothing of what came next.",
+        "Given the state and action, missing entries, missed visits and dropping out say nothing "
+        "of what came next.",
         "Future subjects start as those in the log did, and meet no kind of loss that it lacks.",
         kind,
         *([_SELECTION_BIAS] if method.get("selection_bias") else []),

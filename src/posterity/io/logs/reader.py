@@ -11,6 +11,12 @@ import numpy as np
 
 from posterity._core.errors import InputError
 from posterity.io.columns import flags, numbers
+from posterity.io.logs.choices import (
+    check_clusters,
+    read_available,
+    read_clusters,
+    with_forced_steps,
+)
 from posterity.io.logs.labels import (
     StateColumns,
     as_declared,
@@ -52,10 +58,13 @@ class Dataset:
     Attributes:
         trajectories: its whole steps. They may hold actions that the space does not allow. An
             episode is an index into their `starts`.
-        incomplete: its other decisions, each with a state and an action. A reward that the log
+        incomplete: its other choices, each with a state and an action. A reward that the log
             lacks is NaN, and a next state that it lacks is −1 or NaN.
         account: what became of each row.
         reading: how it was read, with every column that was found.
+        is_choice: for each step, whether there was a choice of action.
+        clusters: each step's cluster, if the user named any.
+        subjects_read: how many subjects the log has, with or without a whole step.
         reward_rule: with finite states, the rewards if the user stated them apart from the log.
     """
 
@@ -63,7 +72,14 @@ class Dataset:
     incomplete: Trajectories
     account: Account
     reading: Reading
+    is_choice: np.ndarray
+    clusters: np.ndarray | None
+    subjects_read: int
     reward_rule: RewardRule | None = None
+
+    def choices(self) -> Trajectories:
+        """The steps in which there was a choice."""
+        return self.trajectories if self.is_choice.all() else self.trajectories.rows(self.is_choice)
 
     def allowed_steps(self) -> Trajectories:
         """The steps that a posterior learns from: with finite states, those of allowed actions."""
@@ -95,7 +111,8 @@ def read_log(
         else:
             states = _read_measurements(table, reading)
         actions, chosen = _read_actions(table, reading, are_checked=variables is None)
-        rewards, probabilities = _read_outcomes(table, reading, actions, chosen)
+        available = read_available(table, reading)
+        rewards, probabilities = _read_outcomes(table, reading, actions, chosen, available)
         marks, cuts = (
             flags(table, name) if name else np.zeros(account.rows, bool)
             for name in (reading.terminated, reading.truncated)
@@ -106,7 +123,9 @@ def read_log(
             timing = replace(
                 reading, max_gap=np.inf, time=reading.time if reading.subject else None
             )
+        clusters = read_clusters(table, reading)
         contents = [*states, chosen, *rewards.T, marks, probabilities]
+        contents += [available, clusters] if reading.available or reading.cluster else []
         line = timeline(table, timing, contents, account, marks | cuts if horizon != 1 else None)
     if timing.time is None and reading.subject and horizon != 1 and not line.is_last.all():
         raise InputError("A subject has several rows, so name the column of their times.")
@@ -131,10 +150,17 @@ def read_log(
         subjects=line.subject,
         probabilities=probabilities[line.rows] if reading.probability else None,
     )
+    check_clusters(clusters := clusters[line.rows], line)
     if rows.probabilities is not None:
-        check_probabilities(reading, space.actions, rows.actions, rows.probabilities, line.subject)
+        groups = clusters if reading.cluster else line.subject
+        check_probabilities(reading, space.actions, rows.actions, rows.probabilities, groups)
     link = _link_measured if variables else _link_finite
-    return _dataset(*link(rows, line, timing, account, horizon), reading, account)
+    rows, available = with_forced_steps(rows, available[line.rows], reading, account, horizon)
+    rows, used = link(rows, line, timing, account, horizon)
+    steps, incomplete, rule = _with_rewards(rows, used, available, reading, account)
+    named = clusters[used] if reading.cluster else None
+    subjects = int(line.subject[-1]) + 1
+    return Dataset(steps, incomplete, account, reading, available[used], named, subjects, rule)
 
 
 def _notes_on_labels(table: Table, reading: Reading) -> list[str]:
@@ -176,7 +202,7 @@ def _read_actions(
 
 
 def _read_outcomes(
-    table: Table, reading: Reading, actions: list[Labels], chosen: np.ndarray
+    table: Table, reading: Reading, actions: list[Labels], chosen: np.ndarray, available: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rewards `[row, column]`, and the probabilities of the `chosen` actions."""
     names = sorted(set(filter(None, (*reading.reward_columns, reading.probability))))
@@ -188,8 +214,9 @@ def _read_outcomes(
         return rewards, np.broadcast_to(np.nan, len(chosen))
     if len(actions) > 1 and reading.probability_of is not None:
         raise InputError("In a game, give the probability of the joint action that was taken.")
-    return rewards, read_probabilities(
-        table, reading, actions[0], chosen, read[reading.probability]
+    logged = np.where(available, read[reading.probability], np.nan)
+    return rewards, np.where(
+        available, read_probabilities(table, reading, actions[0], chosen, logged), 1
     )
 
 
@@ -301,10 +328,12 @@ def _link_measured(
     return replace(rows, episodes=np.cumsum(is_start) - 1, starts=states[is_start]), used
 
 
-def _dataset(rows: Trajectories, used: np.ndarray, reading: Reading, account: Account) -> Dataset:
+def _with_rewards(
+    rows: Trajectories, used: np.ndarray, available: np.ndarray, reading: Reading, account: Account
+) -> tuple[Trajectories, Trajectories, RewardRule | None]:
     """Part the whole steps from the other decisions, and fill in their rewards."""
     space, rule = rows.space, None
-    is_incomplete = is_decision(rows) & ~used
+    is_incomplete = is_decision(rows) & available & ~used
     if reading.reward_columns:
         rewards = rows.rewards.reshape(rows.size, *space.reward_shape)
     else:
@@ -315,7 +344,7 @@ def _dataset(rows: Trajectories, used: np.ndarray, reading: Reading, account: Ac
         if not reading.reward_columns:
             transitions = steps.states, steps.actions, steps.next_states
             steps = replace(steps, rewards=known_rewards(reading.reward, space, *transitions))
-        return Dataset(steps, rows.rows(is_incomplete), account, reading)
+        return steps, rows.rows(is_incomplete), None
 
     if not (reading.reward_columns or isinstance(space, GameSpace)):
         rule = reward_rule(reading, space)
@@ -324,7 +353,7 @@ def _dataset(rows: Trajectories, used: np.ndarray, reading: Reading, account: Ac
         steps = replace(steps, probabilities=_filled_probabilities(steps, account))
     is_unnamed = steps.outcomes == len(space.states)
     steps = replace(steps, next_states=np.where(is_unnamed, -1, steps.next_states))
-    return Dataset(steps, rows.rows(is_incomplete), account, reading, rule)
+    return steps, rows.rows(is_incomplete), rule
 
 
 def _filled_probabilities(steps: Trajectories, account: Account) -> np.ndarray:

@@ -38,6 +38,8 @@ class Reading:
     probability: str | None = None
     probability_of: Any = None
     terminal_states: Any = ()
+    cluster: Any = None
+    available: str | None = None
     bins: Any = None
     states: Any = None
     actions: Any = None
@@ -58,7 +60,7 @@ class Reading:
         if self.probability_of is not None and self.probability is None:
             object.__setattr__(self, "probability", "probability")
         listed = ("subject", "state", "next_state", "terminal_states", "categorical")
-        for name in (*listed, "missing", "not_missing"):
+        for name in (*listed, "cluster", "missing", "not_missing"):
             object.__setattr__(self, name, tuple(as_list(getattr(self, name))))
         if len(self.next_state) not in (0, len(self.state)):
             raise InputError("Name the state's columns, and as many for the next state if any.")
@@ -79,6 +81,7 @@ class Reading:
         marks = (self.terminated, self.truncated)
         single = (*self.action_columns, *self.reward_columns, *marks, self.probability)
         named = (*self.subject, self.time, *self.state, *self.next_state, *single)
+        named += (*self.cluster, self.available)
         return [name for at, name in enumerate(named) if not (name is None or name in named[:at])]
 
     @property

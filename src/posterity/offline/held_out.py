@@ -1,0 +1,225 @@
+"""Held-out scores for measured states, which confirm a model's verdict without resting on it.
+
+With G a row's observed return, b the propensity and V a regression of G on the state, a policy π
+scores
+
+    γᵗ (π(a|s) / b(a|s) − 1) (G − V(s))
+
+at step t. The sum over an episode estimates π's advantage in the states that the log visits, which
+is its gain to first order (Kakade and Langford 2002). Where no action matters its mean is 0,
+whether or not the state is Markov. V, an estimated b and a learned π come from the other folds, and
+a learned policy adds to the variance as it does in `tabular`.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse, special
+from scipy.sparse import linalg
+from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.tree import DecisionTreeClassifier
+
+from posterity._core.randomness import stream
+from posterity.io.logs.reader import Dataset
+from posterity.mdp.continuous import Chooser
+from posterity.mdp.objectives import Objective, discount_of, horizon_of
+from posterity.mdp.trajectories import Trajectories
+from posterity.offline.empirical import independent_units, ratio
+from posterity.offline.estimator import Estimate, Target
+from posterity.offline.missing import doubt_from_losses, excess_loss, lost_decisions
+from posterity.offline.tabular import LEAST_CLUSTERS, MOST_UNSUPPORTED
+from posterity.posteriors.conjugate import Moments
+
+FOLDS = 5
+_LEAST_PROPENSITY = 0.02  # with two actions, one less likely than this counts as never taken
+_MOST_ROWS = 20_000
+_REFITS = 40
+_LEAF = 20
+_SPREAD = 10  # of the inputs: it weakens the penalty, whose option scikit-learn is renaming
+
+
+class HeldOutScores:
+    """`learner` gives a policy from a mask of the rows."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        objective: Objective,
+        learner: Callable[[np.ndarray], Chooser],
+        seed: int,
+    ) -> None:
+        self.steps, self.learner = data.trajectories, learner
+        steps, horizon = self.steps, horizon_of(objective)
+        assert steps.steps is not None
+        _, self.clusters = independent_units(data)
+        self.count = int(self.clusters.max()) + 1
+        if self.count < LEAST_CLUSTERS:
+            return
+        order = stream(seed, 3).permutation(self.count)[self.clusters]
+        self.folds, self.halves = order % FOLDS, order % 2
+
+        # Under a horizon, a long episode counts as several. Otherwise all steps count alike.
+        self.stages = steps.steps % horizon if horizon else np.zeros(steps.size, int)
+        discount, continues = discount_of(objective), follows(steps)
+        if horizon:
+            continues &= self.stages > 0
+            occupancy = discount**self.stages / max(np.count_nonzero(self.stages == 0), 1)
+        else:
+            occupancy = np.full(steps.size, 1 / (1 - discount * ~steps.terminated).sum())
+        returns = _returns(steps.rewards, discount * np.roll(continues, -1))
+
+        self.residuals, self.propensities = (
+            np.empty(steps.size),
+            np.empty((steps.size, len(steps.space.actions))),
+        )
+        features = _features(np.column_stack([steps.states, steps.steps, self.stages]))
+        for held in (self.folds == fold for fold in range(FOLDS)):
+            values = RidgeCV(np.logspace(-2, 4, 7)).fit(features[~held], returns[~held])
+            self.residuals[held] = returns[held] - values.predict(features[held])
+            behaviour = BehaviourPolicy(steps.rows(~held), seed, refits=0)
+            self.propensities[held] = behaviour.propensities(steps.states[held])
+        self.floor = 2 * _LEAST_PROPENSITY / len(steps.space.actions)
+        taken = np.maximum(self.propensities[np.arange(steps.size), steps.actions], self.floor)
+        if steps.probabilities is not None:
+            taken = np.where(np.isnan(steps.probabilities), taken, steps.probabilities)
+
+        complete, lost = (
+            np.bincount(rows.actions, minlength=len(steps.space.actions))[None]
+            for rows in (steps, lost_decisions(data))
+        )
+        self.excess = excess_loss(complete, lost)[0]
+        if steps.probabilities is not None:  # estimated ones already describe the rows that remain
+            weights = ratio(complete + lost, complete)[0, steps.actions]
+            occupancy = occupancy * weights / weights.mean()
+        self.occupancy, self.taken = occupancy, taken
+
+    def estimate(self, policy: Target, baseline: Target) -> tuple[Estimate, list[str]]:
+        """The gain to first order, and any doubt that lost outcomes cast on it."""
+        if self.count < LEAST_CLUSTERS:
+            return Estimate.withheld(f"It has fewer than {LEAST_CLUSTERS} clusters."), []
+        sides = [self._choices(side) for side in (policy, baseline)]
+        for choices in (side for side in sides if side is not None):
+            is_rare = self.propensities[np.arange(len(choices)), choices] < self.floor
+            if is_rare.mean() > MOST_UNSUPPORTED:
+                reason = (
+                    f"In {is_rare.mean():.0%} of decisions the policy takes an action that the "
+                    "log almost never took in such a state."
+                )
+                return Estimate.withheld(reason), []
+        shift = self._weights(sides[0]) - self._weights(sides[1])
+        variance = self._variance(shift)
+        if "learned" in (policy, baseline):
+            variance += self._instability
+        gain = float(shift @ self.residuals)
+        margin = float(special.stdtrit(self.count - 1, 0.975)) * math.sqrt(variance)
+        found = Estimate(gain, gain - margin, gain + margin)
+        by_action = np.bincount(self.steps.actions, shift, len(self.excess))
+        extremes = self.residuals.min(), self.residuals.max()
+        return found, doubt_from_losses(found, by_action, self.excess, extremes)
+
+    def _choices(self, policy: Any) -> np.ndarray | None:
+        """Each row's action under a policy, or None for the behaviour policy."""
+        if isinstance(policy, str):
+            return self._learned if policy == "learned" else None
+        choices = np.empty(self.steps.size, int)
+        self._choose(policy, np.ones(self.steps.size, bool), choices)
+        return choices
+
+    def _choose(self, policy: Chooser, rows: np.ndarray, choices: np.ndarray) -> None:
+        for stage in np.unique(self.stages[rows]).tolist():
+            at = np.flatnonzero(rows & (self.stages == stage))
+            for chunk in np.array_split(at, -(-len(at) // _MOST_ROWS)):
+                choices[chunk] = policy(self.steps.states[chunk], stage)
+
+    @cached_property
+    def _learned(self) -> np.ndarray:
+        choices = np.empty(self.steps.size, int)
+        for fold in range(FOLDS):
+            self._choose(self.learner(self.folds != fold), self.folds == fold, choices)
+        return choices
+
+    @cached_property
+    def _instability(self) -> float:
+        one, other = (self._choices(self.learner(self.halves == half)) for half in (0, 1))
+        return self._variance(self._weights(one) - self._weights(other)) / 2
+
+    def _weights(self, choices: np.ndarray | None) -> np.ndarray:
+        if choices is None:
+            return self.occupancy
+        return self.occupancy * (choices == self.steps.actions) / self.taken
+
+    def _variance(self, weights: np.ndarray) -> float:
+        return self.count * float(np.bincount(self.clusters, weights * self.residuals).var(ddof=1))
+
+
+def _returns(rewards: np.ndarray, decay: np.ndarray) -> np.ndarray:
+    """G[t] = rewards[t] + decay[t] · G[t + 1]."""
+    system = sparse.diags_array([np.ones(len(rewards)), -decay[:-1]], offsets=[0, 1], format="csr")
+    return linalg.spsolve_triangular(system, rewards, lower=False)
+
+
+def _features(columns: np.ndarray) -> np.ndarray:
+    moments = Moments.of(columns)
+    plain = (columns - moments.mean) / moments.scales()
+    return np.hstack([plain, np.abs(plain)])
+
+
+def follows(steps: Trajectories) -> np.ndarray:
+    """Whether each row came one step after the row before it."""
+    assert steps.episodes is not None
+    assert steps.steps is not None
+    is_next = (np.diff(steps.episodes) == 0) & (np.diff(steps.steps) == 1)
+    return np.append(False, is_next & (steps.next_states[:-1] == steps.states[1:]).all(axis=1))
+
+
+class BehaviourPolicy:
+    """A logistic regression or a tree, whichever better predicts rows that are held out.
+
+    Called with a draw's number it gives a Bayesian bootstrap of itself, and with −1 the plain fit.
+    """
+
+    def __init__(self, steps: Trajectories, seed: int, refits: int = _REFITS) -> None:
+        rng, self._seed = stream(seed, 1), seed
+        self._actions = len(steps.space.actions)
+        rows = steps.rows(rng.permutation(steps.size)[:_MOST_ROWS])
+        moments = Moments.of(rows.states)
+        self._centre, self._scales = moments.mean, moments.scales()
+        inputs, half = self._scaled(rows.states), rows.size // 2
+
+        def loss(model: Any) -> float:
+            fitted = clone(model).fit(inputs[:half], rows.actions[:half])
+            taken = fitted.classes_ == rows.actions[half:, None]
+            return -np.log((fitted.predict_proba(inputs[half:]) * taken).sum(axis=1) + 1e-3).sum()
+
+        models = [
+            DecisionTreeClassifier(min_samples_leaf=_LEAF, max_leaf_nodes=leaves, random_state=0)
+            for leaves in (2, 4, 8, 16, 64)
+        ]
+        if len(set(rows.actions[:half])) > 1:
+            models.append(LogisticRegression(max_iter=1000))
+        best = min(models, key=loss) if half else models[0]
+        weights = [*rng.exponential(size=(refits, rows.size)), None]
+        self._fits = [clone(best).fit(inputs, rows.actions, weight) for weight in weights]
+
+    def __call__(self, draw: int) -> Chooser:
+        fitted = self._fits[draw if draw < 0 else draw % _REFITS]
+
+        def choose(states: np.ndarray, stage: int) -> np.ndarray:
+            totals = fitted.predict_proba(self._scaled(states)).cumsum(axis=1)
+            coins = stream(self._seed, 2, stage).random((len(states), 1))
+            return fitted.classes_[(coins > totals[:, :-1]).sum(axis=1)]
+
+        return choose
+
+    def propensities(self, states: np.ndarray) -> np.ndarray:
+        """`[row, a]`, from the plain fit."""
+        fitted, propensities = self._fits[-1], np.zeros((len(states), self._actions))
+        propensities[:, fitted.classes_] = fitted.predict_proba(self._scaled(states))
+        return propensities
+
+    def _scaled(self, states: np.ndarray) -> np.ndarray:
+        return _SPREAD * (states - self._centre) / self._scales
