@@ -337,12 +337,12 @@ def coverage() -> None:
     print(po.simulate_study(study, subjects=40, effect=0, runs=1000).summary().T)
 
 
-def planning() -> None:
+def planning(runs: int = 20) -> None:
     for rule in ("auto", "manual"):
         study = po.Study.create(None, context=FEWER, actions=2, decisions=140, update_every=rule)
         started = time.process_time()
-        print(po.simulate_study(study, subjects=80, effect=0.05, runs=200, jobs=1))
-        print(f"Updates {rule}: {time.process_time() - started:.0f} s of CPU\n")
+        found = po.simulate_study(study, subjects=80, effect=0.05, runs=runs, jobs=1)
+        print(f"{found}\nUpdates {rule}: {(time.process_time() - started) / runs:.2f} s a run\n")
 
 
 def main(which: str = "tuning", seeds: str = "20", first: str = "0") -> None:

@@ -135,6 +135,9 @@ def test_a_pilot_becomes_the_prior():
     assert study.design["prior"]["mean"]["nudge"] == pytest.approx(-5, abs=1.5)
     assert study.design["pilot"]["used"] == len(table)
     assert study.decide("first", "p", {}).probabilities["nudge"] < 0.15
+    coded = pilot_table().assign(reward=lambda rows: rows["reward"].mask(rows.index == 5, -99999))
+    with pytest.raises(po.InputError, match="far outside reward_range"):
+        po.Study.create(None, **DESIGN, pilot=coded, reward_range=(0, 200))
     with pytest.raises(po.InputError, match="Unknown place 'gym'"):
         po.Study.create(None, **DESIGN, pilot=pilot_table().assign(place="gym"))
 

@@ -380,6 +380,7 @@ def _add_context_model(design: Design, settings: dict[str, Any]) -> None:
 
         pilot, account = pilot_posterior(design, settings["pilot"], settings["pilot_columns"])
         design.document["pilot"] = account.to_dict()
+        check_pilot_rewards(design, pilot.seen.rewards[~np.isnan(pilot.seen.rewards)])
         learned = dataclasses.asdict(MixedEffects.from_pilot(pilot))
         prior = MixedEffects(**{part: learned[part] | getattr(prior, part) for part in learned})
     design.document["prior"] = dataclasses.asdict(prior)

@@ -88,7 +88,10 @@ class StudySimulation:
             for at, name in enumerate(self._designs):
                 rows = table.loc[name]
                 places = rows.index + step * (at - len(self.floors) / 2)
-                errors, look = 1.96 * rows[f"{measure}_se"], style.line_style(at)
+                errors: Any = 1.96 * rows[f"{measure}_se"]
+                if measure != "reward":
+                    errors = _wilson_margins(rows[measure].to_numpy(), len(self.gains))
+                look = style.line_style(at)
                 lines[name] = axes.errorbar(places, rows[measure], errors, marker="o", **look)
             aim = {"power": 0.8, "false_alarms": 0.05, "coverage": 0.95}.get(measure, 0)
             axes.axhline(aim, color=style.GUIDE, linewidth=0.8)
@@ -189,3 +192,11 @@ class StudySimulation:
             yield f"Subjects for 80% power. {listed}."
             if None in needed.values():
                 yield "A dash is too far from these sizes to tell. Try sizes with power nearer 80%."
+
+
+def _wilson_margins(shares: np.ndarray, runs: int) -> np.ndarray:
+    """How far each share's 95% interval reaches below it and above it (Wilson 1927)."""
+    pull = 1.96**2 / runs
+    centres = (shares + pull / 2) / (1 + pull)
+    halves = np.sqrt(pull * shares * (1 - shares) + pull**2 / 4) / (1 + pull)
+    return np.abs([centres - halves - shares, centres + halves - shares])

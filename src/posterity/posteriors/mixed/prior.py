@@ -27,6 +27,7 @@ from posterity.posteriors.mixed.regression import Coefficients, Priors, fit
 from posterity.posteriors.mixed.robust import Responses, responses, spread, winsorised
 from posterity.posteriors.mixed.terms import EFFECTS, SIZES, Centres, Terms
 from posterity.posteriors.posterior import Posterior, Prior
+from posterity.posteriors.rewards import Rewards
 
 DELAYS = np.array([0.5, 0.12, 0.2, 0.13, 0.05])  # prior probabilities: of none, then of each memory
 _LEFT_OUT = 0.01  # the factor on the prior sd of a term that a model leaves out
@@ -99,7 +100,7 @@ class MixedEffects(Prior):
 
         return cls(by_name(found.mean), by_name(sds), by_name(found.subject_sds))
 
-    def posterior(self, task: Task[ColumnSpace], rewards: Any = None) -> "MixedPosterior":
+    def posterior(self, task: Task[ColumnSpace], rewards: Rewards = None) -> "MixedPosterior":
         """The posterior before any data. The task's objective says how far ahead doses count."""
         if rewards is not None or task.terminal is not None:
             raise InputError("MixedEffects learns rewards and not endings. Leave both options out.")
