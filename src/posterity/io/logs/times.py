@@ -1,6 +1,7 @@
 """A column of times as numbers: its own, or days for dates, durations and parts of a year."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -133,7 +134,7 @@ def _counted(texts: list[str]) -> dict[str, float] | None:
     return {text: float(match[2]) for text, match in matches.items()}
 
 
-def _dates(table: Table, name: str, orders: list[tuple[str, ...]]) -> list[np.ndarray]:
+def _dates(table: Table, name: str, orders: Sequence[tuple[str, ...]]) -> list[np.ndarray]:
     cell = f"{table.column(name)}::VARCHAR"
     table.database.execute(
         f"""SET TimeZone = 'UTC';
