@@ -263,6 +263,12 @@ def test_a_sheet_with_a_far_stray_cell_is_refused(tmp_path):
         ("log.parquet", b"PAR1 and no more", "damaged"),
         ("log.dta", b"<stata_dta> and no more", "damaged"),
         ("log.jsonl", b'{"state": 1}\n{"state": }\n', "not valid JSON"),
+        (
+            "log.jsonl",
+            b'{"action":1,"reward":1,"state":' + b"[" * 9999 + b"]" * 9999 + b"}",
+            "nested",
+        ),
+        ("log.tgz", gzip.compress(bytes(257) + b"ustar"), "a tar archive"),
         ("log.json", b"[" * 200_000, "not valid JSON"),
         ("log.json", b"[" * 200_000 + b"]" * 200_000, "no column"),
     ],

@@ -58,6 +58,8 @@ def test_markers_and_codes_in_a_model():
 
 def test_codes_do_not_merge():
     assert states_of(["0", "00", "01", "1"]) == ["0", "00", "01", "1"]
+    with pytest.raises(InputError, match="no column 'stat'"):
+        states_of(["01"], categorical="stat")
     assert states_of(["01", "02", "10"]) == [1, 2, 10]
     assert states_of(["01", "02", "10"], categorical="state") == ["01", "02", "10"]
 
@@ -90,6 +92,9 @@ def test_rules_tell_codes_apart_too():
         ["2020.9", "2020.10", "2020.11", "2020.12", "2021.1"],
         ["2020.09", "2020.10", "2020.11", "2020.12", "2021.01"],
         [2020.09, 2020.10, 2020.11, 2020.12, 2021.01],
+        ["2020,9", "2020,10", "2020,11"],
+        ["11.2020", "12.2020", "1.2021"],
+        ["11:00 AM", "12:00 PM", "1:00 PM"],
         ["2020.3", "2020.4", "2021.1", "2021.2"],
         ["2020.25", "2020.5", "2020.75", "2021.0"],
         ["0.9", "1.0", "1.1", "1.2"],
@@ -133,6 +138,9 @@ def test_a_missed_month_shows_in_any_spelling():
     ("times", "message"),
     [
         (["1.9", "1.10", "1.11"], "may not be a decimal"),
+        (["1.99", "1.100"], "may not be a decimal"),
+        (["31.01", "01.02"], "may not be a decimal"),
+        (["1", "2", "soon"], r"cannot be read in row 1 \('soon'\)"),
         ([2020.9, 2020.10, 2020.11], "may not be a decimal"),
         (["2023-01-01 01:00 IST", "2023-01-01 02:00 CST"], "zone is .* ambiguous"),
         (["2023-01-01 01:00 -0500", "2023-01-01 02:00"], "zone is lacking"),

@@ -34,6 +34,7 @@ def read(source):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.encode("utf-16"),
+        "\ufeff\n" + CLEAN,
         f"```csv\n{CLEAN}```\n",
         CLEAN.replace("dose\n", "dose\n,(mg)\n") + "Total,\n",
         '  "site name"   dose\n  None    0.5\n  North 1250.25\n',
@@ -80,6 +81,8 @@ def test_frames_and_parquet_read_like_a_file(tmp_path):
         ('site name,dose\na,"1,234"\n', "ambiguous dose in row 2"),
         ("site name,dose\na,1\nb,0,5\n", "more cells than the header in row 3"),
         ('site name,dose,note\na,1,"open\nb,2,x\n', "quote in row 2"),
+        ('site name,dose,note\na,1,"\nb,2,x\n', "quote in row 2"),
+        ('site name,dose,note\na,1,"""open\nb,2,""\n', "quote in row 2"),
         ('site name,dose\na,1\n"b" c,2\n', "quote in row 3"),
         ("site,dose\na,1\n", "no column 'site name'.*'site', 'dose'"),
         ("site name,dose,dose\na,1,2\n", "2 columns named 'dose'"),
@@ -97,6 +100,12 @@ def test_a_fault_is_named(save, text, message):
 def test_another_column_settles_the_decimal_mark(save, other, expected):
     with open_table(save(f"a;b\n1.234;{other}\n"), ["a", "b"]) as table:
         assert numbers(table, "a", "b")[0].tolist() == [expected]
+
+
+@pytest.mark.parametrize("label", ["é" * 499 + "日" * 400, "a,", "a\nb\n", 'say "a"'], ids=range(4))
+def test_a_quoted_label_comes_back_whole(save, label):
+    cell = label.replace('"', '""')
+    assert read(save(f'dose,site name\n1,"{cell}"')) == ([label.strip()], [1])
 
 
 def test_negative_numbers_as_accountants_write_them(save):

@@ -212,13 +212,19 @@ def natural_order(label: Any) -> tuple[list[Any], str]:
 def ranks(table: Table, *names: str) -> np.ndarray:
     """For identifiers, which may number millions: their order, and −1 where a cell is empty.
 
-    Letter case and spacing do not count, nor does the way in which a whole number is written.
+    Letter case and spacing do not count, nor, unless the column is categorical, whether a whole
+    number is written as 1 or 1.0.
     """
     texts = [f"{table.column(name)}::VARCHAR" for name in names]
     spaced = (
         rf"regexp_replace(lower(nfc_normalize(t{at})), '\s+', ' ', 'g')" for at in range(len(names))
     )
-    keys = [rf"regexp_replace({text}, '{WHOLE_IDENTIFIER}', '\1')" for text in spaced]
+    keys = [
+        text
+        if table.is_categorical(name)
+        else rf"regexp_replace({text}, '{WHOLE_IDENTIFIER}', '\1')"
+        for name, text in zip(names, spaced, strict=True)
+    ]
     order = ", ".join(f"length({key}), {key}" for key in keys)
     table.database.execute(
         f"""CREATE OR REPLACE TABLE ranked AS SELECT *, dense_rank() OVER (ORDER BY {order}) AS rank

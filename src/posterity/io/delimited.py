@@ -4,6 +4,8 @@ Its sniffer is misled by title rows and decimal commas, so the separator is the 
 row holds the wanted columns' names.
 """
 
+import codecs
+import functools
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +19,9 @@ _ENCODINGS = ("utf_16", "utf_8", "cp1252")  # the first needs a byte-order mark
 _BLOCK = 2**22
 _MAX_ROW_BYTES = 2**24
 _MAX_COLUMNS = 20_000
-_NON_ASCII_LINE = re.compile(rb"[\x80-\xff][^\r\n]{0,999}")
+_NON_ASCII_LINE = re.compile(
+    rb"[\x80-\xff][^\r\n]{0,999}[\x80-\xbf]*"
+)  # ends with a whole character
 _NOT_CLOSED = (
     "{} has a quote in row {} that does not close at the end of its cell. Close it, or remove it."
 )
@@ -25,6 +29,7 @@ _NOT_CLOSED = (
 
 def scan_text(database: Database, content: Content, name: str, known: Sequence[str]) -> Scan:
     """The rows below the header, which is the row that holds most of the `known` names."""
+    database.explain = functools.partial(_fault, name)
     content = as_utf_8(content, name, _tidied)
     header, separator, width = _header(database, content, known)
     if separator == " " and "" in header.names:  # its columns are lined up with runs of spaces
@@ -45,33 +50,36 @@ def scan_text(database: Database, content: Content, name: str, known: Sequence[s
         )
         return f"SELECT {', '.join(cells)}, concat({surplus}) AS surplus FROM {rows}"
 
-    def explain(message: str) -> str | None:
-        if not (row := re.search(r"Error on Line: (\d+)", message)):
-            return None
-        if "Expected Number of Columns" in message:
-            return (
-                f"{name} has more cells than the header in row {row[1]}. Put quotes around a cell "
-                "with a separator."
-            )
-        if "unterminated quote" in message:
-            return _NOT_CLOSED.format(name, row[1])
-        return (
-            f"{name} cannot be read at row {row[1]}. A row may take {_MAX_ROW_BYTES >> 20} MiB, "
-            "and its quotes must close."
-        )
+    return Scan(header.names, select, header.rows_above + 2, separator)
 
-    return Scan(header.names, select, header.rows_above + 2, separator, explain)
+
+def _fault(name: str, message: str) -> str:
+    """What DuckDB's message means, without the row that it quotes."""
+    row = re.search(r"Error on Line: (\d+)", message)
+    if row and "Expected Number of Columns" in message:
+        return (
+            f"{name} has more cells than the header in row {row[1]}. Put quotes around a cell with "
+            "a separator."
+        )
+    if row and "unterminated quote" in message:
+        return _NOT_CLOSED.format(name, row[1])
+    return (
+        f"{name} cannot be read{f' at row {row[1]}' if row else ''}. A row may take "
+        f"{_MAX_ROW_BYTES >> 20} MiB, and its quotes must close."
+    )
 
 
 def _header(database: Database, content: Content, known: Sequence[str]) -> tuple[Header, str, int]:
     """The header, its separator, and more columns than any of the first rows has."""
     with content.open() as file:
         lines = file.read(_BLOCK).split(b"\n", 2 * MAX_TITLE_ROWS)[: 2 * MAX_TITLE_ROWS]
+    lines = [re.sub(rb'"[^"]*"', b"", line) for line in lines]
     path = database.path_of(content)
     found: list[tuple[Header, str, int]] = []
     for separator in _SEPARATORS:
         most = max(line.count(separator.encode()) for line in lines)
-        if most or not found:
+        is_settled = separator == " " and any(header.matches > 1 for header, *_ in found)
+        if (most and not is_settled) or not found:
             width = min(most, _MAX_COLUMNS) + 3
             first = _first_rows(database, path, separator, width, MAX_TITLE_ROWS + 1)
             header = find_header(first, known)
@@ -135,16 +143,19 @@ def _read_csv(path: str, separator: str, width: int, options: str) -> str:
 
 def _refuse_open_quote(content: Content, name: str, separator: str) -> None:
     """If the last quote opens a cell, DuckDB drops the rest of the file without a word."""
-    last = None
+    quotes, place, line = 0, 0, b""
     with content.open() as file:
-        for block in _blocks(file):
+        for block in (block for block in _blocks(file) if b'"' in block):
+            quotes += block.count(b'"')
             if (at := block.replace(b'""', b"__").rfind(b'"')) >= 0:
+                place = file.tell() - len(block) + at
                 line = block[block.rfind(b"\n", 0, at) + 1 : at + 2]
-                last = file.tell() - len(block) + at, line
-        start = re.escape(separator).encode()
-        if last and re.fullmatch(rb'(.*%b)? ?"[^%b\r\n]' % (start, start), last[1], re.DOTALL):
+        edge = re.escape(separator).encode()
+        # Before a separator, it may instead close a cell that ends with one.
+        after = b".?" if quotes % 2 else rb'[^%b"\r\n]' % edge
+        if re.fullmatch(rb'(.*%b)? ?"+%b' % (edge, after), line, re.DOTALL):
             file.seek(0)
-            raise InputError(_NOT_CLOSED.format(name, file.read(last[0]).count(b"\n") + 1))
+            raise InputError(_NOT_CLOSED.format(name, file.read(place).count(b"\n") + 1))
 
 
 def as_utf_8(content: Content, name: str, tidy: Callable[[bytes], bytes]) -> Content:
@@ -211,8 +222,10 @@ def _tidied(block: bytes) -> bytes:
     if block[-8:].rstrip().endswith(b"\n```"):
         block = block.rstrip().removesuffix(b"```")
     # DuckDB skips an empty line, which would put out the numbers of the rows after it.
-    if block.startswith(b"\n") or b"\n\n" in block:
-        block = re.sub(rb"(?m)^\n", b" \n", block)
+    if block.startswith((b"\n", codecs.BOM_UTF8 + b"\n")):
+        block = b" " + block.removeprefix(codecs.BOM_UTF8)
+    while b"\n\n" in block:
+        block = block.replace(b"\n\n", b"\n \n")
     return block
 
 

@@ -129,7 +129,9 @@ def _by_first_bytes(kinds: Mapping[bytes, Any], start: bytes) -> Any:
 
 def _unknown_binary(start: bytes, suffix: str) -> str | None:
     is_utf_16 = start.startswith((b"\xff\xfe", b"\xfe\xff"))
-    if suffix == ".tar" or (len(re.findall(rb"[\x01-\x08\x0e-\x19]", start)) > 2 and not is_utf_16):
+    if start[257:262] == b"ustar":
+        return "a tar archive"
+    if len(re.findall(rb"[\x01-\x08\x0e-\x19]", start)) > 2 and not is_utf_16:
         return f"a binary {suffix} file" if suffix else "a binary file"
     return None
 
@@ -434,12 +436,17 @@ def _scan_json(database: Database, content: Content, name: str) -> Scan:
         where = f", at or before record {record[1]}" if record else ""
         raise InputError(f"{name} is not valid JSON{where}.") from None
     names = [key for (key,) in keys]
+    database.explain = lambda _: (
+        f"{name} has nested JSON in a wanted column. Give one flat object for each row."
+    )
 
     def select(positions: Sequence[int]) -> str:
         pointers = ("/" + names[at].replace("~", "~0").replace("/", "~1") for at in positions)
         values = f"json_extract_string(json, [{', '.join(map(quoted, pointers))}]) AS cells"
         rows = f"(SELECT {values} FROM read_json_objects({path}, {settings}))"
-        return _select([f"cells[{place + 1}]" for place in range(len(positions))], rows)
+        cells = (f"cells[{place + 1}]" for place in range(len(positions)))
+        flat = "if(regexp_matches({0}, '^(\\{{\"|\\[[\\[{{])'), error('nested'), {0})"
+        return _select(list(map(flat.format, cells)), rows)
 
     return Scan(names, select)
 

@@ -65,7 +65,7 @@ def _open_scan(
     import duckdb
 
     name = source if isinstance(source, str) else "The table"
-    database, scan = Database(), None
+    database = Database()
     try:
         if isinstance(source, str):
             scan = scan_path(database, source, required, optional, sheet)
@@ -76,12 +76,12 @@ def _open_scan(
         if str(error) == "Query interrupted":  # as DuckDB reports Ctrl-C
             raise KeyboardInterrupt from None
         raise
-    except duckdb.Error as error:  # its message may quote whole rows, so it is never passed on
+    except duckdb.Error as error:
         if isinstance(error, duckdb.InterruptException) or "KeyboardInterrupt" in str(error):
             raise KeyboardInterrupt from None
         if isinstance(error, duckdb.OutOfMemoryException):
             raise InputError(f"{name} is too large for this computer's memory.") from None
-        cause = scan and scan.explain(str(error))
+        cause = database.explain(str(error))
         raise InputError(cause or f"{name} is damaged or cut short. Save it again.") from None
     finally:
         database.connection.interrupt()  # or closing would wait for an abandoned query

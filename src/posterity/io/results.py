@@ -22,6 +22,7 @@ from posterity.io.files import (
     refusal_to_replace,
     user_path,
 )
+from posterity.io.loading import split_options
 from posterity.io.writing import dump_csv, to_json
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ _FIGURE_FORMATS = ("png", "pdf")
 def input_checksums(*sources: PathLike | None) -> list[str]:
     """For the settings: those of the files that these paths, folders or patterns name."""
     files: list[Path] = []
-    for source in map(user_path, filter(None, sources)):
+    for source in (user_path(str(split_options(one)[0])) for one in sources if one):
         matches = [source] if source.exists() else map(Path, glob.glob(str(source), recursive=True))  # noqa: PTH207
         for match in sorted(matches):
             files += sorted(match.rglob("*")) if match.is_dir() else [match]

@@ -78,6 +78,8 @@ class Database:
     def __init__(self) -> None:
         import duckdb
 
+        # DuckDB's messages may quote whole rows, so a format's reader says what they mean.
+        self.explain: Callable[[str], str | None] = lambda message: None
         self.connection = duckdb.connect(config=_OFFLINE)
         self.connection.execute("SET enable_progress_bar = false")
         # It would work out for every cell what a CASE asks of only a few.
@@ -122,7 +124,6 @@ class Scan(NamedTuple):
     select: Callable[[Sequence[int]], str]
     first_row: int = 1  # its number, as a spreadsheet shows it
     separator: str | None = None
-    explain: Callable[[str], str | None] = lambda message: None  # DuckDB's error, in our words
     has_sheets: bool = False
 
 
@@ -200,6 +201,7 @@ class Table:
         self.database = database.connection
         self.name = name
         self.separator = scan.separator
+        self.header = scan.names
         self.has_sheets = scan.has_sheets
         self._first_row = scan.first_row
         self._options = options

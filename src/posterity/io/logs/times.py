@@ -21,6 +21,7 @@ _NAMED_MONTHS = tuple(
     for year in ("%y", "%Y")
 )
 _COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])?(\.0)?"
+_MONTH_DOT_YEAR = r"(0?[1-9]|1[0-2])\.(19|20)\d\d"
 _ISO_DATE = r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?Z?)?)?"
 _DOTTED_DATE = r"\d\d?[.]\d\d?[.]\d+|\d{4}([.]\d\d?){2}"
 _NUMBER = r"[-+−]?([\d ,']*[.]?\d*|[\d .']*,\d*)([eE][-+]?\d+)?"
@@ -51,10 +52,12 @@ def time_readings(table: Table, name: str, date_order: str | None) -> list[np.nd
         days = f"epoch(try_cast({cell} AS TIMESTAMP)) / 86400"
         _refuse_unread(table, name, f"{cell} IS NOT NULL AND {days} IS NULL")
         return [table.array(f"coalesce({days}, 'NaN')")]
-    if table.all_match(name, _COMPACT_DATE):
+    if table.all_match(name, _COMPACT_DATE) or table.all_match(name, _MONTH_DOT_YEAR):
         return _dates(table, name, orders)
-    if table.all_match(name, r"\d+\.\d\d?") and (times := _dotted(table, name)):
+    if table.all_match(name, r"(19|20)\d\d[.,]\d\d?") and (times := _dotted_years(table, name)):
         return [_looked_up(table, name, times)]
+    if table.is_text(name) and table.all_match(name, r"\d+[.,]\d+"):
+        _refuse_false_decimals(table, name)
     is_other = f"try_cast({cell} AS DOUBLE) IS NULL AND {cell} IS NOT NULL"
     is_date = f"regexp_full_match({cell}, '{_DOTTED_DATE}')"
     if table.is_numeric(name) or not table.any(
@@ -77,36 +80,46 @@ def _looked_up(table: Table, name: str, times: dict[str, float]) -> np.ndarray:
     return table.array("coalesce(time, 'NaN')", join)
 
 
-def _dotted(table: Table, name: str) -> dict[str, float] | None:
+def _dotted_years(table: Table, name: str) -> dict[str, float] | None:
     """Times such as 2020.9 and 2020.10, a year and its month. None if they are decimals."""
-    pairs = {text: text.split(".") for text in table.distinct(name)}
-    wholes, parts = ({pair[side] for pair in pairs.values()} for side in (0, 1))
-    are_years = all(re.fullmatch(r"(19|20)\d\d", whole) for whole in wholes)
-    # No program writes both .9 and .10 for decimals.
-    is_counted = "10" in parts and any(len(part) == 1 and part != "0" for part in parts)
+    pairs = {text: (int(text[:4]), text[5:]) for text in table.distinct(name)}
+    parts = {part for _, part in pairs.values()}
+    # No program writes both .9 and .10 for decimals, so then they may also count weeks.
+    most = 53 if "10" in parts and any(len(part) == 1 for part in parts) else 12
     if any(re.fullmatch("0[1-9]", part) for part in parts):  # so a lone 1 is 10, less its zero
-        pairs = {text: [whole, part.ljust(2, "0")] for text, (whole, part) in pairs.items()}
-    elif "1" in parts and "10" not in parts and are_years and parts & {"11", "12"}:
-        is_counted = max(map(int, parts)) <= 12
-        are_years = False  # saved as numbers, October has become January
+        pairs = {text: (year, part.ljust(2, "0")) for text, (year, part) in pairs.items()}
     counts = {int(part) for _, part in pairs.values()}
-    if are_years and min(counts) > 0 and max(counts) <= (53 if is_counted else 12):
-        if len(wholes) == 1 and all(len(part) == 1 for part in parts):
-            return None
-        per_year = next(count for count in (2, 4, 12, 53) if count >= max(counts))
-        return {
-            text: (int(year) + (int(part) - 1) / per_year) * _YEAR
-            for text, (year, part) in pairs.items()
-        }
-    if is_counted:
-        table.refuse(
-            f"regexp_matches({table.column(name)}::VARCHAR, '[.]1\\d?$')",
-            f"a {name} that may not be a decimal",
-            "As decimals, .10 is the same as .1, and .11 comes before .9. Write dates such as "
-            "2020-10, or numbers with as many decimals throughout.",
-            show=name,
-        )
-    return None
+    is_one_year = len({year for year, _ in pairs.values()}) == 1
+    if min(counts) == 0 or max(counts) > most or (is_one_year and max(map(len, parts)) == 1):
+        return None
+    if 1 in counts and 10 not in counts and max(counts) > 10 and "1" in parts:
+        _refuse_as_decimals(table, name, r"[.,]1\d?$")  # saved as a number, October became January
+    per_year = next(count for count in (2, 4, 12, 53) if count >= max(counts))
+    return {
+        text: (year + (int(part) - 1) / per_year) * _YEAR for text, (year, part) in pairs.items()
+    }
+
+
+def _refuse_false_decimals(table: Table, name: str) -> None:
+    """Refuse 1.9 beside 1.10, and 31.01 beside 01.02, whose order as numbers would mislead."""
+    column = table.column(name)
+    day_and_month = r"(0[1-9]|[12]\d|3[01])\.(0[1-9]|1[0-2])"
+    if table.all_match(name, day_and_month) and table.any(f"{column} LIKE '0%'"):
+        _refuse_as_decimals(table, name, "^0")
+    # A program that writes .10 for a decimal writes .90 too, and not .9.
+    for tenth, shorter in ((r"[.,]10$", r"[.,][1-9]$"), (r"[.,]100$", r"[.,][1-9]\d$")):
+        if all(table.any(f"regexp_matches({column}, '{end}')") for end in (tenth, shorter)):
+            _refuse_as_decimals(table, name, tenth)
+
+
+def _refuse_as_decimals(table: Table, name: str, pattern: str) -> None:
+    table.refuse(
+        f"regexp_matches({table.column(name)}::VARCHAR, '{pattern}')",
+        f"a {name} that may not be a decimal",
+        "As decimals, .10 is the same as .1 and comes before .9. Write dates such as 2020-10, or "
+        "numbers with as many decimals throughout.",
+        show=name,
+    )
 
 
 def _parts_of_years(texts: list[str]) -> dict[str, float] | None:
@@ -177,6 +190,13 @@ def _dates(table: Table, name: str, orders: Sequence[tuple[str, ...]]) -> list[n
 
 def _refuse_unread(table: Table, name: str, condition: str) -> None:
     remedy = "Write numbers throughout, or dates such as 2024-01-31."
+    cell = f"{table.column(name)}::VARCHAR"
+    if (
+        0
+        < table.count(no_number := f"NOT regexp_full_match({cell}, $${_NUMBER}$$)")
+        < table.count(condition)
+    ):
+        condition = no_number
     table.refuse(condition, f"a {name} that cannot be read", remedy, show=name)
 
 
@@ -205,7 +225,7 @@ def _days(order: tuple[str, ...]) -> str:
     """SQL for the days since 1970 of a date's `clock`, whose `words` have no punctuation."""
 
     def parsed(dates: tuple[str, ...]) -> str:
-        formats = [f"{date}{clock}" for clock in _CLOCKS for date in dates]
+        formats = [(date + clock).strip() for clock in _CLOCKS for date in dates if date + clock]
         return f"epoch(try_strptime(words, {formats}))"
 
     return f"""CASE
@@ -213,5 +233,6 @@ def _days(order: tuple[str, ...]) -> str:
             THEN coalesce(epoch(try_cast(clock AS TIMESTAMPTZ)), {parsed(_YEAR_FIRST)})
         WHEN regexp_full_match(clock, '(\\d+ days?,? )?\\d+:\\d\\d(:[\\d.]+)?')
             THEN epoch(try_cast(replace(clock, ',', '') AS INTERVAL))
+        WHEN regexp_full_match(words, '(?i)[\\d:]+ [ap]m') THEN {parsed(("",))}
         ELSE {parsed((*order, "%m %Y", *_NAMED_MONTHS))}
     END / 86400"""
