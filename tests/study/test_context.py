@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import posterity as po
-from posterity.posteriors.mixed.allocation import DECAYS
+from posterity.posteriors.mixed.allocation import DECAYS, Allocation
 from posterity.study.store import packed, unpacked
 
 DESIGN = {
@@ -83,6 +83,20 @@ def test_a_dose_counts_what_was_delivered_however_late_that_is_heard(events):
         at = list(treated)[revised % len(treated)]
         study.record(at, delivered=DESIGN["actions"][was_nudged], restore=True)
         treated[at] = was_nudged
+
+
+@pytest.mark.parametrize(("actions", "decisions"), [(2, 40), (["wait", "call", "nudge"], None)])
+def test_a_live_decision_has_the_probabilities_that_the_model_gives_in_bulk(actions, decisions):
+    study = run_days(
+        po.Study.create(None, **DESIGN | {"actions": actions, "decisions": decisions}), 10
+    )
+    [*_, (plans,)] = rows(study, "SELECT arrays FROM plans")
+    allocation, rng = Allocation.from_arrays(unpacked(plans)), np.random.default_rng(0)
+    for _ in range(200):
+        context = np.where(rng.random(2) < 0.2, np.nan, [3 * rng.normal(), rng.integers(2)])
+        asked = *rng.integers([20, 60]).tolist(), context, rng.random(len(DECAYS)), 0.05
+        due = allocation.probabilities(*asked)
+        assert allocation.probabilities_of_one(*asked) == pytest.approx(due, abs=1e-12)
 
 
 def test_an_audit_works_each_probability_out_again_from_its_version(tmp_path, create):

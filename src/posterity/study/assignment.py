@@ -18,7 +18,7 @@ import numpy as np
 from posterity._core.errors import ConvergenceError
 from posterity.mdp.policies import with_exploration
 from posterity.posteriors.mixed.allocation import Allocation
-from posterity.study.design import DOUBLES, Design, Stored
+from posterity.study.design import Design, Stored, from_doubles
 from posterity.study.store import Arrays, Database, single, unpacked
 
 _GROWTH = 0.1  # of the outcomes, after which "auto" updates
@@ -133,16 +133,16 @@ class Policy:
         design, plans, (step, state, subject, dose) = self.design, self.plans, situation
         if isinstance(state, int):
             return plans["chance_best"][step, state].tolist()
-        row, count = np.frombuffer(state, DOUBLES), len(design.space.actions)
+        row, count = from_doubles(state), len(design.space.actions)
         if dose is not None:
-            doses, floor = np.frombuffer(dose, DOUBLES), min(design.document["floor"])
-            return self._allocation.probabilities(subject, step, row, doses, floor).tolist()
+            doses, floor = from_doubles(dose), min(design.document["floor"])
+            return self._allocation.probabilities_of_one(subject, step, row, doses, floor)
         if not plans:  # too few transitions to draw from
             return [1 / count] * count
         from posterity.solvers.fitted_values import Basis
 
         basis = Basis(*(plans[name] for name in Basis._fields))
-        best = (plans["coefficients"][step] @ basis(row[None])).argmax(axis=1)
+        best = (plans["coefficients"][step] @ basis(np.array([row]))).argmax(axis=1)
         return (np.bincount(best.ravel(), minlength=count) / len(best)).tolist()
 
     def assignment(self, source: Source, situation: Situation) -> Assignment:

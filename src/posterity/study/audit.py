@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -103,7 +104,7 @@ def _decision_faults(database: Database, design: Design) -> Iterator[tuple[str, 
     for row in database.execute("SELECT * FROM decisions ORDER BY id"):
         try:
             fault = fault_of(row)
-        except (LookupError, TypeError, ValueError, StorageError):
+        except (ArithmeticError, LookupError, TypeError, ValueError, StorageError, struct.error):
             fault = "it cannot be read"
         if fault:
             yield row[1], fault

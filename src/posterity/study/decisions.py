@@ -3,7 +3,6 @@
 import json
 import logging
 import numbers
-import struct
 import uuid
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -23,11 +22,10 @@ from posterity.study.assignment import (
     keyed_hash,
     uniform_draw,
 )
-from posterity.study.design import Design, Stored
+from posterity.study.design import Design, Stored, from_doubles, to_doubles
 from posterity.study.store import Database, checksum, insert, now, single
 
 MAX_NAME = 1000  # characters
-_DOSE = struct.Struct(f"<{len(DECAYS)}d")
 _DECAYS, _TREATMENT = DECAYS.tolist(), next_dose(NO_DOSE, 1).tolist()
 
 Identifier = str | int | uuid.UUID
@@ -236,7 +234,7 @@ def _enrolled(database: Database, design: Design, request: Request) -> Subject:
     if not is_known and find_subject(database, design, request.subject) is None:
         number = single(database, "SELECT coalesce(max(id), 0) + 1 FROM subjects")
         insert(database, "subjects", number, request.subject, folded(request.subject), 0)
-        dose = _DOSE.pack(*NO_DOSE) if design.has_context else None
+        dose = to_doubles(NO_DOSE) if design.has_context else None
         return Subject(number, request.subject, 0, request.step or 0, dose)
     if not is_known or last[2]:
         raise ConflictError(f"The subject {request.subject!r} has withdrawn from the study.")
@@ -251,10 +249,10 @@ def _enrolled(database: Database, design: Design, request: Request) -> Subject:
     if is_revised:
         doses = _recounted_dose(database, number, step).tolist()
     else:  # `next_dose`, over any skipped steps too, without the overhead of NumPy
-        parts = zip(_DOSE.unpack(last_dose), _DECAYS, _TREATMENT, strict=True)
+        parts = zip(from_doubles(last_dose), _DECAYS, _TREATMENT, strict=True)
         skipped, treated = step - last_step - 1, delivered > 0
         doses = [(decay * dose + treated * rise) * decay**skipped for dose, decay, rise in parts]
-    return Subject(number, name, time + 1, step, _DOSE.pack(*doses))
+    return Subject(number, name, time + 1, step, to_doubles(doses))
 
 
 def _recounted_dose(database: Database, subject: int, step: int) -> np.ndarray:

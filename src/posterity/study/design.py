@@ -24,7 +24,6 @@ from posterity.mdp.task import Task, checked_range, state_space
 from posterity.study.store import Arrays, Database, insert, packed, unpacked
 
 MAX_EXTRAS = 10_000  # characters of JSON, for one state
-DOUBLES = "<f8"
 
 Stored = int | bytes
 """A state as it is stored."""
@@ -123,8 +122,7 @@ class Design:
             label = given["state"] if is_named else given
             return find_label(self.space.states, label), _as_json(extras)
         if self.has_context:
-            values = self._context_values(given, extras)
-            return struct.pack(f"<{len(values)}d", *values), _as_json(extras)
+            return to_doubles(self._context_values(given, extras)), _as_json(extras)
         space, name = (self._unlagged, "The next state") if is_next else (self.space, "The state")
         if np.isscalar(given):
             given = [given]
@@ -133,22 +131,22 @@ class Design:
         state = space.checked_states(name, given)
         if state.ndim > 1:
             raise InputError(f"{name} is that of one subject. Make a call for each.")
-        return (state + 0.0).astype(DOUBLES).tobytes(), _as_json(extras)  # −0 + 0 is 0
+        return to_doubles(state + 0.0), _as_json(extras)  # −0 + 0 is 0
 
     def encoded(self, states: Sequence[Stored | None], is_next: bool = False) -> np.ndarray:
         """Stored states as the space encodes them. One that is None becomes −1, or NaN."""
         if self.is_finite:
             return np.nan_to_num(np.array(states, float), nan=-1).astype(np.int64)
         width = len((self._unlagged if is_next else self.space).variables.columns)
-        empty = np.full(width, np.nan, DOUBLES).tobytes()
+        empty = to_doubles([np.nan] * width)
         blobs: Any = [state or empty for state in states]
-        return np.frombuffer(b"".join(blobs), DOUBLES).reshape(len(states), width)
+        return np.frombuffer(b"".join(blobs), "<f8").reshape(len(states), width)
 
     def shown(self, state: Any) -> Any:
         """A stored state in the user's terms: a label, or a dict by column."""
         if self.is_finite:
             return self.space.states[state]
-        values, shown = struct.unpack(f"<{len(state) // 8}d", state), {}
+        values, shown = from_doubles(state), {}
         for name, value in zip(self.space.variables.columns, values, strict=False):
             levels = self.space.categories.get(name)
             shown[name] = None if value != value else levels[int(value)] if levels else value
@@ -192,6 +190,16 @@ class Design:
             else:
                 values.append(find_label(levels, value) if levels else _number(name, value))
         return values
+
+
+def to_doubles(values: Sequence[float] | np.ndarray) -> bytes:
+    """A row of numbers, as it is stored."""
+    return struct.pack(f"<{len(values)}d", *values)
+
+
+def from_doubles(stored: bytes) -> tuple[float, ...]:
+    """What `to_doubles` was given."""
+    return struct.unpack(f"<{len(stored) // 8}d", stored)
 
 
 def find_label(labels: Labels, given: Any) -> int:

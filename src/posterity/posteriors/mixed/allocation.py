@@ -5,7 +5,9 @@ dose that it adds on all the subject's later rewards. This file needs only NumPy
 or an audit does not wait for the rest of the model to load.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from operator import mul, sub
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -112,6 +114,32 @@ class Allocation(NamedTuple):
         scores = advantages * (SHARPNESS / np.sqrt(variance / (actions - 1)))[..., None]
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         return floor + (1 - actions * floor) * weights / weights.sum(axis=-1, keepdims=True)
+
+    def probabilities_of_one(
+        self, subject: int, step: int, context: Sequence[float], dose: Sequence[float], floor: float
+    ) -> list[float]:
+        """`probabilities` for a live decision, without NumPy's overhead on tiny arrays."""
+        values = [1.0]
+        for column, level, centre, scale in zip(*map(np.ndarray.tolist, self.scaling), strict=True):
+            given = context[column]
+            scaled = ((given if level < 0 else given == level) - centre) / scale
+            values.append(min(max(scaled, -FARTHEST), FARTHEST) if given == given else 0.0)
+        values += [min(step, self.last_step), *dose]
+        left = max(self.horizon - 1 - step, 0)
+        for decay, memory in zip(DECAYS.tolist(), MEMORIES.tolist(), strict=True):
+            kept = self.discount * decay
+            values.append((1 - kept**left) / (1 - kept) * self.discount / memory)
+        terms, row = (
+            list(map(sub, values, self.offsets.tolist())),
+            min(subject, len(self.means) - 1),
+        )
+        squares = list(map(mul, terms, terms))
+        advantages = [sum(map(mul, means, terms)) for means in self.means[row].tolist()]
+        variance = sum(sum(map(mul, each, squares)) for each in self.variances[row].tolist())
+        sharpness, best = SHARPNESS / math.sqrt(variance / (len(advantages) - 1)), max(advantages)
+        weights = [math.exp((advantage - best) * sharpness) for advantage in advantages]
+        share = (1 - len(weights) * floor) / sum(weights)
+        return [floor + share * weight for weight in weights]
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Plain arrays of numbers, by name."""
