@@ -151,6 +151,10 @@ class Estimator(ABC):
         """Plain data on how the estimates were made, for the report."""
         return {"intervals": "confidence"}
 
+    def propensities(self) -> np.ndarray | None:
+        """With columns as states, any estimates `[step, action]` of the behaviour policy."""
+        return None
+
     def uncertainty_by_state(self) -> np.ndarray | None:
         """With finite states, each one's share of the uncertainty: where more data would help."""
         return None

@@ -107,7 +107,7 @@ def policy_table(estimator: Estimator, summary: "Summary") -> "pd.DataFrame":
     if isinstance(steps.space, ColumnSpace):
         labels = steps.space.labels
         return pd.DataFrame(steps.states, columns=list(steps.space.variables.columns)).assign(
-            logged_action=labels[steps.actions], action=labels[_first_choices(estimator)]
+            logged_action=labels[steps.actions], action=labels[first_choices(estimator)]
         )
     is_staged = isinstance(estimator.objective, Horizon)
     rows = [
@@ -204,7 +204,7 @@ def summarise(estimator: Estimator, best_action: np.ndarray | str) -> Summary:
 
 def _in_bands(estimator: Estimator) -> Summary:
     """Bands of the variable that best tells the policy's choices apart."""
-    steps, choices = estimator.steps, _first_choices(estimator)
+    steps, choices = estimator.steps, first_choices(estimator)
     actions, candidates = steps.space.actions, []
     for column, name in enumerate(steps.space.variables.names):
         labels, (band,) = binned(name, [steps.states[:, column]], _BANDS)
@@ -224,7 +224,7 @@ def _in_bands(estimator: Estimator) -> Summary:
     return Summary(space, visits, commonest[None], is_listed, notes=(note,))
 
 
-def _first_choices(estimator: Estimator) -> np.ndarray:
+def first_choices(estimator: Estimator) -> np.ndarray:
     """The learned policy's action in each logged state, were it the first of an episode."""
     from posterity.posteriors.regression import CHUNK
 

@@ -12,6 +12,7 @@ from posterity._core.types import Label, PolicyLike, Range, Seed, TableLike
 from posterity.io.files import PathLike
 from posterity.io.logs.labels import text_of
 from posterity.mdp.objectives import Horizon, Objective, objective_to_json
+from posterity.offline.diagnostics import Diagnostics, diagnose
 from posterity.offline.estimator import Estimate, Estimator, Interval, Target
 from posterity.offline.missing import losses_by_action
 from posterity.offline.policies import (
@@ -158,6 +159,14 @@ class Fit:
         best = self._best_action
         return _reasons(self._estimates) | ({"best_action": best} if isinstance(best, str) else {})
 
+    @cached_property
+    def diagnostics(self) -> Diagnostics:
+        """Checks on what the verdict rests on, as a dict that prints in sentences.
+
+        Its keys are `overlap`, `effective_sample_size`, `balance`, `markov` and `sensitivity`.
+        """
+        return diagnose(self.estimator, self._comparison.gain, self.verdict == "better")
+
     @property
     def policy(self) -> Any:
         """The learned policy.
@@ -255,6 +264,7 @@ class Fit:
             "withheld": self.withheld,
             "own_policy": self._own,
             "method": method,
+            "diagnostics": copy.deepcopy(dict(self.diagnostics)),
             "policy": policies[0],
             **({"policy_by_step": policies} if isinstance(self.objective, Horizon) else {}),
             "support": summary.support(),

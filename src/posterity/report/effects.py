@@ -1,11 +1,8 @@
 """The result of `effects` as text, for Python and the terminal alike."""
 
-import textwrap
 from typing import Any
 
-from posterity.report.wording import Document, figures
-
-_WIDTH = 96
+from posterity.report.wording import Document, figures, wrapped
 
 
 def effects_text(document: Document) -> str:
@@ -14,13 +11,7 @@ def effects_text(document: Document) -> str:
     if document["ratios"]:
         parts.append(_table(f"Risk ratio of {outcome}", document["ratios"], sign=""))
     for sentences in (_explanations(document), _rows_used(document), _assumptions(document)):
-        parts.append(
-            [
-                line
-                for sentence in sentences
-                for line in textwrap.wrap(sentence, _WIDTH, subsequent_indent="  ")
-            ]
-        )
+        parts.append(wrapped(sentences))
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 

@@ -1,6 +1,8 @@
 """A fit's document in plain words, for the terminal and the page alike."""
 
 import math
+import textwrap
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from posterity.mdp.objectives import Discounted, Horizon, UntilTerminal, objective_from_json
@@ -21,6 +23,7 @@ _SELECTION_BIAS = (
     "possible. It is in proportion to the regret."
 )
 _ACTIONS_SHOWN = 8
+_WIDTH = 96
 _SIMULATED = "The best possible is the best policy that the planner found, so it may be low."
 
 
@@ -44,6 +47,12 @@ def figures(estimate: float, low: float, high: float, sign: str = "") -> list[st
         return [f"{value:{sign}z.3g}" for value in (estimate, low, high)]
     decimals = max(1 - math.floor(math.log10(max((high - low) / 2, size * 1e-4))), 0)
     return [f"{value:{sign}z,.{decimals}f}" for value in (estimate, low, high)]
+
+
+def wrapped(sentences: Iterable[str]) -> list[str]:
+    """As lines for a terminal, each sentence starting one."""
+    wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+    return [line for sentence in sentences for line in wrapper.wrap(sentence)]
 
 
 def headline(document: Document) -> str:

@@ -1,0 +1,312 @@
+"""Checks on what a verdict rests on: overlap, weights, balance, memory and hidden confounding.
+
+They describe the log and the learned policy, so they serve every estimator. None of them changes a
+number or a verdict.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from posterity.io.logs.labels import text_of
+from posterity.mdp.objectives import horizon_of
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.trajectories import Trajectories
+from posterity.offline import markov
+from posterity.offline.empirical import normalised, visit_counts
+from posterity.offline.estimator import Estimate, Estimator
+from posterity.offline.policies import first_choices
+
+_RARE = 0.1  # of an equal share: a probability of 0.05, with two actions
+_MOST_RARE = 0.05  # of the decisions, in which the learned policy may take a rare action
+_LEAST_EFFECTIVE = 30  # rows
+_IMBALANCE = 0.1  # standard deviations (Austin and Stuart 2015)
+_BALANCE_LEVEL = 0.01
+_MOST_LEVELS = 12  # of a category, that are checked for balance
+_MOST_ROWS = 100_000  # in a check that regresses or compares columns
+_MOST_MEASURED_ROWS = 20_000
+
+
+class Diagnostics(dict[str, Any]):
+    """`overlap`, `effective_sample_size`, `balance`, `markov` and `sensitivity`, as plain data."""
+
+    def __repr__(self) -> str:
+        from posterity.report.diagnostics import findings
+        from posterity.report.wording import wrapped
+
+        return "\n".join(wrapped(finding.line for finding in findings(self)))
+
+
+class _Choices(NamedTuple):
+    """The steps in which there was a choice. Steps in one finite state share a cell."""
+
+    rows: np.ndarray
+    actions: np.ndarray
+    cells: np.ndarray
+    propensities: np.ndarray  # [cell, action]
+    weights: np.ndarray  # 1 / the probability of the action taken
+    allowed: np.ndarray  # [cell, action]
+
+
+def diagnose(estimator: Estimator, gain: Estimate, is_better: bool) -> Diagnostics:
+    """All the checks. `gain` is the learned policy's, and `is_better` says that it is endorsed."""
+    steps, choices = estimator.steps, _choices(estimator)
+    labels = list(map(text_of, steps.space.actions))
+    learned = _learned_probabilities(estimator, choices)
+    if horizon_of(estimator.objective) == 1:
+        memory = markov.untested("A single step does not rest on it.")
+    else:
+        memory = markov.markov_test(steps.rows(_sample(steps, estimator.seed)), estimator.seed)
+    return Diagnostics(
+        overlap=_overlap(choices, learned, labels, steps.probabilities is not None),
+        effective_sample_size=_effective_sizes(choices, learned, labels),
+        balance=_balance(estimator, choices),
+        markov=memory,
+        sensitivity=_sensitivity(estimator, choices, gain, is_better),
+    )
+
+
+def _sample(steps: Trajectories, seed: int, most: int | None = None) -> np.ndarray:
+    """The rows of a small log, or those of random subjects of a large one, in order."""
+    most = most or (_MOST_ROWS if isinstance(steps.space, FiniteSpace) else _MOST_MEASURED_ROWS)
+    if steps.size <= most:
+        return np.arange(steps.size)
+    assert steps.subjects is not None
+    turn = np.random.default_rng(seed).permutation(steps.subjects.max() + 1)[steps.subjects]
+    return np.sort(np.argsort(turn, kind="stable")[:most])
+
+
+# Overlap, and the weights
+
+
+def _choices(estimator: Estimator) -> _Choices:
+    """Probabilities are the logged ones where those settle them, and are otherwise estimated."""
+    rows, steps = np.flatnonzero(estimator.data.is_choice), estimator.data.choices()
+    space, actions, logged = steps.space, steps.actions, steps.probabilities
+    is_finite, count = isinstance(space, FiniteSpace), len(space.actions)
+    cells = steps.states if is_finite else np.arange(steps.size)
+    allowed = space.allowed if is_finite else np.ones((steps.size, count), bool)
+    if logged is not None and count == 2:
+        first = np.where(actions == 0, logged, 1 - logged)
+        cells, allowed = np.arange(steps.size), allowed[cells]
+        propensities = np.column_stack([first, 1 - first])
+    elif logged is not None and (constant := _constant_probabilities(steps)) is not None:
+        propensities = np.broadcast_to(constant, allowed.shape)
+    elif is_finite:
+        propensities = normalised(visit_counts(steps))
+    elif (own := estimator.propensities()) is not None:
+        propensities = own[rows]
+    else:
+        propensities = _logistic_propensities(steps, estimator.seed)
+    taken = propensities[cells, actions] if logged is None else logged
+    return _Choices(rows, actions, cells, propensities, 1 / np.maximum(taken, 1e-6), allowed)
+
+
+def _constant_probabilities(steps: Trajectories) -> np.ndarray | None:
+    assert steps.probabilities is not None
+    of_action = np.zeros(len(steps.space.actions))
+    of_action[steps.actions] = steps.probabilities
+    is_constant = np.allclose(of_action[steps.actions], steps.probabilities)
+    return of_action if is_constant and abs(of_action.sum() - 1) < 0.05 else None
+
+
+def _logistic_propensities(steps: Trajectories, seed: int) -> np.ndarray:
+    from sklearn.linear_model import LogisticRegression
+
+    propensities, train = np.zeros((steps.size, len(steps.space.actions))), _sample(steps, seed)
+    if len(seen := np.unique(steps.actions[train])) < 2:
+        propensities[:, seen] = 1
+    else:
+        features = markov.main_effects(steps)
+        model = LogisticRegression(max_iter=1000).fit(features[train], steps.actions[train])
+        propensities[:, seen] = model.predict_proba(features)
+    return propensities
+
+
+def _learned_probabilities(estimator: Estimator, choices: _Choices) -> list[np.ndarray]:
+    """For each row, the chance that the learned policy takes the logged action, and a rare one.
+
+    Where it keeps current practice it needs no overlap, and its importance weight is 1.
+    """
+    steps, rare = estimator.steps, _is_rare(choices)
+    if isinstance(steps.space, FiniteSpace):
+        assert steps.steps is not None
+        stage = np.minimum(steps.steps[choices.rows], len(estimator.policy) - 1)
+        place = stage, steps.states[choices.rows]
+        agrees, keeps = estimator.policy[*place, choices.actions], estimator.keeps_current
+        keeps = np.zeros(len(stage), bool) if keeps is None else keeps[place]
+        strays = np.zeros(len(stage))
+        for action in np.flatnonzero(rare.any(axis=0)):
+            strays += estimator.policy[*place, action] * rare[choices.cells, action]
+    else:
+        chosen = first_choices(estimator)[choices.rows]
+        agrees, strays, keeps = chosen == choices.actions, rare[choices.cells, chosen], chosen < 0
+    return [np.where(keeps, 1 / choices.weights, agrees), strays * ~keeps]
+
+
+def _rare_below(choices: _Choices) -> float:
+    return _RARE / max(len(np.unique(choices.actions)), 2)
+
+
+def _is_rare(choices: _Choices) -> np.ndarray:
+    return choices.allowed & (choices.propensities < _rare_below(choices) - 1e-9)
+
+
+def _overlap(
+    choices: _Choices, learned: list[np.ndarray], labels: list[str], is_logged: bool
+) -> dict[str, Any]:
+    """The share of decisions in which each action, and the learned policy's, is rarely taken."""
+    in_cell = np.bincount(choices.cells, minlength=len(choices.allowed))
+    shares = in_cell @ _is_rare(choices) / len(choices.rows)
+    return {
+        "probabilities": "logged" if is_logged else "estimated",
+        "rare_below": _rare_below(choices),
+        "actions": dict(zip(labels, shares.tolist(), strict=True)),
+        "learned": float(learned[1].mean()),
+        "passed": bool(learned[1].mean() <= _MOST_RARE),
+    }
+
+
+def _effective_sizes(
+    choices: _Choices, learned: list[np.ndarray], labels: list[str]
+) -> dict[str, Any]:
+    """(Σw)²/Σw²: the number of unweighted rows that would give as precise a mean (Kish 1965)."""
+    weights = choices.weights
+    rows, totals, squares = (
+        np.bincount(choices.actions, weights**power, len(labels)) for power in range(3)
+    )
+    following = learned[0] * weights
+    size = float(following.sum() ** 2 / ((following**2).sum() or 1))
+    return {
+        "rows": len(weights),
+        "actions": {
+            label: {"rows": int(count), "effective": float(total**2 / (square or 1))}
+            for label, count, total, square in zip(labels, rows, totals, squares, strict=True)
+        },
+        "learned": size,
+        "passed": size >= _LEAST_EFFECTIVE,
+    }
+
+
+# Balance
+
+
+def _balance(estimator: Estimator, choices: _Choices) -> dict[str, Any]:
+    """For each column, the widest gap between two actions' means, in standard deviations.
+
+    A gap counts against the log if, after weighting, it is both large and more than chance.
+    """
+    steps = estimator.steps
+    sample = _sample(estimator.data.choices(), estimator.seed, _MOST_ROWS)
+    rows, weights = choices.rows[sample], choices.weights[sample]
+    _, actions, taken = np.unique(choices.actions[sample], return_inverse=True, return_counts=True)
+    units = steps.subjects if estimator.data.clusters is None else estimator.data.clusters
+    assert units is not None
+    keys, groups = np.unique(units[rows].astype(int) * len(taken) + actions, return_inverse=True)
+    is_compared = taken >= 2
+
+    def gaps(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+        """The widest gap, and the largest z of an action's mean against the mean of all."""
+        totals = np.bincount(actions, weights)
+        means = np.bincount(actions, weights * values) / totals
+        scores = weights * (values - means[actions])
+        by_unit = np.bincount(keys % len(taken), np.bincount(groups, scores) ** 2)
+        variances = np.maximum(by_unit, np.bincount(actions, weights**2)) / totals**2
+        return np.ptp(means[is_compared]), np.abs(means / np.sqrt(variances))[is_compared].max()
+
+    found = {}
+    for name, features in _covariates(estimator, rows) if is_compared.sum() > 1 else ():
+        if scaled := [x for x in map(markov.standardised, features) if x.any()]:
+            before = max(gaps(values, np.ones(len(rows)))[0] for values in scaled)
+            found[name] = before, np.array([gaps(values, weights) for values in scaled])
+    tests = is_compared.sum() * sum(len(after) for _, after in found.values())
+    limit = -special.ndtri(_BALANCE_LEVEL / 2 / max(tests, 1))
+    columns = [
+        {
+            "column": name,
+            "before": float(before),
+            "after": float(after[:, 0].max()),
+            "passed": not (after > [_IMBALANCE, limit]).all(axis=1).any(),
+        }
+        for name, (before, after) in found.items()
+    ]
+    passed = all(column["passed"] for column in columns) if columns else None
+    return {"columns": columns, "rows": len(rows), "passed": passed}
+
+
+def _covariates(estimator: Estimator, rows: np.ndarray) -> list[tuple[str, list[np.ndarray]]]:
+    """The state's columns and the last reward. A category is an indicator for each level."""
+    steps, space = estimator.steps, estimator.steps.space
+    if isinstance(space, FiniteSpace):
+        names = estimator.data.reading.state
+        columns = [
+            (name, _part(space, at)[steps.states[rows]], True) for at, name in enumerate(names)
+        ]
+    else:
+        columns = [
+            (name, steps.states[rows, at], name in space.categories)
+            for at, name in enumerate(space.variables.columns)
+        ]
+    if horizon_of(estimator.objective) != 1:
+        last = np.where(markov.follows(steps)[rows], steps.rewards[rows - 1], np.nan)
+        columns.append(("the last reward", last, False))
+    return [
+        (name, markov.indicators(values, _MOST_LEVELS, every=True) if has_levels else [values])
+        for name, values, has_levels in columns
+    ]
+
+
+def _part(space: FiniteSpace, column: int) -> np.ndarray:
+    """For each state, a code for its label in one of the columns that make it."""
+    codes: dict[Any, int] = {}
+    parts = (label[column] if isinstance(label, tuple) else label for label in space.states)
+    return np.array([codes.setdefault(part, len(codes)) for part in parts], float)
+
+
+# Hidden confounding
+
+
+def robustness_value(estimate: Estimate, rows: int) -> tuple[float, float]:
+    """How strong a confounder must be to bring a gain's lower limit to 0, and its estimate.
+
+    A confounder that explains a share r of the variance left in both the action and the outcome
+    biases the gain by at most se·√rows · r/√(1 − r) (Cinelli and Hazlett 2020; Chernozhukov et al.
+    2022). This solves for r. The standard error is read off the interval, so whatever widens the
+    interval lowers r.
+    """
+    se = max(estimate.estimate - estimate.low, (estimate.high - estimate.low) / 2) / 1.96
+
+    def share(bias: float) -> float:
+        return 2 / (1 + math.sqrt(1 + 4 * rows * (se / bias) ** 2))
+
+    return share(estimate.low), share(max(estimate.estimate, estimate.low))
+
+
+def _sensitivity(
+    estimator: Estimator, choices: _Choices, gain: Estimate, is_better: bool
+) -> dict[str, Any]:
+    reason = None
+    if estimator.steps.probabilities is not None:
+        reason = "Actions chosen with the logged probabilities leave no room for one."
+    elif not is_better:
+        reason = "No gain is claimed, so there is none to explain away."
+    names = "to_change_verdict", "to_remove_gain", "state_explains_action", "state_explains_reward"
+    if reason:
+        return dict.fromkeys(names) | {"withheld": reason}
+    shares = *robustness_value(gain, len(choices.rows)), *_explained_by_state(estimator)
+    return dict(zip(names, shares, strict=True)) | {"withheld": None}
+
+
+def _explained_by_state(estimator: Estimator) -> tuple[float, float]:
+    """For comparison: the held-out R² of the state for the action and, beside it, the reward."""
+    steps = estimator.data.choices()
+    steps = steps.rows(_sample(steps, estimator.seed))
+    taken = np.column_stack(markov.indicators(steps.actions, _MOST_LEVELS, every=True))
+    means = np.bincount(steps.actions, steps.rewards) / np.maximum(np.bincount(steps.actions), 1)
+    beside_action = (steps.rewards - means[steps.actions])[:, None]
+    return (
+        markov.explained_share(steps, taken, estimator.seed, by_action=False),
+        markov.explained_share(steps, beside_action, estimator.seed, by_action=True),
+    )

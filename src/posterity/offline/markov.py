@@ -1,0 +1,233 @@
+"""A test of the Markov assumption: given the state and action, does the past predict what follows?
+
+It is the generalised covariance measure of Shah and Peters (2020). Each outcome (the reward, and
+features of the next state) and each feature of the past is regressed on the state and action, and
+the products of their residuals are tested for a mean of 0. The two regressions are fitted on
+different thirds of the log and used on the last (Newey and Robins 2018), because one row's outcome
+is the next row's past, so that residuals from shared rows are correlated even in a Markov chain.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.trajectories import Trajectories
+
+LEVEL = 0.05
+LEAST_ROWS = 100
+_WINDOW = 20  # earlier rows of the subject, whose mean is one feature of the past
+_BLOCKS = 12
+_LEAST_IN_CELL = 5  # rows of a state and action, in each third
+_COMMON_LEVELS = 4  # of a category, which get an indicator each
+_MOST_COLUMNS = 20
+# Of an outcome's variance. A regression on measured states is never exact, so with enough rows its
+# errors would always be significant.
+_LEAST_EXPLAINED = {"finite": 0.001, "measured": 0.01}
+
+Named = list[tuple[str, np.ndarray]]
+Smoother = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+"""From values v and three sets of rows, X[target] (X[train]'X[train])⁻¹ X[source]' v[source].
+
+If the source is the training rows, that is a regression's prediction. It is NaN for want of data.
+"""
+
+
+def markov_test(steps: Trajectories, seed: int = 0) -> dict[str, Any]:
+    """The strongest sign that the past matters, with a p-value that allows for the search."""
+    rows = np.flatnonzero(follows(steps))
+    too_few = f"It needs {LEAST_ROWS} steps that follow another, in states that recur."
+    if len(rows) < LEAST_ROWS:
+        return untested(too_few)
+    now, after = _state_features(steps)
+    past = [
+        ("the last reward", steps.rewards[rows - 1]),
+        *(("the last action", taken[rows - 1]) for taken in indicators(steps.actions)),
+        *((f"the last {name}", values[rows - 1]) for name, values in now),
+        ("the subject's earlier rewards", _earlier_mean(steps, steps.rewards)[rows]),
+        *((f"the subject's earlier {name}", _earlier_mean(steps, x)[rows]) for name, x in now),
+    ]
+    # An ending may hide where it led, so only the other rows are evidence on the next state.
+    goes_on = np.flatnonzero(~steps.terminated[rows] | _is_named_ending(steps)[rows])
+    tests = _tests(steps.rows(rows), [("the reward", steps.rewards[rows])], past, seed)
+    tests += _tests(
+        steps.rows(rows[goes_on]),
+        [(f"the next {name}", values[rows[goes_on]]) for name, values in after],
+        [(name, values[goes_on]) for name, values in past],
+        seed,
+    )
+    if not tests:
+        return untested(too_few)
+    least = _LEAST_EXPLAINED["finite" if isinstance(steps.space, FiniteSpace) else "measured"]
+    for test in tests:
+        test["p_value"] = min(1.0, len(tests) * test["p_value"])  # Bonferroni
+        test["passed"] = test["p_value"] >= LEVEL or test["explained"] < least
+    strongest = min(tests, key=lambda test: (test["passed"], test["p_value"], -test["explained"]))
+    return strongest | {"withheld": None}
+
+
+def follows(steps: Trajectories) -> np.ndarray:
+    """Whether each row is the step after the row above."""
+    assert steps.episodes is not None
+    assert steps.steps is not None
+    return np.append(False, (np.diff(steps.episodes) == 0) & (np.diff(steps.steps) == 1))
+
+
+def untested(reason: str) -> dict[str, Any]:
+    unknown = ("outcome", "past", "p_value", "explained", "rows", "passed")
+    return dict.fromkeys(unknown) | {"withheld": reason}
+
+
+def indicators(
+    codes: np.ndarray, most: int = _COMMON_LEVELS, every: bool = False
+) -> list[np.ndarray]:
+    """For the commonest of the codes. Unless `every` is asked for, the rest imply the last."""
+    levels, counts = np.unique(codes[~np.isnan(codes)], return_counts=True)
+    commonest = levels[np.argsort(-counts, kind="stable")][: min(most, len(levels) - (not every))]
+    return [(codes == level).astype(float) for level in commonest]
+
+
+def _is_named_ending(steps: Trajectories) -> np.ndarray:
+    if not isinstance(steps.space, FiniteSpace):
+        return np.zeros(steps.size, bool)
+    return steps.outcomes < len(steps.space.states)
+
+
+def _state_features(steps: Trajectories) -> tuple[Named, Named]:
+    """The same few numbers for each row's state, and for its next state."""
+    space, both = steps.space, np.concatenate([steps.states, steps.next_states])
+    if isinstance(space, FiniteSpace):  # labels are sorted, so the index often means something
+        features = [("state", values) for values in (both.astype(float), *indicators(both))]
+    else:
+        features = []
+        for name, column in zip(space.variables.names[:_MOST_COLUMNS], both.T, strict=False):
+            parts = indicators(column) if name in space.categories else [standardised(column)]
+            features += [(name, values) for values in parts]
+    return (
+        [(name, values[: steps.size]) for name, values in features],
+        [(name, values[steps.size :]) for name, values in features],
+    )
+
+
+def standardised(column: np.ndarray) -> np.ndarray:
+    """With a mean of 0 and a standard deviation of 1, and 0 where it is missing."""
+    known = column[~np.isnan(column)]
+    if not len(known) or known.min() == known.max():
+        return np.zeros(len(column))
+    return np.nan_to_num((column - known.mean()) / known.std())
+
+
+def _earlier_mean(steps: Trajectories, values: np.ndarray) -> np.ndarray:
+    assert steps.subjects is not None
+    row, totals = np.arange(steps.size), np.append(0, values.cumsum())
+    first = np.maximum(steps.subjects.searchsorted(steps.subjects), row - _WINDOW)
+    return (totals[row] - totals[first]) / np.maximum(row - first, 1)
+
+
+def _tests(steps: Trajectories, outcomes: Named, past: Named, seed: int) -> list[dict[str, Any]]:
+    """One for each outcome and feature of the past, if the state leaves either anything to tell."""
+    if steps.size < LEAST_ROWS or not outcomes:
+        return []
+    y, h = (np.transpose([standardised(x) for _, x in named]) for named in (outcomes, past))
+    smooth, third = smoother(steps, seed), thirds(steps.size)
+    parts = [np.flatnonzero(third == part) for part in range(3)]
+    turns = [(parts[at], parts[at - 1], parts[at - 2]) for at in range(3)]
+    errors, surprises = np.empty(y.shape), np.empty(h.shape)
+    for test, one, other in turns:
+        errors[test] = y[test] - smooth(y, one, one, test)
+        surprises[test] = h[test] - smooth(h, other, other, test)
+    is_known = ~np.isnan(errors[:, :1] + surprises[:, :1])
+    if (count := int(is_known.sum())) < LEAST_ROWS:
+        return []
+    errors, surprises = (
+        np.where(is_known, x - x[is_known[:, 0]].mean(axis=0), 0) for x in (errors, surprises)
+    )
+    # An outcome enters the sum of products twice: in its own row, and through the regression.
+    loadings = surprises.copy()
+    for test, one, _ in turns:
+        loadings[one] -= np.nan_to_num(smooth(surprises, one, test, one))
+    spreads = (errors**2).sum(axis=0) / count, (surprises**2).sum(axis=0) / count
+    # In a Markov process the terms are martingale differences, so rows need no clustering. The
+    # variance under independence is a floor, for rare events that happen never to coincide.
+    products, floor = errors.T @ surprises, np.outer(spreads[0], (loadings**2).sum(axis=0))
+    variances = np.maximum((errors**2).T @ loadings**2, floor)
+    return [
+        {
+            "outcome": outcomes[i][0],
+            "past": past[j][0],
+            "p_value": float(special.chdtrc(1, products[i, j] ** 2 / variances[i, j])),
+            "explained": float(min((products[i, j] / count) ** 2 / spreads[1][j], 1)),
+            "rows": count,
+        }
+        for i in np.flatnonzero(spreads[0] > 1e-9)
+        for j in np.flatnonzero(spreads[1] > 0.01)
+    ]
+
+
+def thirds(rows: int) -> np.ndarray:
+    """Long runs of rows in turn, so that few subjects are in two and each has early and late."""
+    return np.arange(rows) * _BLOCKS // rows % 3
+
+
+def explained_share(steps: Trajectories, values: np.ndarray, seed: int, by_action: bool) -> float:
+    """The held-out R² of `[row, column]` on the state, and perhaps the action."""
+    blind = steps if by_action else replace(steps, actions=np.zeros_like(steps.actions))
+    smooth, third = smoother(blind, seed), thirds(steps.size)
+    errors = (values := values - values.mean(axis=0)).copy()
+    for part in range(3):
+        train, test = np.flatnonzero(third != part), np.flatnonzero(third == part)
+        errors[test] -= np.nan_to_num(smooth(values, train, train, test))
+    return max(0.0, float(1 - (errors**2).sum() / (values**2).sum())) if values.any() else 0.0
+
+
+def smoother(steps: Trajectories, seed: int) -> Smoother:
+    """On the state and action: means if states are finite, and otherwise a smooth ridge fit."""
+    if isinstance(steps.space, FiniteSpace):
+        return partial(_cell_means, np.unique(steps.pairs, return_inverse=True)[1])
+    return partial(_ridge, _basis(steps, seed))
+
+
+def _cell_means(
+    cells: np.ndarray, values: np.ndarray, train: np.ndarray, source: np.ndarray, target: np.ndarray
+) -> np.ndarray:
+    counts = np.bincount(cells[train], minlength=cells.max() + 1)
+    totals = np.array([np.bincount(cells[source], x, len(counts)) for x in values[source].T])
+    return (totals / np.where(counts < _LEAST_IN_CELL, np.nan, counts)).T[cells[target]]
+
+
+def _ridge(
+    basis: np.ndarray, values: np.ndarray, train: np.ndarray, source: np.ndarray, target: np.ndarray
+) -> np.ndarray:
+    x = basis[train]
+    gram = x.T @ x + np.eye(x.shape[1])
+    return basis[target] @ np.linalg.solve(gram, basis[source].T @ values[source])
+
+
+def main_effects(steps: Trajectories) -> np.ndarray:
+    """Standardised numbers, indicators of categories, and indicators of what is missing."""
+    columns = [np.zeros(steps.size)]
+    for name, column in zip(steps.space.variables.columns, steps.states.T, strict=True):
+        has_levels = name in steps.space.categories
+        columns += indicators(column, most=30) if has_levels else [standardised(column)]
+        columns += [np.isnan(column) * 1.0] if np.isnan(column).any() else []
+    return np.transpose(columns[1:] or columns)
+
+
+def _basis(steps: Trajectories, seed: int) -> np.ndarray:
+    """Linear terms for each action and, as the rows allow, hinges and random Fourier features."""
+    assert steps.steps is not None
+    main, rng = main_effects(steps), np.random.default_rng(seed)
+    actions = np.transpose([np.ones(steps.size), *indicators(steps.actions, most=30)])
+    stages = indicators(steps.steps, most=10) if steps.steps.max() <= 10 else []
+    room = min(steps.size // 30, 300)
+    by_action = [main * taken[:, None] for taken in actions.T[1 : 1 + room // main.shape[1]]]
+    knots = np.linspace(-2, 2, min(room // main.shape[1], 9) + 2)[1:-1]
+    hinges = [np.maximum(main - knot, 0) for knot in knots]
+    inputs = np.hstack([main, actions[:, 1:]])
+    directions = rng.normal(size=(inputs.shape[1], room // 2)) * 1.5 / np.sqrt(inputs.shape[1])
+    waves = np.cos(inputs @ directions + rng.uniform(0, 2 * np.pi, room // 2))
+    return np.column_stack([10 * actions, 10 * main, *stages, *by_action, *hinges, waves])

@@ -1,0 +1,194 @@
+"""The diagnostics of a fit, against hand calculations and logs whose faults are known."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+
+import posterity as po
+from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.trajectories import Trajectories
+from posterity.offline.diagnostics import robustness_value
+from posterity.offline.markov import markov_test
+
+
+def as_steps(space, states, actions, rewards):
+    subjects, length = actions.shape
+    owner = np.repeat(np.arange(subjects), length)
+    columns = (states[:, :-1], actions, rewards, states[:, 1:])
+    return Trajectories(
+        space,
+        *(column.reshape(len(owner), *column.shape[2:]) for column in columns),
+        np.zeros(len(owner), bool),
+        subjects=owner,
+        episodes=owner,
+        steps=np.tile(np.arange(length), subjects),
+    )
+
+
+def chain(
+    seed, subjects=200, length=10, size=5, stay=0.0, trait=0.0, lag=0.0, back=0.0, rare=False
+):
+    """A random MDP, in which each subject has a habit of their own in choosing actions."""
+    rng = np.random.default_rng(seed)
+    moves = (1 - stay) * rng.dirichlet(np.full(size, 0.4), (size, 2)) + stay * np.eye(size)[:, None]
+    means, own = rng.normal(size=(size, 2)), rng.normal(size=(subjects, 1))
+    actions = (rng.random((subjects, length)) < rng.uniform(0.2, 0.8, (subjects, 1))).astype(int)
+    states = rng.integers(size, size=(subjects, length + 1))
+    for t in range(length):
+        below = moves[states[:, t], actions[:, t]].cumsum(axis=1)[:, :-1]
+        states[:, t + 1] = (rng.random((subjects, 1)) > below).sum(axis=1)
+        returns = (rng.random(subjects) < back) & (t > 0)
+        states[returns, t + 1] = states[returns, t - 1]
+    rewards = means[states[:, :-1], actions] + rng.normal(size=actions.shape) + trait * own
+    rewards[:, 1:] += lag * actions[:, :-1]
+    rewards = (rng.random(actions.shape) < 0.02) * 1.0 if rare else rewards
+    return as_steps(FiniteSpace.of(size, 2), states, actions, rewards)
+
+
+def measured(seed, subjects=200, length=10, width=3, bend=0.0, trait=0.0, lag=0.0):
+    rng = np.random.default_rng(seed)
+    states, actions = rng.normal(size=(subjects, length + 1, width)), rng.random((subjects, length))
+    actions = (actions < 0.5).astype(int)
+    for t in range(length):
+        now = states[:, t]
+        states[:, t + 1] += 0.7 * now + 0.3 * actions[:, t, None] + lag * (t > 0) * states[:, t - 1]
+        states[:, t + 1] += bend * np.sin(2 * np.roll(now, 1, axis=1))
+    rewards = states[:, :-1, 0] - bend * states[:, 1:, 0] ** 2 + rng.normal(size=actions.shape)
+    rewards += trait * rng.normal(size=(subjects, 1))
+    return as_steps(ColumnSpace.of(po.Variables(width), 2), states, actions, rewards)
+
+
+def alarms(simulate, runs, **options):
+    results = [markov_test(simulate(seed, **options)) for seed in range(runs)]
+    assert not any(result["withheld"] for result in results)
+    return np.mean([not result["passed"] for result in results])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("simulate", "options"),
+    [
+        (chain, {}),
+        (chain, {"subjects": 30}),
+        (chain, {"subjects": 1, "length": 500, "size": 3}),
+        (chain, {"subjects": 100, "length": 50, "size": 100, "stay": 0.8}),
+        (chain, {"rare": True}),
+        (measured, {"subjects": 20}),
+        (measured, {"subjects": 100, "width": 15}),
+        (measured, {"bend": 1.0}),
+    ],
+)
+def test_markov_logs_seldom_raise_an_alarm(simulate, options):
+    assert alarms(simulate, 150, **options) <= 0.08  # 5%, and the error of 150 runs
+
+
+@pytest.mark.parametrize(
+    ("simulate", "options", "outcome", "past"),
+    [
+        (chain, {"trait": 0.5}, "the reward", "the subject's earlier rewards"),
+        (chain, {"lag": 0.4}, "the reward", "the last action"),
+        (chain, {"back": 0.15}, "the next state", "the last state"),
+        (measured, {"trait": 0.7}, "the reward", "the subject's earlier rewards"),
+        (measured, {"lag": -0.2, "width": 1}, "the next x0", "the last x0"),
+    ],
+)
+def test_a_past_that_matters_is_found_and_named(simulate, options, outcome, past):
+    assert alarms(simulate, 20, **options) >= 0.9
+    found = markov_test(simulate(0, **options))
+    assert (found["outcome"], found["past"]) == (outcome, past)
+
+
+def test_a_short_log_is_not_tested():
+    assert markov_test(chain(0, subjects=5))["passed"] is None
+
+
+def uneven_log():
+    """The drug is better in both states, and is given to 2% of the mild and half of the severe."""
+    counts = {("mild", "drug"): 40, ("mild", "wait"): 1960}
+    counts |= {("severe", "drug"): 500, ("severe", "wait"): 500}
+    log = pd.DataFrame([pair for pair, n in counts.items() for _ in range(n)])
+    log.columns = ["state", "action"]
+    noise = np.random.default_rng(0).normal(size=len(log))
+    return log.assign(reward=3 * (log.action == "drug") + noise)
+
+
+def test_overlap_weights_and_balance_by_hand():
+    fit = po.fit(uneven_log(), po.Horizon(1), draws=0)
+    found = fit.diagnostics
+    assert found["overlap"]["actions"] == pytest.approx({"drug": 2 / 3, "wait": 0})
+    assert found["overlap"]["learned"] == pytest.approx(2 / 3)
+    assert found["overlap"]["passed"] is False
+    effective = 3000**2 / (40 * 50**2 + 500 * 2**2)
+    assert found["effective_sample_size"]["learned"] == pytest.approx(effective)
+    assert found["effective_sample_size"]["actions"]["drug"]["effective"] == pytest.approx(
+        effective
+    )
+    [column] = found["balance"]["columns"]
+    assert column["before"] == pytest.approx((1960 / 2460 - 40 / 540) / np.sqrt(2 / 9))
+    assert column["after"] == pytest.approx(0, abs=1e-9)
+    assert found["markov"]["passed"] is None
+    assert json.loads(json.dumps(fit.to_dict()["diagnostics"], allow_nan=False)) == found
+    assert "Overlap (CAUTION): In 67% of decisions" in str(found)
+
+
+def test_wrong_probabilities_leave_an_imbalance():
+    rng = np.random.default_rng(1)
+    state = rng.integers(2, size=4000)
+    chance = np.where(state, 0.6, 0.4)
+    action = rng.random(4000) < chance
+    log = pd.DataFrame({"state": state, "action": action, "reward": action + rng.normal(size=4000)})
+    right, wrong = (
+        po.fit(log.assign(p=p), po.Horizon(1), probability="p", draws=0).diagnostics
+        for p in (np.where(action, chance, 1 - chance), 0.5)
+    )
+    assert (right["balance"]["passed"], wrong["balance"]["passed"]) == (True, False)
+    assert right["sensitivity"]["to_change_verdict"] is None
+
+
+def test_the_robustness_value_is_that_of_cinelli_and_hazlett():
+    """Their Darfur example: 0.0973, with a standard error of 0.0232 on 783 degrees of freedom."""
+    estimate = po.Estimate(0.0973, 0.0973 - 1.96 * 0.0232, 0.0973 + 1.96 * 0.0232)
+    assert robustness_value(estimate, 783) == pytest.approx((0.076, 0.139), abs=0.001)
+
+
+@pytest.mark.parametrize("strength", [0.05, 0.2])
+@pytest.mark.parametrize("length", [1, 8])
+def test_a_confounder_that_made_the_gain_is_at_least_as_strong_as_reported(strength, length):
+    """No action matters. A hidden sign explains `strength` of both the action and the reward."""
+    rng, rows = np.random.default_rng(2), 20_000
+    hidden, state = rng.choice([-1, 1], rows), rng.integers(3, size=rows)
+    log = pd.DataFrame(
+        {
+            "subject": np.arange(rows) // length,
+            "time": np.arange(rows) % length,
+            "state": state,
+            "action": rng.random(rows) < (1 + np.sqrt(strength) * hidden) / 2,
+            "reward": state + np.sqrt(strength / (1 - strength)) * hidden + rng.normal(size=rows),
+        }
+    )
+    fit = po.fit(log, po.Horizon(1) if length == 1 else po.Discounted(0.5), draws=0)
+    found = fit.diagnostics["sensitivity"]
+    assert fit.verdict == "better"
+    assert strength / 3 < found["to_change_verdict"] < strength
+    assert found["to_remove_gain"] == pytest.approx(strength, rel=0.35)
+    assert found["state_explains_action"] < 0.01
+    assert found["state_explains_reward"] == pytest.approx(0.37, abs=0.04)
+
+
+@pytest.mark.slow
+def test_measured_states_are_weighted_by_estimated_propensities():
+    rng, rows = np.random.default_rng(3), 3000
+    x = rng.normal(size=rows)
+    action = (rng.random(rows) < special.expit(x)).astype(int)
+    log = pd.DataFrame({"x": x, "action": action, "reward": x + action + rng.normal(size=rows)})
+    found = po.fit(log, po.Horizon(1), state="x", prior="linear").diagnostics
+    [column] = found["balance"]["columns"]
+    assert column["before"] > 0.7
+    assert column["after"] < 0.1
+    # For a logistic propensity of a normal x, E[1/p] is 1 + √e.
+    expected = rows / (1 + np.exp(0.5))
+    assert found["effective_sample_size"]["learned"] == pytest.approx(expected, rel=0.25)
