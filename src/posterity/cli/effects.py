@@ -6,7 +6,7 @@ import typer
 
 from posterity.cli import flags
 from posterity.cli.flags import option, parts
-from posterity.cli.output import print_json, say
+from posterity.cli.output import print_json, print_text
 
 
 def effects(
@@ -72,5 +72,4 @@ def effects(
     if as_json:
         print_json(result.to_dict())
     else:
-        for line in str(result).split("\n"):
-            say(line)
+        print_text(str(result))

@@ -1,21 +1,21 @@
 """`posterity fit`."""
 
-import textwrap
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from posterity._core.errors import InputError, one_of
 from posterity.cli import flags
 from posterity.cli.flags import assignments, option, parts
-from posterity.cli.output import note, print_json, print_table, say
+from posterity.cli.output import note, print_json, print_text
 
-_STATES_SHOWN = 20
-_WIDTH = 96
+if TYPE_CHECKING:
+    from posterity.report.origin import Origin
 
 
 def fit(
+    context: typer.Context,
     log: Annotated[
         str,
         typer.Argument(
@@ -179,8 +179,12 @@ def fit(
     prior = po.Increments(resets) if increments else prior
     result = po.fit(source, objective, prior=prior, jobs=jobs, **options)
     if out is not None:
+        result.origin = _origin(context)
         result.save(out, settings | options, force=force)
-    (print_json if as_json else _print_fit)(result.to_dict())
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print_text(str(result))
     if out is not None:
         note(f"Wrote policy.csv, result.json and {out / 'report.html'}")
 
@@ -201,47 +205,14 @@ def _bins(rule: str) -> int | list[float]:
         raise InputError(f"--bins takes a number of bins, or cut points: not {rule!r}.") from None
 
 
-def _print_fit(document: dict[str, Any]) -> None:
-    from posterity.report import wording
+def _origin(context: typer.Context) -> "Origin":
+    """The command as it was given, without the flags that leave the result as it is."""
+    from posterity.report.origin import of_command
 
-    say(document["headline"])
-    say()
-    headers = [document["objective"], "estimate", f"95% {document['method']['intervals']} interval"]
-    rows = [(row.title, row.estimate, row.limits) for row in wording.quantities(document)]
-    print_table(headers, rows, numeric=headers[1:])
-    _print_paragraph([*wording.reasons(document), *wording.model_findings(document)])
-    if not document["method"].get("thresholds"):
-        say()
-        _print_policy(document)
-    _print_paragraph(wording.rows_used(document))
-    _print_paragraph([f"Assumed: {wording.assumptions(document)[0]}"])
-
-
-def _print_paragraph(sentences: list[str]) -> None:
-    if sentences:
-        say()
-    for sentence in sentences:
-        for line in textwrap.wrap(sentence, _WIDTH, subsequent_indent="  ", break_on_hyphens=False):
-            say(line)
-
-
-def _print_policy(document: dict[str, Any]) -> None:
-    support = list({row["state"]: row for row in document["support"]}.values())
-    hidden = len(support) - _STATES_SHOWN
-    if hidden > 0:
-        support = sorted(support, key=lambda row: -row["state_rows"])[:_STATES_SHOWN]
-    headers = ["state", "learned action", "rows", "done now", "chance best"]
-    rows = []
-    for row in support:
-        cells = [row["state"], f"({row['basis']})", f"{row['state_rows']:,}", "", ""]
-        if row["basis"] == "learned":
-            chance = row["chance_best"]
-            cells[1], cells[3] = row["action"], f"{row['current_share']:.0%}"
-            cells[4] = "" if chance is None else ">99%" if chance > 0.99 else f"{chance:.0%}"
-        rows.append(cells)
-    width = len(headers) - (document["best_action"] is None)
-    print_table(headers[:width], [cells[:width] for cells in rows], numeric=headers[2:])
-    if hidden > 0:
-        say(f"... and {hidden:,} rarer states. --out and --json give them all.")
-    if len(document.get("policy_by_step", ())) > 1:
-        say("These are for the first step. --out and --json give the policy at every step.")
+    given = [
+        (flag.opts[0], value)
+        for flag in context.command.params
+        if flag.name not in ("log", "out", "force", "as_json", "jobs")
+        if (value := context.params[str(flag.name)]) not in (flag.default, None)
+    ]
+    return of_command(context.params["log"], given)

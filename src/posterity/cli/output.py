@@ -5,11 +5,11 @@ import io
 import math
 import sys
 import textwrap
-import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-_WIDEST = 10_000  # a table keeps its own width, so that no number is cut or folded
+from posterity.report.terminal import printable, table_lines
+
 _PLAIN_SYMBOLS = {"−": "-", "–": "-", "≤": "<=", "≥": ">=", "→": "->", "∞": "inf", "±": "+/-"}
 
 
@@ -23,14 +23,6 @@ def tolerate_any_encoding() -> None:
     codecs.register_error("posterity", spelled)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="posterity")
-
-
-def printable(text: object) -> str:
-    """With control characters written out, as in a Python string."""
-    return "".join(
-        repr(letter)[1:-1] if unicodedata.category(letter) in ("Cc", "Cf", "Cs") else letter
-        for letter in str(text)
-    )
 
 
 def say(line: str = "") -> None:
@@ -58,20 +50,12 @@ def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[str] = ()
 ) -> None:
     """The columns named in `numeric` are aligned to the right."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    print_text("\n".join(table_lines(headers, rows, numeric)))
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for header in headers:
-        table.add_column(Text(printable(header)), justify="right" if header in numeric else "left")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console(width=_WIDEST)
-    with console.capture() as drawn:
-        console.print(table)
-    _write("".join(f"{line.rstrip()}\n" for line in drawn.get().splitlines()))
+
+def print_text(text: str) -> None:
+    """Lines in which users' words are already printable."""
+    _write(text + "\n")
 
 
 def _write(text: str) -> None:

@@ -18,6 +18,8 @@ from posterity.offline import markov
 from posterity.offline.empirical import normalised, visit_counts
 from posterity.offline.estimator import Estimate, Estimator
 from posterity.offline.policies import first_choices
+from posterity.report.diagnostics import findings
+from posterity.report.terminal import wrapped
 
 _RARE = 0.1  # of an equal share: a probability of 0.05, with two actions
 _MOST_RARE = 0.05  # of the decisions, in which the learned policy may take a rare action
@@ -33,9 +35,6 @@ class Diagnostics(dict[str, Any]):
     """`overlap`, `effective_sample_size`, `balance`, `markov` and `sensitivity`, as plain data."""
 
     def __repr__(self) -> str:
-        from posterity.report.diagnostics import findings
-        from posterity.report.wording import wrapped
-
         return "\n".join(wrapped(finding.line for finding in findings(self)))
 
 

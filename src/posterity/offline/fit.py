@@ -18,6 +18,7 @@ from posterity.offline.empirical import start_distribution
 from posterity.offline.estimator import Estimator
 from posterity.offline.result import Fit, Side
 from posterity.offline.tabular import Tabular
+from posterity.report.origin import of_call
 
 if TYPE_CHECKING:
     from posterity.inference.result import Inference
@@ -138,7 +139,7 @@ def fit(
         Precup, Sutton and Singh (2000) on importance weights; Chernozhukov et al. (2018) on
         cross-fitting; Li and Laber (2019) on the posterior of values and regret.
     """
-    options = _reading_options(locals())
+    origin, options = of_call(fit, locals()), _reading_options(locals())
     objective = checked_objective(objective)
     draws = None if draws is None else _checked_draws(draws, prior)
     seed, jobs = whole_number("seed", seed, least=0), job_count(jobs)
@@ -151,7 +152,9 @@ def fit(
         options["reward"] = _reward_under_model(prior, reward, reward_table)
     data = estimator.read(log, Reading(**options), objective)
     estimator.fit(_negated(data) if costs else data, objective, seed, draws, jobs)
-    return Fit(estimator, policy, baseline, bool(costs))
+    result = Fit(estimator, policy, baseline, bool(costs))
+    result.origin = origin
+    return result
 
 
 def _negated(data: Dataset) -> Dataset:

@@ -133,7 +133,7 @@ def _tests(steps: Trajectories, outcomes: Named, past: Named, seed: int) -> list
     if steps.size < LEAST_ROWS or not outcomes:
         return []
     y, h = (np.transpose([standardised(x) for _, x in named]) for named in (outcomes, past))
-    smooth, third = smoother(steps, seed), thirds(steps.size)
+    smooth, third = smoother(steps, seed), _thirds(steps.size)
     parts = [np.flatnonzero(third == part) for part in range(3)]
     turns = [(parts[at], parts[at - 1], parts[at - 2]) for at in range(3)]
     errors, surprises = np.empty(y.shape), np.empty(h.shape)
@@ -168,7 +168,7 @@ def _tests(steps: Trajectories, outcomes: Named, past: Named, seed: int) -> list
     ]
 
 
-def thirds(rows: int) -> np.ndarray:
+def _thirds(rows: int) -> np.ndarray:
     """Long runs of rows in turn, so that few subjects are in two and each has early and late."""
     return np.arange(rows) * _BLOCKS // rows % 3
 
@@ -176,7 +176,8 @@ def thirds(rows: int) -> np.ndarray:
 def explained_share(steps: Trajectories, values: np.ndarray, seed: int, by_action: bool) -> float:
     """The held-out R² of `[row, column]` on the state, and perhaps the action."""
     blind = steps if by_action else replace(steps, actions=np.zeros_like(steps.actions))
-    smooth, third = smoother(blind, seed), thirds(steps.size)
+    smooth = smoother(blind, seed)
+    third = np.random.default_rng(seed).permutation(steps.size) % 3
     errors = (values := values - values.mean(axis=0)).copy()
     for part in range(3):
         train, test = np.flatnonzero(third != part), np.flatnonzero(third == part)

@@ -11,6 +11,8 @@ from posterity._core.errors import InputError
 from posterity._core.types import Label, PolicyLike, Range, Seed, TableLike
 from posterity.io.files import PathLike
 from posterity.io.logs.labels import text_of
+from posterity.io.logs.reading import Reading
+from posterity.mdp.labels import as_list
 from posterity.mdp.objectives import Horizon, Objective, objective_to_json
 from posterity.offline.diagnostics import Diagnostics, diagnose
 from posterity.offline.estimator import Estimate, Estimator, Interval, Target
@@ -25,6 +27,8 @@ from posterity.offline.policies import (
     summarise,
 )
 from posterity.report import wording
+from posterity.report.origin import Origin
+from posterity.report.text import fit_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +63,10 @@ class Fit:
 
     Attributes:
         estimator: the fitted `Estimator`, whose `steps` are the log's trajectories.
+        origin: the name of the log and the call that made the fit, for the report.
     """
+
+    origin: Origin | None = None
 
     def __init__(
         self,
@@ -248,6 +255,7 @@ class Fit:
             "headline": "",
             "objective": str(self.objective),
             "objective_fields": objective_to_json(self.objective),
+            "columns": _columns(estimator.data.reading),
             "transitions": steps.size,
             "subjects": int(np.count_nonzero(np.bincount(steps.subjects))),
             "episodes": len(steps.starts),
@@ -288,17 +296,13 @@ class Fit:
         from posterity.report.page import fit_page
 
         document = self.to_dict()
-        pages = {"report": fit_page(document)}
+        pages = {"report": fit_page(document, self.origin)}
         write_results(
             folder, settings, document, {"policy": self.policy_table()}, {}, pages, force=force
         )
 
     def __repr__(self) -> str:
-        document = self.to_dict()
-        lines = [f"{row.title}: {row.text}" for row in wording.quantities(document)]
-        return "\n".join(
-            [document["headline"], *lines, *document["reasons"], *wording.rows_used(document)]
-        )
+        return fit_text(self.to_dict())
 
     @cached_property
     def _summary(self) -> Summary:
@@ -372,6 +376,14 @@ class Fit:
             "best_arm": labels[given[0]] if len(given) > 1 else None,
             "contrasts": contrasts,
         }
+
+
+def _columns(reading: Reading) -> dict[str, list[str]]:
+    roles = {
+        role: as_list(getattr(reading, role, ()))
+        for role in ("action", "state", "adjust", "cluster")
+    }
+    return roles | {"reward": list(reading.reward_columns)}
 
 
 def _numbers(estimates: dict[str, Estimate]) -> dict[str, dict[str, float] | None]:

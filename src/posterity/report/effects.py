@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from posterity.report.wording import Document, figures, wrapped
+from posterity.report.terminal import paragraphs, table_lines, wrapped
+from posterity.report.wording import Document, figures
 
 
 def effects_text(document: Document) -> str:
@@ -10,13 +11,12 @@ def effects_text(document: Document) -> str:
     parts = [_table(f"Effect on {outcome}", document["effects"], sign="+")]
     if document["ratios"]:
         parts.append(_table(f"Risk ratio of {outcome}", document["ratios"], sign=""))
-    for sentences in (_explanations(document), _rows_used(document), _assumptions(document)):
-        parts.append(wrapped(sentences))
-    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+    prose = _explanations(document), _rows_used(document), _assumptions(document)
+    return paragraphs(*parts, *map(wrapped, prose))
 
 
 def _table(title: str, terms: list[dict[str, Any]], sign: str) -> list[str]:
-    rows = [(title, "estimate", "95% interval", "p")]
+    headers, rows = [title, "estimate", "95% interval", "p"], []
     for term in terms:
         if term["withheld"]:
             rows.append((term["term"], "withheld", "", ""))
@@ -24,11 +24,7 @@ def _table(title: str, terms: list[dict[str, Any]], sign: str) -> list[str]:
             estimate, low, high = figures(term["estimate"], term["low"], term["high"], sign)
             chance = "<0.001" if term["p_value"] < 0.001 else f"{term['p_value']:.3f}"
             rows.append((term["term"], estimate, f"{low} to {high}", chance))
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        "   ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for name, *cells in rows
-    ]
+    return table_lines(headers, rows, numeric=headers[1:])
 
 
 def _explanations(document: Document) -> list[str]:

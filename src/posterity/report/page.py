@@ -1,13 +1,19 @@
 """A fit as one HTML page, with no script and nothing to fetch."""
 
+import math
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from posterity.report import wording
+from posterity.report.diagnostics import findings, percent
+from posterity.report.methods import methods
+from posterity.report.origin import Origin
 from posterity.report.wording import Document, Quantity
 
-_ROWS_SHOWN = 1000
+_STATES_SHOWN = 100
+_ROWS_SHOWN = 30  # of actions, and of columns
+_TICKS = 5  # at most
 
 
 def template(name: str) -> Template:
@@ -19,40 +25,94 @@ def template(name: str) -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"count": "{:,}".format, "percent": "{:.0%}".format}
+    environment.filters |= {"count": "{:,.0f}".format, "percent": percent}
     return environment.get_template(name)
 
 
-def fit_page(document: Document) -> str:
+def fit_page(document: Document, origin: Origin | None = None) -> str:
     quantities = wording.quantities(document)
-    values = [row for row in quantities if not row.name.endswith(("gain", "regret"))]
-    differences = [row for row in quantities if row not in values]
+    values = [row for row in quantities if not row.is_difference]
+    gains = [row for row in quantities if row.is_difference]
     support = document["support"]
-    if len(support) > _ROWS_SHOWN:
-        support = sorted(support, key=lambda row: -row["state_rows"])[:_ROWS_SHOWN]
+    if len(support) > _STATES_SHOWN:
+        support = sorted(support, key=lambda row: -row["state_rows"])[:_STATES_SHOWN]
+    paragraph, references = methods(document)
     return template("fit.html").render(
         fit=document,
-        charts={"Values": _chart(values, None), "Differences": _chart(differences, 0.0)},
+        origin=origin,
+        outcome=wording.outcome(document),
+        measure=wording.measure(document),
+        verdict=wording.verdict_sentences(document),
+        values=_forest(values, has_zero=False),
+        gains=_forest(gains, has_zero=True),
         reasons=wording.reasons(document),
         model_findings=wording.model_findings(document),
         rows_used=wording.rows_used(document),
+        findings=findings(document["diagnostics"]),
+        actions=_actions(document["diagnostics"]),
+        balance=_balance(document["diagnostics"]["balance"]["columns"]),
         assumptions=wording.assumptions(document),
+        methods=paragraph,
+        references=references,
         support=support,
+        state_heading=wording.state_heading(document),
     )
 
 
-def _chart(rows: list[Quantity], mark: float | None) -> dict[str, Any]:
-    """Each interval's place on an axis that they share, as percentages of its length."""
-    ends = [end for row in rows if row.interval for end in row.interval.values()]
-    ends += [] if mark is None else [mark]
-    low, width = min(ends, default=0), max(ends, default=0) - min(ends, default=0)
+class _Axis:
+    """Places, as percentages of its length, and round numbers to mark."""
 
-    def place(value: float) -> float:
-        return round(4 + 92 * (value - low) / width, 2) if width else 50.0
+    def __init__(self, values: list[float]) -> None:
+        self.low, self.width = min(values), max(values) - min(values)
+        if self.width <= 1e-9 * abs(self.low) or self.width < 1e-300:
+            self.width = 0
 
+    def place(self, value: float) -> float:
+        return round(5 + 90 * (value - self.low) / self.width, 2) if self.width else 50.0
+
+    def ticks(self) -> list[tuple[float, str]]:
+        if not self.width:
+            return []
+        power = math.floor(math.log10(self.width / _TICKS))
+        step = next(x * 10.0**power for x in (1, 2, 5, 10) if self.width / x / 10.0**power < _TICKS)
+        first, last = math.ceil(self.low / step), math.floor((self.low + self.width) / step)
+        marks = [at * step for at in range(first, last + 1)]
+        return [(self.place(x), f"{x:z,.8g}" if abs(x) < 1e7 else f"{x:.4g}") for x in marks]
+
+
+def _forest(rows: list[Quantity], has_zero: bool) -> dict[str, Any]:
+    """A forest plot: each interval's place on an axis that they share."""
+    intervals = [row.interval if row.estimate and row.interval else {} for row in rows]
+    ends = [end for interval in intervals for end in interval.values()]
+    axis = _Axis([*ends, 0.0] if has_zero or not ends else ends)
+    places = [{name: axis.place(end) for name, end in one.items()} for one in intervals]
     return {
-        "zero": None if mark is None else place(mark),
+        "zero": axis.place(0) if has_zero and ends else None,
+        "ticks": axis.ticks(),
+        "rows": list(zip(rows, places, strict=True)),
+    }
+
+
+def _actions(diagnostics: dict[str, Any]) -> list[dict[str, Any]]:
+    """The commonest, in their own order."""
+    sizes = diagnostics["effective_sample_size"]["actions"]
+    shown = sorted(sizes, key=lambda action: -sizes[action]["rows"])[:_ROWS_SHOWN]
+    return [
+        sizes[action] | {"action": action, "rare": share}
+        for action, share in diagnostics["overlap"]["actions"].items()
+        if action in shown
+    ]
+
+
+def _balance(columns: list[dict[str, Any]]) -> dict[str, Any]:
+    """The least balanced columns, placed on one axis."""
+    columns = sorted(columns, key=lambda column: -max(column["before"], column["after"]))
+    axis = _Axis([0.0, 0.2, *(column[when] for column in columns for when in ("before", "after"))])
+    return {
+        "ticks": axis.ticks(),
+        "zero": axis.place(0.1),
         "rows": [
-            (row, {name: place(end) for name, end in (row.interval or {}).items()}) for row in rows
+            (column, axis.place(column["before"]), axis.place(column["after"]))
+            for column in columns[:_ROWS_SHOWN]
         ],
     }

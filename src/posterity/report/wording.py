@@ -1,8 +1,6 @@
 """A fit's document in plain words, for the terminal and the page alike."""
 
 import math
-import textwrap
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from posterity.mdp.objectives import Discounted, Horizon, UntilTerminal, objective_from_json
@@ -22,8 +20,8 @@ _SELECTION_BIAS = (
     "taken off the estimates and lower limits of the learned policy, the gain and the best "
     "possible. It is in proportion to the regret."
 )
+_MARKOV = "The state holds all of the past that matters, and its rules do not change over time."
 _ACTIONS_SHOWN = 8
-_WIDTH = 96
 _SIMULATED = "The best possible is the best policy that the planner found, so it may be low."
 
 
@@ -35,9 +33,8 @@ class Quantity(NamedTuple):
     limits: str
 
     @property
-    def text(self) -> str:
-        both = self.estimate and self.limits
-        return f"{self.estimate} ({self.limits})" if both else self.estimate or self.limits
+    def is_difference(self) -> bool:
+        return self.name.endswith(("gain", "tailoring", "regret"))
 
 
 def figures(estimate: float, low: float, high: float, sign: str = "") -> list[str]:
@@ -49,20 +46,19 @@ def figures(estimate: float, low: float, high: float, sign: str = "") -> list[st
     return [f"{value:{sign}z,.{decimals}f}" for value in (estimate, low, high)]
 
 
-def wrapped(sentences: Iterable[str]) -> list[str]:
-    """As lines for a terminal, each sentence starting one."""
-    wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
-    return [line for sentence in sentences for line in wrapper.wrap(sentence)]
-
-
 def headline(document: Document) -> str:
+    return " ".join(verdict_sentences(document))
+
+
+def verdict_sentences(document: Document) -> list[str]:
+    """The verdict and, if the log was randomised, the best arm and what tailoring adds to it."""
     best = _best_arm(document)
-    return f"{_verdict(document, keeps=not best)} {best}".strip()
+    return [_verdict(document, keeps=not best), *([best + _tailoring(document)] if best else [])]
 
 
 def _verdict(document: Document, keeps: bool) -> str:
     """To keep current practice is no advice if that is to go on randomising."""
-    gain, baseline = document["gain"], _name(document["baseline"])
+    gain, baseline = document["gain"], policy_name(document["baseline"])
     under = " under the stated model" if "model" in document["method"] else ""
     lead = (
         "Keep current practice" if keeps and document["baseline"] == "current" else "Inconclusive"
@@ -70,7 +66,7 @@ def _verdict(document: Document, keeps: bool) -> str:
     if gain is None:
         return f"{lead}: this log cannot show whether another policy would do better."
     estimate, low, high = figures(**gain)
-    effect = f"{'lowers' if document['costs'] else 'raises'} {_measure(document)}"
+    effect = f"{'lowers' if document['costs'] else 'raises'} {measure(document)}"
     size = f"by about {estimate} (95% interval {low} to {high})"
     if document["verdict"] == "better":
         return f"The learned policy is better than {baseline}{under}: it {effect} {size}."
@@ -85,7 +81,7 @@ def _verdict(document: Document, keeps: bool) -> str:
     than = "" if lead.startswith("Keep") else f" than {baseline}"
     return (
         f"{lead}: the log does not show that the learned policy is better{than}{under}. "
-        f"It could change {_measure(document)} by anything from {low} to {high}."
+        f"It could change {measure(document)} by anything from {low} to {high}."
     )
 
 
@@ -94,29 +90,70 @@ def _best_arm(document: Document) -> str:
         return ""
     rivals = [row for row in document["contrasts"] if row["policy"] != "learned"]
     if all(row["verdict"] == "better" for row in rivals):
-        estimate, low, high = figures(
-            rivals[0]["estimate"], rivals[0]["low"], rivals[0]["high"], "+"
-        )
+        estimate, low, high = figures(**_as_gain(document, rivals[0]))
         return (
-            f"The best arm is {document['best_arm']}: {estimate} ({low} to {high}) against "
-            f"{rivals[0]['baseline']}."
+            f"The best arm is {document['best_arm']}: it is better than the next, "
+            f"{_arm(rivals[0])}, by about {estimate} ({low} to {high})."
         )
     rival = next(row for row in rivals if row["verdict"] != "better")
     return (
         f"Of the arms, {document['best_arm']} has the best estimate, but is not shown to beat "
-        f"{rival['baseline']}."
+        f"arm {_arm(rival)}."
     )
 
 
-def _name(policy: str) -> str:
+def _arm(contrast: dict[str, Any]) -> str:
+    return str(contrast["baseline"]).removeprefix("always ")
+
+
+def _tailoring(document: Document) -> str:
+    [row] = [row for row in document["contrasts"] if row["policy"] == "learned"]
+    if row["verdict"] == "better":
+        return " Tailoring the action adds about {} to that arm ({} to {}).".format(
+            *figures(**_as_gain(document, row))
+        )
+    return " Tailoring the action is not shown to beat that arm." * bool(
+        document["columns"]["state"]
+    )
+
+
+def _as_gain(document: Document, contrast: dict[str, Any]) -> dict[str, Any]:
+    """A contrast of costs is a gain once its sign is turned."""
+    estimate, low, high = (contrast[end] for end in ("estimate", "low", "high"))
+    ends = (-estimate, -high, -low) if document["costs"] else (estimate, low, high)
+    return dict(zip(("estimate", "low", "high"), ends, strict=True))
+
+
+def policy_name(policy: str) -> str:
     return {"current": "current practice", "learned": "the learned policy"}.get(policy, policy)
 
 
-def _measure(document: Document) -> str:
-    reward = "cost" if document["costs"] else "reward"
+def outcome(document: Document) -> str:
+    """Its column's name, if that says anything."""
+    [name] = document["columns"]["reward"] or ["reward"]
+    return "cost" if document["costs"] and name == "reward" else name
+
+
+def state_heading(document: Document) -> str:
+    """The columns whose values a finite state's label joins."""
+    names = document["columns"]["state"]
+    is_joined = all(row["state"].count(" | ") == len(names) - 1 for row in document["support"])
+    return " | ".join(names) if len(names) > 1 and is_joined else "state"
+
+
+def measure(document: Document) -> str:
+    reward = outcome(document)
     match objective_from_json(document["objective_fields"]):
-        case Horizon(steps=steps):
-            return f"the expected {reward}" + (f" over {steps} steps" if steps > 1 else "")
+        case Horizon(steps=1):
+            return (
+                f"the expected {reward}"
+                if reward in ("reward", "cost")
+                else f"the mean of {reward}"
+            )
+        case Horizon(steps=steps, discount=discount):
+            return (
+                f"the expected total {reward} over {steps} steps{' (discounted)' * (discount < 1)}"
+            )
         case Discounted():
             return f"the expected total {reward} (discounted)"
         case UntilTerminal():
@@ -125,38 +162,73 @@ def _measure(document: Document) -> str:
             return f"the long-run {reward} per step"
 
 
-def quantities(document: Document) -> list[Quantity]:
-    listed = [(name, _TITLES[name], document[name]) for name in list(_TITLES)[:-1]]
+class _Listed(NamedTuple):
+    name: str
+    title: str
+    interval: dict[str, float] | None
+    reason: str | None
+
+
+def _listed(document: Document) -> list[_Listed]:
+    """Values, and then gains. Only a randomised log lists the arms that it cannot value."""
+
+    def named(name: str, title: str = "") -> _Listed:
+        return _Listed(name, title or _TITLES[name], document[name], document["withheld"].get(name))
+
+    values = [named("current"), named("learned")]
+    gains = [named("gain", f"Gain over {policy_name(document['baseline'])}")]
     if own := document["own_policy"]:
-        listed[3:3] = [("own", "Your policy", own["value"]), ("own_gain", "Its gain", own["gain"])]
-    arms = document["arms"].items() if document["randomised"] else ()
-    listed += [("arm", f"Always {action}", interval) for action, interval in arms]
+        values.append(_Listed("own", "Your policy", own["value"], own["withheld"].get("value")))
+        gains.append(
+            _Listed("own_gain", "Your policy's gain", own["gain"], own["withheld"].get("gain"))
+        )
+    for action, interval in document["arms"].items():
+        if interval or document["randomised"]:
+            reason = document["arms_withheld"].get(action)
+            values.append(_Listed("arm", f"Always {action}", interval, reason))
+    for row in sorted(document["contrasts"], key=lambda row: row["policy"] != "learned"):
+        interval = None if row["withheld"] else _as_gain(document, row)
+        if row["policy"] != "learned":
+            title = f"Gain of {document['best_arm']} over {_arm(row)}"
+            gains += [_Listed("arm_gain", title, interval, row["withheld"])] * document[
+                "randomised"
+            ]
+        elif row["baseline"] != document["baseline"]:
+            gains.append(
+                _Listed("tailoring", f"Gain over {row['baseline']}", interval, row["withheld"])
+            )
+    return [*values, named("optimal"), *gains, named("regret")]
+
+
+def quantities(document: Document) -> list[Quantity]:
     rows = []
-    for name, title, interval in listed:
-        estimate, limits = "withheld", ""
+    for name, title, interval, _ in _listed(document):
+        row = Quantity(name, title, interval, "withheld", "")
         if interval is not None:
-            estimate, low, high = figures(**interval, sign="+" if name.endswith("gain") else "")
-            limits = f"{low} to {high}"
+            sign = "+" if row.is_difference and name != "regret" else ""
+            estimate, low, high = figures(**interval, sign=sign)
+            row = row._replace(estimate=estimate, limits=f"{low} to {high}")
             if name == "regret" and "model" not in document["method"]:
-                estimate, limits = "", f"at most {high}"
-        rows.append(Quantity(name, title, interval, estimate, limits))
+                row = row._replace(estimate="", limits=f"at most {high}")
+        rows.append(row)
     return rows
 
 
 def reasons(document: Document) -> list[str]:
-    """Why each quantity is withheld, with each reason given once."""
-    withheld = {_TITLES[name]: reason for name, reason in document["withheld"].items()}
-    if own := document["own_policy"]:
-        titles = {"value": "Your policy", "gain": "Its gain"}
-        withheld |= {titles[name]: reason for name, reason in own["withheld"].items()}
-    if document["randomised"]:
-        withheld |= {f"Always {arm}": reason for arm, reason in document["arms_withheld"].items()}
+    """Doubts that the headline leaves out, and why each quantity is withheld, each given once."""
+    withheld = {row.title: row.reason for row in _listed(document)}
+    withheld[_TITLES["best_action"]] = document["withheld"].get("best_action")
     grouped: dict[str, list[str]] = {}
     for title, reason in withheld.items():
-        grouped.setdefault(reason, []).append(title[0].lower() + title[1:])
-    doubts = [f"Your policy: {doubt}" for doubt in own["doubts"]] if own else []
-    lines = [f"Withheld: {', '.join(titles)}. {reason}" for reason, titles in grouped.items()]
-    return doubts + lines
+        if reason:
+            grouped.setdefault(reason, []).append(title[0].lower() + title[1:])
+    own, said = document["own_policy"], headline(document)
+    doubts = [doubt for row in (document, *document["contrasts"]) for doubt in row["doubts"]]
+    return [
+        *(f"Not confirmed: {doubt}" for doubt in dict.fromkeys(doubts) if doubt not in said),
+        *(f"Your policy: {doubt}" for doubt in (own["doubts"] if own else ())),
+        *(f"Withheld: {', '.join(titles)}. {reason}" for reason, titles in grouped.items()),
+    ]
 
 
 def model_findings(document: Document) -> list[str]:
@@ -176,10 +248,10 @@ def model_findings(document: Document) -> list[str]:
 
 
 def rows_used(document: Document) -> list[str]:
-    rows, subjects = document["rows"], document["subjects"]
-    used = f"Used {rows['used']:,} of {rows['read']:,} rows, from {subjects:,} subject"
+    rows, subjects, read = document["rows"], document["subjects"], document["subjects_read"]
+    whose = f"{subjects:,}{f' of {read:,}' * (read > subjects)} subject{'s' * (read != 1)}"
     return [
-        f"{used}{'s' * (subjects != 1)}.",
+        f"Used {rows['used']:,} of {rows['read']:,} rows, from {whose}.",
         *(f"{count:,} not used: {reason}." for reason, count in rows["unused"].items()),
         *_losses(document["losses"]),
         *document["notes"],
@@ -215,15 +287,18 @@ def assumptions(document: Document) -> list[str]:
             f"{method['unit']} to be independent, and judge the learned policy on rows that it was "
             "not learned from."
         )
+    adjusted = " and the columns adjusted for" * bool(document["columns"]["adjust"])
+    is_one_step = objective_from_json(document["objective_fields"]) == Horizon(1)
     chosen = (
         "Each action was chosen with the probability that the log gives."
-        if method.get("logged_probabilities")
-        else "Nothing but the state bore on both the choice of action and what followed. If worse "
-        "cases in the same state got more treatment, say, the gain can be wrong in size or sign."
+        if document["diagnostics"]["overlap"]["probabilities"] == "logged"
+        else f"Nothing but the state{adjusted} bore on both the choice of action and what "
+        "followed. Randomisation ensures that. Without it, if worse cases in the same state got "
+        "more treatment, say, the gain can be wrong in size or sign."
     )
     return [
         chosen,
-        "The state holds all of the past that matters, and its rules do not change over time.",
+        *([] if is_one_step else [_MARKOV]),
         "Given the state and action, missing entries, missed visits and dropping out say nothing "
         "of what came next.",
         "Future subjects start as those in the log did, and meet no kind of loss that it lacks.",

@@ -1,0 +1,98 @@
+"""A paragraph of methods for a fit, and the references that it cites."""
+
+from importlib.metadata import version
+
+from posterity.report import wording
+from posterity.report.wording import Document
+
+# By the words with which the paragraph cites each.
+_REFERENCES = {
+    "Austin and Stuart 2015": (
+        "Austin PC, Stuart EA (2015). Moving towards best practice when using inverse probability "
+        "of treatment weighting (IPTW) using the propensity score to estimate causal treatment "
+        "effects in observational studies. Statistics in Medicine 34, 3661–3679."
+    ),
+    "Chernozhukov et al. 2018": (
+        "Chernozhukov V, Chetverikov D, Demirer M, Duflo E, Hansen C, Newey W, Robins J (2018). "
+        "Double/debiased machine learning for treatment and structural parameters. The "
+        "Econometrics Journal 21, C1–C68."
+    ),
+    "Cinelli and Hazlett 2020": (
+        "Cinelli C, Hazlett C (2020). Making sense of sensitivity: extending omitted variable "
+        "bias. Journal of the Royal Statistical Society B 82, 39–67."
+    ),
+    "Kallus and Uehara 2022": (
+        "Kallus N, Uehara M (2022). Efficiently breaking the curse of horizon in off-policy "
+        "evaluation with double reinforcement learning. Operations Research 70, 3282–3302."
+    ),
+    "Kish 1965": "Kish L (1965). Survey Sampling. Wiley.",
+    "Nie and Wager 2021": (
+        "Nie X, Wager S (2021). Quasi-oracle estimation of heterogeneous treatment effects. "
+        "Biometrika 108, 299–319."
+    ),
+    "Puterman 1994": (
+        "Puterman ML (1994). Markov Decision Processes: Discrete Stochastic Dynamic Programming. "
+        "Wiley."
+    ),
+    "Shah and Peters 2020": (
+        "Shah RD, Peters J (2020). The hardness of conditional independence testing and the "
+        "generalised covariance measure. The Annals of Statistics 48, 1514–1538."
+    ),
+}
+
+_SCORED = (
+    "Policies were valued by doubly robust scores (Kallus and Uehara 2022), cross-fitted over "
+    "{folds} folds (Chernozhukov et al. 2018), with standard errors from {units:,} independent "
+    "{unit}. The learned policy was scored only on folds that it had not seen, and its interval "
+    "allows for the variance that learning adds."
+)
+_CREDIBLE = (
+    "Intervals are credible intervals from {draws:,} posterior draws. A verdict had also to be "
+    "confirmed by scores on held-out rows."
+)
+_BY_ESTIMATOR = {
+    "tabular": (
+        "The log was taken as a Markov decision process with finite states (Puterman 1994). A "
+        "policy was learned by policy iteration, with a penalty on actions that were seldom tried. "
+        + _SCORED
+    ),
+    "finite model": (
+        "The log was taken as a Markov decision process with finite states (Puterman 1994), under "
+        "the prior {model}. The policy is optimal for the posterior's mean model. " + _CREDIBLE
+    ),
+    "continuous model": (
+        "A Bayesian {model} model was fitted to the log. The policy was planned in the posterior's "
+        "mean model, and it and current practice were simulated in each draw. " + _CREDIBLE
+    ),
+}
+
+
+def methods(document: Document) -> tuple[str, list[str]]:
+    """The paragraph, and its references in alphabetical order."""
+    method, diagnostics = document["method"], document["diagnostics"]
+    estimator = _BY_ESTIMATOR.get(method.get("estimator"), "The analyst's own estimator was used.")
+    is_logged = diagnostics["overlap"]["probabilities"] == "logged"
+    sentences = [
+        f"We analysed {document['transitions']:,} decisions with posterity {version('posterity')}, "
+        f"seeking the policy that {'minimises' if document['costs'] else 'maximises'} "
+        f"{wording.measure(document)}.",
+        estimator.format_map(method),
+        f"The probabilities of the actions were {'as logged' if is_logged else 'estimated'}.",
+        f"The learned policy counts as better than {wording.policy_name(document['baseline'])} "
+        "only if the whole 95% interval of its gain is above 0. Intervals are not adjusted for the "
+        "number of comparisons.",
+        "Weights were checked by effective sample sizes (Kish 1965) and standardised differences "
+        "(Austin and Stuart 2015).",
+    ]
+    if not diagnostics["markov"]["withheld"]:
+        sentences.append(
+            "The Markov assumption was tested by the generalised covariance measure (Shah and "
+            "Peters 2020)."
+        )
+    if not diagnostics["sensitivity"]["withheld"]:
+        sentences.append(
+            "Sensitivity to a hidden confounder is given as a robustness value (Cinelli and "
+            "Hazlett 2020)."
+        )
+    paragraph = " ".join(sentences)
+    return paragraph, [entry for cited, entry in _REFERENCES.items() if cited in paragraph]

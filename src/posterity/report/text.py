@@ -1,0 +1,48 @@
+"""A fit as text: what `print(fit)` and `posterity fit` both show."""
+
+from posterity.report import wording
+from posterity.report.diagnostics import findings
+from posterity.report.terminal import paragraphs, printable, table_lines, wrapped
+from posterity.report.wording import Document
+
+_STATES_SHOWN = 20
+
+
+def fit_text(document: Document) -> str:
+    headers = [document["objective"], "estimate", f"95% {document['method']['intervals']} interval"]
+    rows = [(row.title, row.estimate, row.limits) for row in wording.quantities(document)]
+    checks = (finding.line for finding in findings(document["diagnostics"]))
+    return paragraphs(
+        [printable(document["headline"])],
+        table_lines(headers, rows, numeric=headers[1:]),
+        wrapped([*wording.reasons(document), *wording.model_findings(document)]),
+        [] if document["method"].get("thresholds") else _policy(document),
+        wrapped(wording.rows_used(document)),
+        ["Checks:", *wrapped(checks, "- ")],
+        ["Assumed:", *wrapped(wording.assumptions(document), "- ")],
+    )
+
+
+def _policy(document: Document) -> list[str]:
+    support = list({row["state"]: row for row in document["support"]}.values())
+    hidden = len(support) - _STATES_SHOWN
+    if hidden > 0:
+        support = sorted(support, key=lambda row: -row["state_rows"])[:_STATES_SHOWN]
+    headers = [wording.state_heading(document), "learned action", "rows", "done now", "chance best"]
+    rows = []
+    for row in support:
+        cells = [row["state"], f"({row['basis']})", f"{row['state_rows']:,}", "", ""]
+        if row["basis"] == "learned":
+            chance = row["chance_best"]
+            cells[1], cells[3] = row["action"], f"{row['current_share']:.0%}"
+            cells[4] = "" if chance is None else ">99%" if chance > 0.99 else f"{chance:.0%}"
+        rows.append(cells)
+    width = len(headers) - (document["best_action"] is None)
+    lines = table_lines(headers[:width], [cells[:width] for cells in rows], numeric=headers[2:])
+    if hidden > 0:
+        lines.append(
+            f"... and {hidden:,} rarer states. policy.csv, or policy_table(), has them all."
+        )
+    if len(document.get("policy_by_step", ())) > 1:
+        lines.append("These are for the first step. policy.csv, or policy_table(), has every step.")
+    return lines
