@@ -169,7 +169,7 @@ def fit(
     if out is not None:
         from posterity.io.results import INPUT, claim_folder, input_checksums
 
-        settings[INPUT] = input_checksums(log, reward_table, allowed, policy)
+        settings[INPUT] = input_checksums(log, reward_table, allowed, policy, baseline)
         claim_folder(out, settings | options, tables=["policy"], pages=["report"], force=force)
     source: Any = log
     if log == "example" and not Path(log).is_file():
