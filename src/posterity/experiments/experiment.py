@@ -20,6 +20,7 @@ from posterity.experiments.compare import AgentLike, ClientLike, run_comparisons
 from posterity.experiments.comparison import Comparisons
 from posterity.experiments.runs import ComparisonSpec, comparison_spec
 from posterity.io.files import PathLike, read_toml, readable_file, user_path
+from posterity.io.loading import split_options
 from posterity.io.models import starting_from
 from posterity.io.sources import imported, is_dotted, resolve_environment
 from posterity.mdp.finite import MDP
@@ -30,7 +31,7 @@ MAX_GRID = 10_000  # environments, or agents
 
 _OBJECTIVES = tuple(ObjectiveSettings.model_fields)
 _AXES = ("horizon", "discount", "steps", "start")  # the settings for which a list is a grid
-_MODEL_FILES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".npz")
+_MODEL_FILES = (".csv", ".tsv", ".txt", ".xlsx", ".gz", ".parquet", ".npz")
 
 
 def run_experiment(
@@ -210,7 +211,8 @@ def _named_environment(text: str, options: Mapping[str, Any], folder: Path) -> A
     """Files and modules are looked for in `folder`."""
     if not is_built_in(text):
         file, name = folder / user_path(text), text.partition(":")[0]
-        if file.is_file() or file.suffix.lower() in _MODEL_FILES:
+        path = Path(str(split_options(file)[0]))
+        if path.exists() or path.suffix.lower() in _MODEL_FILES:
             if options:
                 raise InputError(f"{text} is a file, so it takes no options.")
             return resolve_environment(str(file))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 from posterity._core.errors import InputError
-from posterity.io.table import MAX_TITLE_ROWS, Content, Database, Header, Scan, find_header, quoted
+from posterity.io.scans import MAX_TITLE_ROWS, Content, Database, Header, Scan, find_header, quoted
 
 _SEPARATORS = ",;\t| "
 _ENCODINGS = ("utf_16", "utf_8", "cp1252")  # the first needs a byte-order mark

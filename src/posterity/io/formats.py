@@ -11,34 +11,29 @@
 import base64
 import bz2
 import codecs
-import contextlib
-import datetime
 import functools
 import glob
 import gzip
-import io
 import lzma
 import os
 import re
-import sys
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
-from types import SimpleNamespace
 from typing import IO, TYPE_CHECKING, Any
 
 from posterity._core.errors import InputError
 from posterity.io.columns import natural_order
-from posterity.io.delimited import as_utf_8, encoding_of, scan_text
+from posterity.io.delimited import as_utf_8, scan_text
 from posterity.io.files import readable_file, user_path
-from posterity.io.table import MAX_TITLE_ROWS, Content, Database, Scan, find_header, quoted
-from posterity.mdp.labels import folded
+from posterity.io.frames import scan_statistical
+from posterity.io.scans import Content, Database, Scan, quoted, unless_damaged
+from posterity.io.workbooks import check_extents, scan_workbook
 
 if TYPE_CHECKING:
-    import pandas as pd
+    pass
 
 MAX_UNPACKED = 2**30  # bytes
-MAX_CELLS = 100_000_000  # of a sheet, empty or not
 
 _READABLE = "CSV or other delimited text, Excel, Stata, SPSS, SAS, Parquet or JSON Lines"
 _COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -111,9 +106,9 @@ def scan_path(
     if start.startswith(b"PAR1"):
         return _scan_parquet(database, database.path_of(content), False)
     if start.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
-        return _scan_workbook(database, content, name, required, optional, sheet)
+        return scan_workbook(database, content, name, required, optional, sheet)
     if kind := _by_first_bytes(_STATISTICAL, start) or _STATISTICAL_SUFFIXES.get(suffix):
-        return _scan_statistical(database, content, name, kind)
+        return scan_statistical(database, content, name, kind)
     if kind := _by_first_bytes(_UNREADABLE, start) or _unknown_binary(start, suffix):
         raise _unreadable(name, kind)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(
@@ -140,25 +135,12 @@ def _unreadable(name: str, kind: str) -> InputError:
     return InputError(f"{name} is {kind}, which posterity does not read. Save it as {_READABLE}.")
 
 
-@contextlib.contextmanager
-def _reading(name: str, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception:  # damage shows as almost any error, whose message may quote the data
-        raise InputError(
-            f"{name} cannot be read as {kind}: it is damaged, cut short or locked by a password. "
-            "Save it again."
-        ) from None
-
-
 # Archives
 
 
 def _unpacked(content: Content, name: str, unpack: Callable[[IO[bytes]], Any]) -> Content:
     """In memory, so that no copy of private data is left on disk."""
-    with _reading(name, "an archive"), content.open() as packed, unpack(packed) as file:
+    with unless_damaged(name, "an archive"), content.open() as packed, unpack(packed) as file:
         size = 0
         while block := file.read(2**22):  # measured first, since a stated size may be false
             size += len(block)
@@ -183,11 +165,15 @@ def _zipped_table(
     content: Content, name: str, inner: PurePath, sheet: str | int | None
 ) -> str | None:
     """The name of the table in a zip archive, or None if the archive is itself a workbook."""
-    with _reading(name, "an archive"), content.open() as file, zipfile.ZipFile(file) as archive:
+    with (
+        unless_damaged(name, "an archive"),
+        content.open() as file,
+        zipfile.ZipFile(file) as archive,
+    ):
         _check_unpacked_size(name, sum(member.file_size for member in archive.infolist()))
         members = [path for path in archive.namelist() if not re.search(r"(^|/)(\.|__|$)", path)]
         if _WORKBOOK_PARTS & set(members):
-            _check_extents(name, archive)
+            check_extents(name, archive)
             return None
     if inner.suffix.lower() in (".npz", ".docx", ".pptx", ".numbers"):
         raise _unreadable(name, f"a {inner.suffix} file")
@@ -201,146 +187,6 @@ def _zipped_table(
             "--sheet (sheet in Python)."
         )
     return tables[0]
-
-
-# Workbooks
-
-
-def _check_extents(name: str, workbook: zipfile.ZipFile) -> None:
-    """A sheet is held as a full grid, so one stray cell far away could take all the memory."""
-    for part in workbook.namelist():
-        with workbook.open(part) as file:
-            corner = re.search(rb'<dimension ref="\w+:([A-Z]+)(\d+)"', file.read(4096))
-        if corner:
-            columns = sum((letter - 64) * 26**at for at, letter in enumerate(corner[1][::-1]))
-            if columns * int(corner[2]) > MAX_CELLS:
-                raise InputError(
-                    f"{name} has a sheet that reaches to cell {(corner[1] + corner[2]).decode()}, "
-                    f"past the limit of {MAX_CELLS:,} cells. Delete its unused rows and columns."
-                )
-
-
-def _scan_workbook(
-    database: Database,
-    content: Content,
-    name: str,
-    required: Sequence[str],
-    optional: Sequence[str],
-    sheet: str | int | None,
-) -> Scan:
-    """The sheet that the user names, or else the one that has the wanted columns."""
-    from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
-
-    found = []
-    with _reading(name, "a workbook"), content.open() as file:
-        is_excel = not (
-            zipfile.is_zipfile(file) and "content.xml" in zipfile.ZipFile(file).namelist()
-        )
-        file.seek(0)
-        workbook = CalamineWorkbook.from_filelike(file)
-        sheets = [one for one in workbook.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet]
-        if sheet is not None:
-            sheets = [sheets[_sheet_index([one.name for one in sheets], sheet, name)]]
-        for one in sheets:
-            cells = workbook.get_sheet_by_name(one.name, load_merged_cells=is_excel)
-            first = cells.to_python(skip_empty_area=False, nrows=MAX_TITLE_ROWS + 1)
-            header = find_header(first, [*required, *optional])
-            # Other columns count only among sheets, such as those of rules, that need just one.
-            needed = required if len(required) > 1 else [*required, *optional]
-            has_required = find_header([header.names], required).matches
-            fit = has_required, find_header([header.names], needed).matches
-            found.append(((*fit, one.visible == SheetVisibleEnum.Visible), header, cells))
-        best, header, cells = max(found, key=lambda one: one[0])
-    rivals = [cells.name for fit, _, cells in found if fit == best]
-    if len(rivals) > 1 and best[0] == len(required) and best[1]:
-        raise InputError(
-            f"{name} has the wanted columns on several sheets: {rivals[:10]}. Name one with "
-            f"--sheet (sheet in Python), or as {name}:sheet={rivals[0]}."
-        )
-
-    def select(positions: Sequence[int]) -> str:
-        rows = cells.to_python(skip_empty_area=False)
-        for (top, left), (bottom, _) in cells.merged_cell_ranges or ():
-            if top > header.rows_above and left in positions:
-                for row in rows[top + 1 : bottom + 1]:
-                    row[left] = rows[top][left]
-        rows = rows[header.rows_above + 1 :]
-        columns = {
-            f"c{to}": _sheet_column([row[at] for row in rows]) for to, at in enumerate(positions)
-        }
-        return _select_frame(database, columns)
-
-    return Scan(header.names, select, header.rows_above + 2, has_sheets=True)
-
-
-def _sheet_index(names: list[str], sheet: str | int, name: str) -> int:
-    """By name, or else by its place among the sheets, counted from 1."""
-    for known in (map(folded, names), map(str, range(1, len(names) + 1))):
-        with contextlib.suppress(ValueError):
-            return list(known).index(folded(sheet))
-    raise InputError(f"{name} has no sheet {sheet!r}. Its sheets are {names[:20]}.")
-
-
-def _sheet_column(cells: list[Any]) -> "pd.Series":
-    """Numbers if all its cells are, and otherwise text as the sheet shows it."""
-    import pandas as pd
-
-    kinds = {type(cell) for cell in cells if cell != ""}
-    if kinds <= {int, float}:
-        return pd.Series([None if cell == "" else cell for cell in cells], dtype=float)
-    if kinds == {datetime.timedelta}:
-        return pd.Series(pd.to_timedelta(cells))
-    return pd.Series(list(map(_as_text, cells)), dtype=object)
-
-
-def _as_text(cell: Any) -> str:
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
-
-
-# Stata, SPSS and SAS
-
-
-def _scan_statistical(database: Database, content: Content, name: str, kind: str) -> Scan:
-    """A column with value labels is read as those labels, and as its codes beside them."""
-    import pyreadstat
-
-    def read(**options: Any) -> tuple["pd.DataFrame", Any]:
-        with _reading(name, "a Stata, SPSS or SAS file"), content.open() as file:
-            return getattr(pyreadstat, f"read_{kind}")(file, **options)
-
-    _, metadata = read(metadataonly=True)
-    value_labels = metadata.variable_value_labels or _sas_labels(content, metadata, name)
-
-    def select(positions: Sequence[int]) -> str:
-        names = [metadata.column_names[at] for at in positions]
-        frame, _ = read(usecols=list(set(names)), dates_as_pandas_datetime=True)
-        columns = {f"c{place}": frame[column] for place, column in enumerate(names)}
-        for place, column in enumerate(names):
-            if labels := value_labels.get(column):
-                codes = frame[column]
-                texts = {
-                    code: labels.get(code) or _as_text(code) for code in codes.dropna().unique()
-                }
-                columns |= {f"c{place}": codes.map(texts).astype(object), f"c{place}_codes": codes}
-        return _select_frame(database, columns)
-
-    return Scan(metadata.column_names, select)
-
-
-def _sas_labels(content: Content, metadata: Any, name: str) -> dict[str, dict[Any, str]]:
-    """SAS keeps value labels in a catalogue beside the data."""
-    import pyreadstat
-
-    if metadata.file_format != "sas7bdat" or not isinstance(file := content.place, Path):
-        return {}
-    for catalogue in (file.with_suffix(".sas7bcat"), file.with_name("formats.sas7bcat")):
-        if catalogue.is_file():
-            with _reading(f"The catalogue of {name}", "a SAS catalogue"):
-                formats = pyreadstat.read_sas7bcat(str(catalogue))[1].value_labels
-            return {
-                column: formats.get(key, {}) for column, key in metadata.variable_to_label.items()
-            }
-    return {}
 
 
 # Parquet and JSON
@@ -453,69 +299,3 @@ def _scan_json(database: Database, content: Content, name: str) -> Scan:
 
 def _select(cells: Sequence[str], rows: str) -> str:
     return f"SELECT {', '.join(f'{cell} AS c{at}' for at, cell in enumerate(cells))} FROM {rows}"
-
-
-# Frames
-
-
-def scan_frame(database: Database, frame: Any) -> Scan:
-    """A pandas or Polars frame."""
-    if _is_frame(frame, "pandas"):
-        if named := [name for name in frame.index.names if name and name not in frame.columns]:
-            frame = frame.reset_index(named)
-
-        def select(positions: Sequence[int]) -> str:
-            columns = {f"c{to}": frame.iloc[:, at] for to, at in enumerate(positions)}
-            return _select_frame(database, columns)
-
-    elif _is_frame(frame, "polars"):
-
-        def select(positions: Sequence[int]) -> str:
-            chosen = frame.select(
-                frame.to_series(at).alias(f"c{to}") for to, at in enumerate(positions)
-            )
-            # Given the frame itself, DuckDB would ask for PyArrow.
-            stream = SimpleNamespace(__arrow_c_stream__=chosen.__arrow_c_stream__)
-            database.connection.register("frame", stream)
-            return "FROM frame"
-
-    else:
-        raise InputError(
-            f"Give a file's path, or a pandas or Polars DataFrame, not a {type(frame).__name__}."
-        )
-    return Scan(list(frame.columns), select)
-
-
-def _is_frame(source: Any, library: str) -> bool:
-    return library in sys.modules and isinstance(source, sys.modules[library].DataFrame)
-
-
-def _select_frame(database: Database, columns: Mapping[str, "pd.Series"]) -> str:
-    import pandas as pd
-
-    plain = {
-        name: _in_plain_type(column).reset_index(drop=True) for name, column in columns.items()
-    }
-    # A type guessed from a sample of Python objects would fail on the odd one out, unnamed.
-    database.connection.execute("SET pandas_analyze_sample = 0")
-    database.connection.register("frame", pd.DataFrame(plain, copy=False))
-    return "FROM frame"
-
-
-def _in_plain_type(column: Any) -> Any:
-    """pandas' bins and bytes as text, its periods as dates, and its durations as days."""
-    kind = getattr(column.dtype, "categories", column).dtype.name
-    if kind.startswith(("interval", "period")):
-        is_period = column.dtype.name.startswith("period")
-        return column.dt.to_timestamp() if is_period else column.astype("string")
-    if kind.startswith(("timedelta", "duration")):
-        return column.astype(kind).dt.total_seconds() / 86400
-    if kind.startswith(("object", "bytes")) and bytes in set(map(type, column)):
-        encoded = {cell for cell in column if isinstance(cell, bytes)}
-        encoding = encoding_of(io.BytesIO(b"\n".join(sorted(encoded))))
-        return column.astype(object).map(
-            lambda cell: (
-                cell.decode(encoding, "backslashreplace") if isinstance(cell, bytes) else cell
-            )
-        )
-    return column

@@ -8,8 +8,10 @@ from dataclasses import replace
 
 from posterity._core.errors import InputError
 from posterity._core.types import TableLike
-from posterity.io.formats import scan_frame, scan_path
-from posterity.io.table import PLAIN, Database, Scan, Table, TableOptions, positions_of
+from posterity.io.formats import scan_path
+from posterity.io.frames import scan_frame
+from posterity.io.scans import Database, Scan, positions_of
+from posterity.io.table import PLAIN, Table, TableOptions
 
 _OPTION = r"(sheet|categorical|not[-_]missing)="
 

@@ -190,7 +190,7 @@ class Fit:
         """
         return policy_table(self.estimator, self._summary)
 
-    def evaluate(self, policy: Side) -> dict[str, Any]:
+    def evaluate(self, policy: Side, sheet: str | int | None = None) -> dict[str, Any]:
         """The `value`, `gain` and `verdict` of a policy that was not chosen by looking at this log.
 
         The verdict is "better" or "worse" than the baseline, or "inconclusive".
@@ -200,8 +200,9 @@ class Fit:
                 table of state, action and perhaps probability, or an array. States that it omits
                 keep current practice. With continuous states it is a function of a row for each
                 subject. One action means always to take it.
+            sheet: for a table in a workbook, its sheet.
         """
-        target, _ = self._encoded(policy)
+        target, _ = self._encoded(policy if sheet is None else f"{policy}:sheet={sheet}")
         comparison = self._compare(target, self._baseline)
         found = {"value": self._value(target), "gain": comparison.gain}
         return {

@@ -13,7 +13,7 @@ from posterity.io.loading import column_names
 from posterity.io.logs.labels import Finder
 from posterity.io.logs.reading import Account, Reading, open_log
 from posterity.io.logs.timeline import timeline
-from posterity.io.table import Table
+from posterity.io.table import Table, TableOptions
 from posterity.mdp.labels import Labels
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.mixed.prior import MixedEffects, MixedPosterior
@@ -31,7 +31,10 @@ def pilot_posterior(
     """
     space, names = design.space, design.space.variables.names
     given = {"subject": "subject", "time": "time", "state": names, **(columns or {})}
-    context, present = list(given["state"]), column_names(source, list(given["state"]))
+    context, present = (
+        list(given["state"]),
+        column_names(source, list(given["state"]), TableOptions(given.get("sheet"))),
+    )
     if len(context) != len(names):
         raise InputError(f"Name a column of the pilot for each of {names}.")
     available = given.pop("available", "available" if "available" in present else None)
