@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from importlib import metadata
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ from posterity.study.outcomes import is_whole
 from posterity.study.store import Arrays, Database, Store, insert, now, packed, single, unpacked
 from posterity.study.tables import probability_rows
 
-_CHUNK = 2000  # outcomes read in one transaction, which writers must wait for
+_CHUNK = 4000  # outcomes read in one transaction, which writers must wait for
 _IMPUTATIONS = 50
 
 
@@ -223,7 +224,7 @@ class News:
 
 
 def _columns(rows: list[Any], width: int) -> list[Any]:
-    return list(zip(*rows, strict=True)) or [()] * width
+    return [list(map(itemgetter(at), rows)) for at in range(width)]
 
 
 def _learn_context(news: News, rng: np.random.Generator) -> tuple[Arrays, Arrays, int]:

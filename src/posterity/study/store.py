@@ -86,6 +86,7 @@ _TO_SECOND_FORMAT = (
     )""",
     # Whether late news of a delivery has changed the subject's dose since their last decision.
     "ALTER TABLE subjects ADD is_revised INTEGER NOT NULL DEFAULT 0",
+    "CREATE INDEX decisions_by_source ON decisions (source) WHERE source != 'posterior'",
     "CREATE INDEX decisions_by_version ON decisions (version) WHERE dose IS NOT NULL",
     "ALTER TABLE outcomes ADD delivered INTEGER",  # NULL if it is the action that was assigned
     "ALTER TABLE outcomes ADD late INTEGER NOT NULL DEFAULT 0",

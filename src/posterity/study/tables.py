@@ -1,6 +1,7 @@
 """A study's records as tables, and a summary of how it stands."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
@@ -124,10 +125,9 @@ def _label_column(labels: Labels, indices: Sequence[float | None]) -> Any:
 
 def tallies(database: Database, design: Design) -> dict[str, int]:
     """Counts of subjects, decisions and outcomes. None of them is by action."""
-    decisions, unavailable, fallbacks = database.execute(
-        f"""SELECT count(*), total(source = 'unavailable'), total(source IN {FALLBACKS})
-        FROM decisions"""
-    ).fetchone()
+    decisions = single(database, "SELECT count(*) FROM decisions")
+    query = "SELECT source, count(*) FROM decisions WHERE source != 'posterior' GROUP BY source"
+    sources = Counter(dict(database.execute(query).fetchall()))
     # Counting all and taking away the few that were replaced spares a search for each row.
     counting = f"SELECT total({is_whole(design)}), total(late), count(reward) FROM outcomes o"
     replaced = f"{counting} WHERE id IN (SELECT replaces FROM outcomes)"
@@ -144,8 +144,8 @@ def tallies(database: Database, design: Design) -> dict[str, int]:
         "withdrawn": withdrawn - erased,
         "erased": erased,
         "decisions": decisions,
-        "unavailable": int(unavailable),
-        "fallbacks": int(fallbacks),
+        "unavailable": sources["unavailable"],
+        "fallbacks": sum(sources[name] for name in FALLBACKS),
         "outcomes": whole,
         "missing": decisions - whole,
         "overdue": _overdue(database, design),
