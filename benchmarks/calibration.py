@@ -1,7 +1,8 @@
 """How often `fit`'s intervals hold the truth, on logs simulated from known models.
 
-Run `python benchmarks/calibration.py [LOGS] [PART OF A FAMILY'S NAME] [SEED]`. Each log of a random
-family has a model of its own. Coverage is among the logs for which the interval was given.
+Run `python benchmarks/calibration.py [LOGS] [PART OF A FAMILY'S NAME] [SEED] [DRAWS]`. Each log of
+a random family has a model of its own. Coverage is among the logs for which the interval was given.
+With 0 draws it is quicker, and leaves out the optimal value and regret.
 """
 
 import sys
@@ -55,12 +56,12 @@ def trials(family: str, logs: int, seed: int = 0, **options: Any) -> pd.DataFram
     return pd.DataFrame([trial(case, **options) for case in cases])
 
 
-def main(logs: str = "200", part: str = "", seed: str = "0") -> None:
+def main(logs: str = "200", part: str = "", seed: str = "0", draws: str = "") -> None:
     columns = ["Log", *QUANTITIES, "Gain's half-width", "True gain", "Says better"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for family in FAMILIES:
         if part in family and ("ICU" not in family or icu_assets()):
-            results = trials(family, int(logs), int(seed))
+            results = trials(family, int(logs), int(seed), draws=int(draws) if draws else None)
             means, given = results.mean(), results.count()
             cells = [
                 "–"

@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
 
 import posterity as po
@@ -201,3 +203,37 @@ def test_subjects_who_differ_are_not_taken_for_an_effect():
     fits = [fit(seed) for seed in range(10)]
     assert sum(fit.gain.low > 0 for fit in fits) >= 3  # the model alone is misled
     assert sum(fit.verdict == "better" for fit in fits) <= 1  # each has a chance of 1 in 40
+
+
+@pytest.mark.slow
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    st.integers(0, 10**6),
+    st.sampled_from([1, 3, 12, 60]),
+    st.sampled_from([ONE_STEP, po.Horizon(3), po.Discounted(0.8), po.UntilTerminal()]),
+    st.sets(st.sampled_from(["available", "probability", "costs", "missing", "once"])),
+)
+def test_any_small_log_gives_ordered_intervals_or_reasons(seed, subjects, objective, features):
+    rng, shape = np.random.default_rng(seed), (subjects, 6)
+    log = panel(
+        *shape,
+        state=rng.integers(3, size=shape),
+        action=rng.integers(2, size=(subjects, 1) if "once" in features else shape),
+        reward=np.where(
+            rng.random(shape) < 0.2 * ("missing" in features), np.nan, rng.random(shape)
+        ),
+        terminated=(rng.random(shape) < 0.1) | (np.arange(6) == 5),
+        available=rng.random(shape) < 0.7,
+        probability=0.5,
+    )
+    options = {name: name for name in features & {"available", "probability"}}
+    fit = po.fit(log, objective, draws=0, costs="costs" in features, **options)
+    document = fit.to_dict()
+    for name in ("current", "learned", "gain"):
+        found = getattr(fit, name)
+        assert name in fit.withheld if found is None else found.low <= found.estimate <= found.high
+    assert {*document["arms_withheld"]} == {str(arm) for arm, x in fit.arms.items() if x is None}
+    if fit.gain:
+        assert fit.contrast("learned", "learned") == pytest.approx([0, 0, 0], abs=1e-6)
+        assert fit.evaluate({})["gain"]["estimate"] == pytest.approx(0, abs=1e-9)
+    assert len(fit.policy_table().columns) >= 8
