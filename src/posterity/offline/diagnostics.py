@@ -18,6 +18,7 @@ from posterity.offline import markov
 from posterity.offline.empirical import normalised, visit_counts
 from posterity.offline.estimator import Estimate, Estimator
 from posterity.offline.policies import first_choices
+from posterity.offline.sequences import as_read
 from posterity.report.diagnostics import findings
 from posterity.report.terminal import wrapped
 
@@ -237,8 +238,8 @@ def _balance(estimator: Estimator, choices: _Choices) -> dict[str, Any]:
 
 def _covariates(estimator: Estimator, rows: np.ndarray) -> list[tuple[str, list[np.ndarray]]]:
     """The state's columns and the last reward. A category is an indicator for each level."""
-    steps, space = estimator.steps, estimator.steps.space
-    if isinstance(space, FiniteSpace):
+    steps = as_read(estimator.data).trajectories
+    if isinstance(space := steps.space, FiniteSpace):
         names = estimator.data.reading.state
         columns = [
             (name, _part(space, at)[steps.states[rows]], True) for at, name in enumerate(names)
