@@ -149,6 +149,21 @@ def test_wrong_probabilities_leave_an_imbalance():
     assert right["sensitivity"]["to_change_verdict"] is None
 
 
+def test_a_trial_that_assigns_each_subject_once_is_balanced():
+    """The drug moves the state and the reward, so later rows differ by arm, as they should."""
+    rng, row = np.random.default_rng(4), np.arange(3000)
+    log = pd.DataFrame({"subject": row // 6, "time": row % 6, "action": row // 6 % 2})
+    log["state"] = rng.random(3000) < 0.3 + 0.4 * log.action * (log.time > 0)
+    log["reward"] = log.action + rng.normal(size=3000)
+    assert po.fit(log, po.Horizon(5), draws=0).diagnostics["balance"]["passed"]
+
+
+def test_a_log_with_no_choice_has_nothing_to_check():
+    fit = po.fit(uneven_log().assign(free=False), po.Horizon(1), available="free", draws=0)
+    assert fit.diagnostics["effective_sample_size"]["rows"] == 0
+    assert "worth about 0" in str(fit)
+
+
 def test_the_robustness_value_is_that_of_cinelli_and_hazlett():
     """Their Darfur example: 0.0973, with a standard error of 0.0232 on 783 degrees of freedom."""
     estimate = po.Estimate(0.0973, 0.0973 - 1.96 * 0.0232, 0.0973 + 1.96 * 0.0232)

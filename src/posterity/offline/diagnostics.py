@@ -18,7 +18,7 @@ from posterity.offline import markov
 from posterity.offline.empirical import normalised, visit_counts
 from posterity.offline.estimator import Estimate, Estimator
 from posterity.offline.policies import first_choices
-from posterity.offline.sequences import as_read
+from posterity.offline.sequences import WithLastAction, as_read
 from posterity.report.diagnostics import findings
 from posterity.report.terminal import wrapped
 
@@ -159,13 +159,14 @@ def _overlap(
 ) -> dict[str, Any]:
     """The share of decisions in which each action, and the learned policy's, is rarely taken."""
     in_cell = np.bincount(choices.cells, minlength=len(choices.allowed))
-    shares = in_cell @ _is_rare(choices) / len(choices.rows)
+    shares = in_cell @ _is_rare(choices) / max(len(choices.rows), 1)
+    strays = float(learned[1].sum() / max(len(choices.rows), 1))
     return {
         "probabilities": "logged" if is_logged else "estimated",
         "rare_below": _rare_below(choices),
         "actions": dict(zip(labels, shares.tolist(), strict=True)),
-        "learned": float(learned[1].mean()),
-        "passed": bool(learned[1].mean() <= _MOST_RARE),
+        "learned": strays,
+        "passed": strays <= _MOST_RARE,
     }
 
 
@@ -200,6 +201,8 @@ def _balance(estimator: Estimator, choices: _Choices) -> dict[str, Any]:
     """
     steps = estimator.steps
     sample = _sample(estimator.data.choices(), estimator.seed, _MOST_ROWS)
+    if steps.probabilities is not None or isinstance(estimator.data, WithLastAction):
+        sample = sample[choices.weights[sample] > 1]  # where the design left the action open
     rows, weights = choices.rows[sample], choices.weights[sample]
     _, actions, taken = np.unique(choices.actions[sample], return_inverse=True, return_counts=True)
     units = steps.subjects if estimator.data.clusters is None else estimator.data.clusters
@@ -250,12 +253,21 @@ def _covariates(estimator: Estimator, rows: np.ndarray) -> list[tuple[str, list[
             for at, name in enumerate(space.variables.columns)
         ]
     if horizon_of(estimator.objective) != 1:
-        last = np.where(markov.follows(steps)[rows], steps.rewards[rows - 1], np.nan)
+        last = np.where(markov.follows(steps)[rows], _beside_action(steps)[rows - 1], np.nan)
         columns.append(("the last reward", last, False))
-    return [
-        (name, markov.indicators(values, _MOST_LEVELS, every=True) if has_levels else [values])
-        for name, values, has_levels in columns
-    ]
+    covariates = []
+    for name, values, has_levels in columns:
+        levels = markov.indicators(values, _MOST_LEVELS, every=True) if has_levels else []
+        # Many finite states are likely to be in order, and their commonest few would tell little.
+        is_ordered = isinstance(space, FiniteSpace) and len(levels) == _MOST_LEVELS
+        covariates.append((name, [*levels, values] if is_ordered or not has_levels else levels))
+    return covariates
+
+
+def _beside_action(steps: Trajectories) -> np.ndarray:
+    """Each reward, less the mean of its action."""
+    means = np.bincount(steps.actions, steps.rewards) / np.maximum(np.bincount(steps.actions), 1)
+    return steps.rewards - means[steps.actions]
 
 
 def _part(space: FiniteSpace, column: int) -> np.ndarray:
@@ -304,9 +316,9 @@ def _explained_by_state(estimator: Estimator) -> tuple[float, float]:
     steps = estimator.data.choices()
     steps = steps.rows(_sample(steps, estimator.seed))
     taken = np.column_stack(markov.indicators(steps.actions, _MOST_LEVELS, every=True))
-    means = np.bincount(steps.actions, steps.rewards) / np.maximum(np.bincount(steps.actions), 1)
-    beside_action = (steps.rewards - means[steps.actions])[:, None]
     return (
         markov.explained_share(steps, taken, estimator.seed, by_action=False),
-        markov.explained_share(steps, beside_action, estimator.seed, by_action=True),
+        markov.explained_share(
+            steps, _beside_action(steps)[:, None], estimator.seed, by_action=True
+        ),
     )

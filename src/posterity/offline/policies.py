@@ -74,6 +74,7 @@ def is_randomised(data: Dataset) -> bool:
     freedom = (seen.any(axis=1).sum() - 1) * (seen.any(axis=0).sum() - 1)
     statistic = ratio((seen - expected) ** 2, expected).sum()
     is_testable = seen.sum() >= _ROWS_TO_TEST * np.count_nonzero(expected) > 0
+    is_testable &= seen.any(axis=0).sum() > 1  # if all start alike, nothing was randomised
     return bool(is_testable and (not freedom or special.chdtrc(freedom, statistic) > 0.01))
 
 

@@ -57,14 +57,14 @@ def _effective_size(sizes: dict[str, Any]) -> str:
 
 def _balance(balance: dict[str, Any]) -> str:
     if not (columns := balance["columns"]):
-        return "There is no column on which to compare the actions."
+        return "There is nothing on which to compare the actions."
     before, after = (max(column[when] for column in columns) for when in ("before", "after"))
     sizes = (
         f"Rows with different actions differ by up to {before:.2f} standard deviations before "
         f"weighting, and {after:.2f} after."
     )
     if balance["passed"]:
-        return sizes + (" That is within chance." if after > 0.1 else "")
+        return sizes + (" Chance could explain that." if after > 0.1 else "")
     failed = [column["column"] for column in columns if not column["passed"]]
     more = f" and {len(failed) - _NAMED} more" if len(failed) > _NAMED else ""
     return (

@@ -13,7 +13,8 @@ from posterity.report.wording import Document, Quantity
 
 _STATES_SHOWN = 100
 _ROWS_SHOWN = 30  # of actions, and of columns
-_TICKS = 5  # at most
+_TICK_LETTERS = 28  # that fit along an axis
+_FARTHEST = 25  # an arm may lie this many times the policies' span away, and still be drawn
 
 
 def template(name: str) -> Template:
@@ -47,6 +48,7 @@ def fit_page(document: Document, origin: Origin | None = None) -> str:
         gains=_forest(gains, has_zero=True),
         reasons=wording.reasons(document),
         model_findings=wording.model_findings(document),
+        parameters=wording.parameters(document),
         rows_used=wording.rows_used(document),
         findings=findings(document["diagnostics"]),
         actions=_actions(document["diagnostics"]),
@@ -73,16 +75,25 @@ class _Axis:
     def ticks(self) -> list[tuple[float, str]]:
         if not self.width:
             return []
-        power = math.floor(math.log10(self.width / _TICKS))
-        step = next(x * 10.0**power for x in (1, 2, 5, 10) if self.width / x / 10.0**power < _TICKS)
-        first, last = math.ceil(self.low / step), math.floor((self.low + self.width) / step)
-        marks = [at * step for at in range(first, last + 1)]
-        return [(self.place(x), f"{x:z,.8g}" if abs(x) < 1e7 else f"{x:.4g}") for x in marks]
+        power = 10.0 ** math.floor(math.log10(self.width / 7))
+        for step in (power * multiple for multiple in (1, 2, 5, 10, 20, 50)):
+            first, last = math.ceil(self.low / step), math.floor((self.low + self.width) / step)
+            marks = [at * step for at in range(first, last + 1)]
+            labels = [f"{x:z,.8g}" if abs(x) < 1e7 else f"{x:.4g}" for x in marks]
+            if (max(map(len, labels), default=0) + 2) * self.width / step <= _TICK_LETTERS:
+                break
+        return list(zip(map(self.place, marks), labels, strict=True))
 
 
 def _forest(rows: list[Quantity], has_zero: bool) -> dict[str, Any]:
     """A forest plot: each interval's place on an axis that they share."""
     intervals = [row.interval if row.estimate and row.interval else {} for row in rows]
+    policies = (one for row, one in zip(rows, intervals, strict=True) if "arm" not in row.name)
+    if near := [end for interval in policies for end in interval.values()]:
+        reach = _FARTHEST * (max(near) - min(near)) or math.inf
+        intervals = [
+            one if one and abs(one["estimate"] - near[0]) <= reach else {} for one in intervals
+        ]
     ends = [end for interval in intervals for end in interval.values()]
     axis = _Axis([*ends, 0.0] if has_zero or not ends else ends)
     places = [{name: axis.place(end) for name, end in one.items()} for one in intervals]

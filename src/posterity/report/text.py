@@ -11,11 +11,13 @@ _STATES_SHOWN = 20
 def fit_text(document: Document) -> str:
     headers = [document["objective"], "estimate", f"95% {document['method']['intervals']} interval"]
     rows = [(row.title, row.estimate, row.limits) for row in wording.quantities(document)]
+    parameters = wording.parameters(document)
     checks = (finding.line for finding in findings(document["diagnostics"]))
     return paragraphs(
         [printable(document["headline"])],
         table_lines(headers, rows, numeric=headers[1:]),
         wrapped([*wording.reasons(document), *wording.model_findings(document)]),
+        table_lines(["parameter", *headers[1:]], parameters, headers[1:]) if parameters else [],
         [] if document["method"].get("thresholds") else _policy(document),
         wrapped(wording.rows_used(document)),
         ["Checks:", *wrapped(checks, "- ")],

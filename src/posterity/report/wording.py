@@ -52,8 +52,12 @@ def headline(document: Document) -> str:
 
 def verdict_sentences(document: Document) -> list[str]:
     """The verdict and, if the log was randomised, the best arm and what tailoring adds to it."""
-    best = _best_arm(document)
-    return [_verdict(document, keeps=not best), *([best + _tailoring(document)] if best else [])]
+    best, is_gain = _best_arm(document), document["gain"] and document["gain"]["low"] > 0
+    return [
+        _verdict(document, keeps=not best),
+        *(document["doubts"][:1] if is_gain else []),
+        *([best + _tailoring(document)] if best else []),
+    ]
 
 
 def _verdict(document: Document, keeps: bool) -> str:
@@ -72,7 +76,7 @@ def _verdict(document: Document, keeps: bool) -> str:
         return f"The learned policy is better than {baseline}{under}: it {effect} {size}."
     if document["doubts"] and gain["low"] > 0:
         seems = "Under the stated model" if under else "On the outcomes seen,"
-        return f"Not confirmed. {seems} the learned policy {effect} {size}. {document['doubts'][0]}"
+        return f"Not confirmed. {seems} the learned policy {effect} {size}."
     scale = abs((document["current"] or gain)["estimate"])
     if max(gain["high"], -gain["low"]) <= 1e-6 * scale:
         return f"{lead}: the log gives no ground for doing anything else."
@@ -236,15 +240,20 @@ def model_findings(document: Document) -> list[str]:
     for turn in method.get("thresholds", ()):
         limits = f"{turn['low'] or 'never'} to {turn['high'] or 'never'}"
         lines.append(f"Choose {turn['action']} from state {turn['estimate']} (95%: {limits}).")
-    named = (
-        {"The learned policy's value per step": method["per_step"]} if "per_step" in method else {}
-    )
-    for name, interval in (named | method.get("parameters", {})).items():
-        lines.append("{}: {} (95%: {} to {}).".format(name, *figures(**interval)))
+    if "per_step" in method:
+        each = figures(**method["per_step"])
+        lines.append("The learned policy's value per step: {} (95%: {} to {}).".format(*each))
     for check in method.get("checks", ()):
         outcome = "passed" if check["passed"] else "FAILED" if check["decisive"] else "CAUTION"
         lines.append(f"Model check, {outcome}: {check['detail']}")
     return lines
+
+
+def parameters(document: Document) -> list[tuple[str, str, str]]:
+    """A model's parameters, each with its estimate and limits."""
+    named = document["method"].get("parameters", {})
+    written = {name: figures(**interval) for name, interval in named.items()}
+    return [(name, estimate, f"{low} to {high}") for name, (estimate, low, high) in written.items()]
 
 
 def rows_used(document: Document) -> list[str]:
