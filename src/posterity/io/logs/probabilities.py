@@ -61,7 +61,7 @@ def check_probabilities(
         return
     remedy = (
         "Give the probability with which each row's own action was chosen, which is 1 where there "
-        "was no choice."
+        "was no choice; or mark those rows with --available."
     )
     if len(actions) == 2 and reading.probability_of is None:
         fitting = [
