@@ -1,5 +1,6 @@
 """A paragraph of methods for a fit, and the references that it cites."""
 
+from collections.abc import Iterator
 from importlib.metadata import version
 
 from posterity.report import wording
@@ -34,6 +35,11 @@ _REFERENCES = {
         "Puterman ML (1994). Markov Decision Processes: Discrete Stochastic Dynamic Programming. "
         "Wiley."
     ),
+    "Royston and Parmar 2013": (
+        "Royston P, Parmar MKB (2013). Restricted mean survival time: an alternative to the hazard "
+        "ratio for the design and analysis of randomized trials with a time-to-event outcome. BMC "
+        "Medical Research Methodology 13, 152."
+    ),
     "Shah and Peters 2020": (
         "Shah RD, Peters J (2020). The hardness of conditional independence testing and the "
         "generalised covariance measure. The Annals of Statistics 48, 1514–1538."
@@ -55,6 +61,10 @@ _BY_ESTIMATOR = {
         "The log was taken as a Markov decision process with finite states (Puterman 1994). A "
         "policy was learned by policy iteration, with a penalty on actions that were seldom tried. "
         + _SCORED
+    ),
+    "covariates": (
+        "A policy was learned from the covariates by regressing residual outcomes on residual "
+        "actions (Nie and Wager 2021), with shrinkage towards one action for all. " + _SCORED
     ),
     "finite model": (
         "The log was taken as a Markov decision process with finite states (Puterman 1994), under "
@@ -78,6 +88,7 @@ def methods(document: Document) -> tuple[str, list[str]]:
         f"{wording.measure(document)}.",
         estimator.format_map(method),
         f"The probabilities of the actions were {'as logged' if is_logged else 'estimated'}.",
+        *_particulars(document),
         f"The learned policy counts as better than {wording.policy_name(document['baseline'])} "
         "only if the whole 95% interval of its gain is above 0. Intervals are not adjusted for the "
         "number of comparisons.",
@@ -96,3 +107,21 @@ def methods(document: Document) -> tuple[str, list[str]]:
         )
     paragraph = " ".join(sentences)
     return paragraph, [entry for cited, entry in _REFERENCES.items() if cited in paragraph]
+
+
+def _particulars(document: Document) -> Iterator[str]:
+    method = document["method"]
+    if adjusted := document["columns"]["adjust"]:
+        yield f"Estimates were adjusted for {', '.join(adjusted)}, which the policy does not use."
+    for role, learner in method.get("learners", {}).items():
+        if learner:
+            yield f"The {role} model was {learner}."
+    if method.get("survival"):
+        yield (
+            "The outcome was the restricted mean survival time (Royston and Parmar 2013), with "
+            "weights for censoring."
+        )
+    elif method.get("weighted_for_losses"):
+        yield "Rows were weighted by the inverse probability that their outcomes were recorded."
+    if document.get("rule"):
+        yield "The simple rule is a small tree fitted to that policy, and valued in the same way."

@@ -56,7 +56,8 @@ def fit_page(document: Document, origin: Origin | None = None) -> str:
         assumptions=wording.assumptions(document),
         methods=paragraph,
         references=references,
-        support=support,
+        support=support if wording.lists_states(document) else [],
+        rule_value=document.get("rule") and wording.rule_value(document["rule"]),
         state_heading=wording.state_heading(document),
     )
 

@@ -18,11 +18,19 @@ def fit_text(document: Document) -> str:
         table_lines(headers, rows, numeric=headers[1:]),
         wrapped([*wording.reasons(document), *wording.model_findings(document)]),
         table_lines(["parameter", *headers[1:]], parameters, headers[1:]) if parameters else [],
-        [] if document["method"].get("thresholds") else _policy(document),
+        _policy(document) if wording.lists_states(document) else [],
+        [] if wording.lists_states(document) else _rule(document),
         wrapped(wording.rows_used(document)),
         ["Checks:", *wrapped(checks, "- ")],
         ["Assumed:", *wrapped(wording.assumptions(document), "- ")],
     )
+
+
+def _rule(document: Document) -> list[str]:
+    if not document.get("rule") or document["method"].get("thresholds"):
+        return []
+    tree = (f"  {printable(line)}" for line in document["rule"]["text"].split("\n"))
+    return ["Simple rule:", *tree, *wrapped(wording.importance(document))]
 
 
 def _policy(document: Document) -> list[str]:

@@ -3,7 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
-from posterity.mdp.objectives import Discounted, Horizon, UntilTerminal, objective_from_json
+from posterity.mdp.objectives import (
+    Discounted,
+    Horizon,
+    UntilTerminal,
+    horizon_of,
+    objective_from_json,
+)
 
 Document = dict[str, Any]
 
@@ -20,8 +26,10 @@ _SELECTION_BIAS = (
     "taken off the estimates and lower limits of the learned policy, the gain and the best "
     "possible. It is in proportion to the regret."
 )
-_MARKOV = "The state holds all of the past that matters, and its rules do not change over time."
+_CENSORING = "Given the action, when follow-up ended says nothing of when the event would come."
+_MARKOV = "holds all of the past that matters, and its rules do not change over time."
 _ACTIONS_SHOWN = 8
+_COLUMNS_SHOWN = 6
 _SIMULATED = "The best possible is the best policy that the planner found, so it may be low."
 
 
@@ -138,6 +146,12 @@ def outcome(document: Document) -> str:
     return "cost" if document["costs"] and name == "reward" else name
 
 
+def lists_states(document: Document) -> bool:
+    """Whether to show the policy state by state. A threshold or a rule may say it more briefly."""
+    method = document["method"]
+    return not (method.get("thresholds") or method.get("estimator") == "covariates")
+
+
 def state_heading(document: Document) -> str:
     """The columns whose values a finite state's label joins."""
     names = document["columns"]["state"]
@@ -147,6 +161,8 @@ def state_heading(document: Document) -> str:
 
 def measure(document: Document) -> str:
     reward = outcome(document)
+    if survival := document["method"].get("survival"):
+        return f"the mean of {reward} without an event (up to {survival['restricted_to']:,g})"
     match objective_from_json(document["objective_fields"]):
         case Horizon(steps=1):
             return (
@@ -181,6 +197,10 @@ def _listed(document: Document) -> list[_Listed]:
 
     values = [named("current"), named("learned")]
     gains = [named("gain", f"Gain over {policy_name(document['baseline'])}")]
+    if rule := document.get("rule"):
+        reasons = rule["withheld"]
+        values.append(_Listed("rule", "Simple rule", rule["value"], reasons.get("value")))
+        gains.append(_Listed("rule_gain", "Simple rule's gain", rule["gain"], reasons.get("gain")))
     if own := document["own_policy"]:
         values.append(_Listed("own", "Your policy", own["value"], own["withheld"].get("value")))
         gains.append(
@@ -201,6 +221,8 @@ def _listed(document: Document) -> list[_Listed]:
             gains.append(
                 _Listed("tailoring", f"Gain over {row['baseline']}", interval, row["withheld"])
             )
+    if document["method"].get("estimator") == "covariates":  # which never bounds the optimum
+        return [*values, *gains]
     return [*values, named("optimal"), *gains, named("regret")]
 
 
@@ -221,7 +243,8 @@ def quantities(document: Document) -> list[Quantity]:
 def reasons(document: Document) -> list[str]:
     """Doubts that the headline leaves out, and why each quantity is withheld, each given once."""
     withheld = {row.title: row.reason for row in _listed(document)}
-    withheld[_TITLES["best_action"]] = document["withheld"].get("best_action")
+    if _TITLES["optimal"] in withheld:
+        withheld[_TITLES["best_action"]] = document["withheld"].get("best_action")
     grouped: dict[str, list[str]] = {}
     for title, reason in withheld.items():
         if reason:
@@ -233,6 +256,21 @@ def reasons(document: Document) -> list[str]:
         *(f"Your policy: {doubt}" for doubt in (own["doubts"] if own else ())),
         *(f"Withheld: {', '.join(titles)}. {reason}" for reason, titles in grouped.items()),
     ]
+
+
+def rule_value(rule: dict[str, Any]) -> str:
+    """What a rule gains over the baseline, and whether that is shown."""
+    if rule["gain"] is None:
+        return f"Its gain is withheld. {rule['withheld']['gain']}"
+    estimate, low, high = figures(**rule["gain"], sign="+")
+    shown = "is better than" if rule["verdict"] == "better" else "is not shown to beat"
+    return f"This rule {shown} the baseline: its gain is {estimate} (95% interval {low} to {high})."
+
+
+def importance(document: Document) -> list[str]:
+    shares = list(document.get("importance", {}).items())[:_COLUMNS_SHOWN]
+    listed = ", ".join(f"{name} ({share:.0%})" for name, share in shares)
+    return [f"The learned policy leans most on {listed}. That is no test of them."] * bool(shares)
 
 
 def model_findings(document: Document) -> list[str]:
@@ -297,7 +335,10 @@ def assumptions(document: Document) -> list[str]:
             "not learned from."
         )
     adjusted = " and the columns adjusted for" * bool(document["columns"]["adjust"])
-    is_one_step = objective_from_json(document["objective_fields"]) == Horizon(1)
+    is_markov = method.get(
+        "markov", horizon_of(objective_from_json(document["objective_fields"])) != 1
+    )
+    state = "The state, with a summary of earlier rows," if method.get("history") else "The state"
     chosen = (
         "Each action was chosen with the probability that the log gives."
         if document["diagnostics"]["overlap"]["probabilities"] == "logged"
@@ -307,7 +348,8 @@ def assumptions(document: Document) -> list[str]:
     )
     return [
         chosen,
-        *([] if is_one_step else [_MARKOV]),
+        *([f"{state} {_MARKOV}"] if is_markov else []),
+        *([_CENSORING] if method.get("survival") else []),
         "Given the state and action, missing entries, missed visits and dropping out say nothing "
         "of what came next.",
         "Future subjects start as those in the log did, and meet no kind of loss that it lacks.",
