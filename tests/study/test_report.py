@@ -129,6 +129,20 @@ def test_effects_find_the_moderator(study):
     assert study.effects(cluster="clinic").summary()["se"].item() > 0
 
 
+def test_a_fit_finds_where_to_treat_and_what_that_gains(study):
+    fit = study.fit(state="place", baseline="wait")
+    assert fit.verdict == "better"
+    # Half of the decisions are at home, and nine in ten have a choice.
+    assert fit.gain.low < 2 * 0.5 * 0.9 < fit.gain.high
+
+
+def test_a_late_reward_is_left_out_of_the_analysis():
+    study = run(days=3, deadline="1h", ago=1)
+    assert study.export()["late"].any()
+    with pytest.raises(po.InputError, match="no rewards yet"):
+        study.effects()
+
+
 def test_the_commands(study, tmp_path):
     study.backup(path := tmp_path / "trial.db")
     printed = CliRunner().invoke(app, ["study", "effects", str(path), "--by", "place", "--json"])

@@ -5,19 +5,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from posterity._core.errors import InputError
+from posterity.mdp.labels import as_list
+from posterity.mdp.objectives import Horizon
 from posterity.study.design import Design
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_ROLES: dict[str, Any] = {role: role for role in ("subject", "time", "probability", "available")}
 _SUBJECTS_FOR_A_TERM = 2  # with fewer, the degrees of freedom that adjusting takes cost too much
 
 
 def table_to_analyse(export: "pd.DataFrame") -> "pd.DataFrame":
     """With rewards that came after the deadline counted as missing."""
-    if export["reward"].isna().all():
+    rewards = export["reward"].mask(export["late"])
+    if rewards.isna().all():
         raise InputError("The study has no rewards yet, so there is nothing to analyse.")
-    return export.assign(reward=export["reward"].mask(export["late"]))
+    return export.assign(reward=rewards)
 
 
 def adjusted_for(design: Design, subjects: int) -> list[str]:
@@ -34,8 +38,23 @@ def adjusted_for(design: Design, subjects: int) -> list[str]:
     return names if subjects >= _SUBJECTS_FOR_A_TERM * (terms + len(space.actions)) else []
 
 
-def column_roles(design: Design) -> dict[str, Any]:
-    """The options that `effects` and `fit` share."""
+def effects_options(design: Design) -> dict[str, Any]:
+    """The roles of the export's columns."""
     categorical = ["state"] if design.is_finite else list(design.space.categories)
-    roles = {role: role for role in ("subject", "time", "probability", "available")}
-    return roles | {"categorical": categorical}
+    return _ROLES | {"categorical": categorical}
+
+
+def fit_options(design: Design, table: "pd.DataFrame", given: dict[str, Any]) -> dict[str, Any]:
+    """The user's, and for the rest the design's."""
+    own = {"objective": design.objective or Horizon(1), **design.reading()}
+    if design.has_context:
+        used = [*as_list(given.get("state", own["state"])), *as_list(given.get("adjust"))]
+        own |= _ROLES | {"categorical": [name for name in used if name in design.space.categories]}
+    elif not table["available"].all():
+        own["available"] = "available"
+    if variables := design.document.get("variables"):
+        from posterity.study.learning import stored_agent
+
+        own |= {name: variables[name] for name in ("lags", "inputs")}
+        own["prior"] = stored_agent(design).options["prior"]
+    return own | given

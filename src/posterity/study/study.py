@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from numpy.typing import ArrayLike
 
 from posterity._core.errors import InputError, PosterityError, StorageError
-from posterity._core.types import Columns, Label, LabelSet, Range, State, TableLike
+from posterity._core.types import Columns, Label, LabelSet, PolicyLike, Range, State, TableLike
 from posterity.io.files import PathLike
 from posterity.mdp.columns import Variables
 from posterity.mdp.objectives import Objective
@@ -38,7 +38,10 @@ if TYPE_CHECKING:
 
     from posterity.agents.spec import AgentSpec
     from posterity.offline.effects import Effects
-    from posterity.offline.result import Fit
+    from posterity.offline.estimator import Estimator
+    from posterity.offline.fit import Allowed, Bins
+    from posterity.offline.result import Fit, Side
+    from posterity.posteriors.posterior import Prior
 
 _UPDATE = "import sys, posterity; posterity.Study(sys.argv[1]).update()"
 _LONGEST_UPDATE = 3600  # seconds
@@ -422,20 +425,46 @@ class Study:
             adjust=analysis.adjusted_for(design, units) if adjust is None else adjust,
             baseline=design.space.actions[0] if baseline is None else baseline,
             cluster=cluster,
-            **analysis.column_roles(design),
+            **analysis.effects_options(design),
         )
 
-    def fit(self, **options: Any) -> "Fit":
-        """`fit` on the export, with the study's objective, allowed actions and any linear model."""
-        from posterity.offline.fit import fit
-        from posterity.study.learning import stored_agent
+    def fit(
+        self,
+        objective: Objective | None = None,
+        *,
+        state: Columns | None = None,
+        adjust: Columns | None = None,
+        reward: str | Callable[..., ArrayLike] | None = None,
+        reward_table: TableLike | None = None,
+        bins: "Bins | None" = None,
+        allowed: "Allowed | None" = None,
+        cluster: Columns | None = None,
+        baseline: "Side | None" = None,
+        policy: PolicyLike | TableLike | None = None,
+        prior: "Prior | Literal['linear', 'gp'] | None" = None,
+        estimator: "Estimator | None" = None,
+        draws: int | None = None,
+        seed: int = 0,
+        jobs: int | None = None,
+    ) -> "Fit":
+        """Learn a policy from the study, and say whether it beats what the study did.
 
-        design = self._design
-        own = {"objective": design.objective, **design.reading()}
-        if variables := design.document.get("variables"):
-            own |= {name: variables[name] for name in ("lags", "inputs")}
-            own["prior"] = stored_agent(design).options["prior"]
-        return fit(self.export(), **own | options)
+        This is `fit` on the export, with the study's actions, probabilities, availability and any
+        linear model. A reward after the deadline counts as missing. The arguments are `fit`'s.
+
+        Args:
+            objective: by default the study's or, with a context, `Horizon(1)`: the next reward.
+            state: what the policy may look at; by default the state, or the whole context.
+
+        Returns:
+            A `Fit`.
+        """
+        given = {name: value for name, value in locals().items() if value is not None}
+        from posterity.offline.fit import fit
+
+        del given["self"]
+        table = analysis.table_to_analyse(self.export())
+        return fit(table, **analysis.fit_options(self._design, table, given))
 
     def audit(self) -> Audit:
         """Verify that each action follows from the seed and the design, and no record has changed.
