@@ -316,17 +316,33 @@ class Sample:
         of_states = rows @ (centres - ratio(rows @ centres, total)) ** 2
         of_pairs = (self.visits * (means - centres[:, None]) ** 2).sum()
 
-        def prior(between: Any, groups: Any, noise: Any, size: Any) -> float:
-            return float(ratio(max(noise, 0) * size, between - groups * noise, otherwise=np.inf))
-
         state_noise = within / max(total - states, 1)
         pair_noise = ratio(within - of_pairs, total - pairs, otherwise=state_noise)
         return (
-            prior(of_states, states - 1, state_noise, total - ratio(rows @ rows, total)),
-            prior(
+            _prior_rows(of_states, states - 1, state_noise, total - ratio(rows @ rows, total)),
+            _prior_rows(
                 of_pairs, pairs - states, pair_noise, total - (self.visits * self.behaviour).sum()
             ),
         )
+
+    def prior_rows_of_moves(self) -> float:
+        """The same for a pair's distribution of next states (Light and Margolin 1971)."""
+        moves = self.chain(self.behaviour).moves.copy()
+        moves.sum_duplicates()
+        total, rows, pairs = (
+            self.visits.sum(),
+            self.visits.sum(axis=1),
+            np.count_nonzero(self.visits),
+        )
+        of_pairs = (self.visits * self.mdp.by_pair(self._transitions**2)).sum()
+        between = of_pairs - rows @ moves.power(2).sum(axis=1)[:-1]
+        noise = ratio(total - of_pairs, total - pairs, otherwise=1.0)
+        size = total - (self.visits * self.behaviour).sum()
+        return _prior_rows(between, pairs - np.count_nonzero(rows), noise, size)
+
+
+def _prior_rows(between: Any, groups: Any, noise: Any, size: Any) -> float:
+    return float(ratio(max(noise, 0) * size, between - groups * noise, otherwise=np.inf))
 
 
 class Chain:

@@ -218,7 +218,9 @@ class Nuisances:
             if whole:
                 reliance = ratio(self.rows, self.rows + for_states)
                 self._back_up(stage, behaviour, reliance, default)
-        self.occupancy = self._occupancy(lambda _: behaviour)
+        # A chosen action's moves were lucky in these rows, so they are shrunk as its value is.
+        self._move_rows = max(sample.prior_rows_of_moves() if whole else 0, _BEHAVIOUR_ROWS)
+        self.occupancy = self._occupancy(lambda _: sample.following(mdp.behaviour, self._move_rows))
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -248,7 +250,7 @@ class Nuisances:
             values[:] = chain.values(now)
 
     def _followed(self, policy: Policies) -> Policies:
-        return lambda at: self.sample.following(self.mdp.with_forced(policy(at)), _BEHAVIOUR_ROWS)
+        return lambda at: self.sample.following(self.mdp.with_forced(policy(at)), self._move_rows)
 
     def _gains(self, policy: Policies) -> np.ndarray:
         """The performance difference (Kakade and Langford 2002), with advantages shrunk."""
@@ -258,7 +260,7 @@ class Nuisances:
             reliance = ratio(sample.size, sample.size + self._prior_rows[stage])
             advantages = reliance * (means - sample.state_means(means)[:, None])
             now = ((target - mdp.behaviour) * advantages).sum(axis=1) * sample.is_known
-            self._solve(gains, stage, sample.following(target, _BEHAVIOUR_ROWS), now)
+            self._solve(gains, stage, sample.following(target, self._move_rows), now)
         return gains
 
     def _occupancy(self, followed: Policies) -> np.ndarray:
