@@ -47,13 +47,16 @@ from .mdp.objectives import Discounted as Discounted
 from .mdp.objectives import Horizon as Horizon
 from .mdp.objectives import UntilTerminal as UntilTerminal
 from .mdp.trajectories import Trajectories as Trajectories
+from .offline.covariates.estimator import DoublyRobust as DoublyRobust
 from .offline.effects import Effects as Effects
 from .offline.effects import effects as effects
 from .offline.estimator import Estimate as Estimate
 from .offline.estimator import Estimator as Estimator
 from .offline.fit import fit as fit
 from .offline.fit import fit_game as fit_game
+from .offline.recommend import recommend as recommend
 from .offline.result import Fit as Fit
+from .offline.rules import Rule as Rule
 from .offline.simulated import example_log as example_log
 from .offline.simulated import simulate_log as simulate_log
 from .posteriors.dirichlet import Dirichlet as Dirichlet

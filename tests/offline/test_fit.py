@@ -208,7 +208,7 @@ def test_an_agent_goes_on_from_the_log(clinic):
     [
         ({}, "no objective"),
         ({"objective": po.AverageReward()}, "state a model"),
-        ({"objective": DISCOUNTED, "estimator": "tabular"}, "subclass of Estimator"),
+        ({"objective": DISCOUNTED, "estimator": po.Estimator}, "subclass of Estimator"),
         ({"objective": po.Horizon(10**6)}, "over the limit"),
     ],
 )

@@ -14,10 +14,11 @@ from posterity.cli import study_analysis
 from posterity.cli.compare import compare, report, run_file, suite
 from posterity.cli.diagnostics import check, contraction, reproduce
 from posterity.cli.effects import effects
-from posterity.cli.fit import fit
-from posterity.cli.output import printable, tolerate_any_encoding
+from posterity.cli.fit import fit, recommend
+from posterity.cli.output import tolerate_any_encoding
 from posterity.cli.solve import solve
 from posterity.cli.study import study
+from posterity.report.terminal import printable
 
 app = typer.Typer(
     add_completion=False,
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help takes several times as long to appear
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (compare, suite, fit, effects, solve, contraction, check, reproduce):
+for command in (compare, suite, fit, recommend, effects, solve, contraction, check, reproduce):
     app.command()(command)
 app.command("run")(run_file)
 app.command()(report)

@@ -1,5 +1,6 @@
-"""`posterity fit`."""
+"""`posterity fit` and `posterity recommend`."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,6 +10,7 @@ from posterity._core.errors import InputError, one_of
 from posterity.cli import flags
 from posterity.cli.flags import assignments, option, parts
 from posterity.cli.output import note, print_json, print_text
+from posterity.report.terminal import printable
 
 if TYPE_CHECKING:
     from posterity.report.origin import Origin
@@ -25,9 +27,27 @@ def fit(
     ],
     subject: Annotated[str | None, option("C[,C]", "The column that says whose row it is.")] = None,
     time: Annotated[str | None, option("C", "The column of numbers or dates.")] = None,
-    state: Annotated[str, option("C[,C]", "The column or columns of the state.")] = "state",
+    state: Annotated[str, option("C[,C]", "Columns that the policy may look at.")] = "state",
+    adjust: Annotated[
+        str | None, option("C[,C]", "Columns that only remove confounding and noise.")
+    ] = None,
     action: Annotated[str, option("C", "The column of the action.")] = "action",
     reward: Annotated[str | None, option("C", "The column of the reward that followed.")] = None,
+    event: Annotated[
+        str | None, option("C", "The reward is a time to this event, or to censoring if false.")
+    ] = None,
+    restricted_to: Annotated[
+        float | None, option("T", "With --event: the time up to which survival counts.")
+    ] = None,
+    stage: Annotated[
+        list[str] | None,
+        option(
+            "'ROLE=C[,C] ...'",
+            "For a wide table, once for each stage: 'state=age,sex action=A1 reward=y'.",
+            "--stage",
+            "--stages",
+        ),
+    ] = None,
     next_state: Annotated[
         str | None, option("C[,C]", "By default, the state in the subject's next row.")
     ] = None,
@@ -99,6 +119,9 @@ def fit(
     inputs: Annotated[
         str | None, option("C[,C]", "With --model: columns that come from outside.")
     ] = None,
+    estimator: Annotated[
+        str | None, option("tabular|covariates", "By default, the one that suits the log.")
+    ] = None,
     draws: Annotated[int | None, option("N", "Posterior draws, at least 100.")] = None,
     seed: flags.SeedFlag = 0,
     jobs: flags.JobsFlag = None,
@@ -114,6 +137,9 @@ def fit(
     not be named. Give one objective. To try it: posterity fit example --discount 0.9
     """
     chosen = flags.chosen_objective(horizon, discount, average, until_terminal)
+    stages = [_stage(text) for text in stage or ()]
+    if chosen is None and (stages or event):
+        chosen = flags.chosen_objective(len(stages) or 1, None, False, False)
     objective = flags.required_objective(chosen)
     if reset and not increments:
         raise InputError("--reset is part of a model, so it needs --increments.")
@@ -146,12 +172,17 @@ def fit(
     }
     # These are stored only if given, so that an earlier version's folder can be written again.
     given = {
+        "adjust": parts(adjust),
+        "event": event,
+        "stages": stages,
+        "estimator": estimator,
         "cluster": parts(cluster),
         "available": available,
         "costs": costs,
         "baseline": baseline,
     }
     options |= {name: value for name, value in given.items() if value}
+    options |= {} if restricted_to is None else {"restricted_to": restricted_to}
     resets = assignments("--reset", reset)
     settings: dict[str, Any] = {
         "log": log,
@@ -189,6 +220,40 @@ def fit(
         note(f"Wrote policy.csv, result.json and {out / 'report.html'}")
 
 
+def recommend(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="What fit --out wrote.")],
+    rows: Annotated[
+        str, typer.Argument(metavar="ROWS", help="A table with the log's columns for the state.")
+    ],
+    stage: Annotated[
+        int | None, option("N", "For a wide table, the stage to decide; by default, the latest.")
+    ] = None,
+    sheet: flags.SheetFlag = None,
+    out: Annotated[Path | None, option("FILE", "Write the CSV here, and do not print it.")] = None,
+    force: flags.ForceFlag = False,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Apply a saved policy to new rows.
+
+    It prints CSV with a line for each row. The action is empty where there is no choice, or where
+    the policy leaves it to current practice. Over several steps, give each subject's earlier rows.
+    """
+    from posterity.io.writing import csv_text, write_csv
+    from posterity.offline.recommend import Recommender
+
+    recommender = Recommender.load(folder)
+    table = recommender.labelled(rows, recommender.recommend(rows, stage, sheet), sheet)
+    if out is not None:
+        write_csv(table, out, "table of recommendations", force=force)
+        note(f"Wrote {out}")
+    if as_json:
+        print_json(table.to_dict("records"))
+    elif out is None:
+        print_text("\n".join(map(printable, csv_text(table).splitlines())))
+    if recommender.saved["verdict"] != "better":
+        note("The log did not show this policy to be better than its baseline.")
+
+
 def _check_model(model: str | None, features: str | None, needs_finite_states: bool) -> None:
     if model is None:
         raise InputError("--features, --lags and --inputs need --model linear or --model gp.")
@@ -196,6 +261,17 @@ def _check_model(model: str | None, features: str | None, needs_finite_states: b
         raise InputError("--features is for --model linear.")
     if needs_finite_states:
         raise InputError("--increments and --policy are for finite states, not for --model.")
+
+
+def _stage(text: str) -> dict[str, Any]:
+    """From such as 'state=age,sex action=A1'. A column's name may hold spaces."""
+    start, *named = re.split(r"(?:^|[\s;,]+)(state|action|reward|probability|available)=", text)
+    if start.strip():
+        raise InputError(f"--stage takes such as 'state=age,sex action=A1 reward=y', not {text!r}.")
+    return {
+        role: parts(columns) if role == "state" else columns.strip()
+        for role, columns in zip(named[::2], named[1::2], strict=True)
+    }
 
 
 def _bins(rule: str) -> int | list[float]:

@@ -7,12 +7,13 @@ import numpy as np
 
 from posterity._core.errors import InputError, one_of
 from posterity._core.types import Columns, Label, TableLike
+from posterity.io.logs.covariates import Covariate
 from posterity.io.logs.labels import (
     text_of,
 )
 from posterity.io.logs.reading import Reading
 from posterity.mdp.labels import as_list, folded
-from posterity.offline.trial import Covariate, Trial, read_trial
+from posterity.offline.trial import Trial, read_trial
 from posterity.offline.wcls import Terms, is_binary, wcls
 from posterity.report.effects import effects_text
 

@@ -17,10 +17,11 @@ from posterity.mdp.trajectories import Trajectories
 if TYPE_CHECKING:
     from posterity.agents.agent import Agent
     from posterity.inference.result import Inference
+    from posterity.offline.rules import FoundRule
     from posterity.posteriors.posterior import Posterior
 
-Target: TypeAlias = Literal["current", "learned"] | np.ndarray | Chooser
-"""A policy to evaluate: the behaviour policy, the learned one, or one that was fixed in advance.
+Target: TypeAlias = Literal["current", "learned", "rule"] | np.ndarray | Chooser
+"""A policy to evaluate: the behaviour policy, the learned one, its rule, or one fixed in advance.
 
 With finite states a fixed policy is probabilities `[stage, s, a]`, with one stage unless it changes
 over a horizon. Otherwise it is a function from states and the stage to the indices of actions.
@@ -150,6 +151,14 @@ class Estimator(ABC):
     def method(self) -> dict[str, Any]:
         """Plain data on how the estimates were made, for the report."""
         return {"intervals": "confidence"}
+
+    def rule(self) -> "FoundRule | None":
+        """A small tree like the learned policy. If there is one, `estimate` must take "rule"."""
+        return None
+
+    def saved_policy(self) -> dict[str, Any] | None:
+        """With columns as states, the learned policy as plain data, if it has such a form."""
+        return None
 
     def propensities(self) -> np.ndarray | None:
         """With columns as states, any estimates `[step, action]` of the behaviour policy."""

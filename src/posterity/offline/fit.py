@@ -8,12 +8,22 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from posterity._core.errors import InputError, whole_number
+from posterity._core.errors import InputError, one_of, whole_number
 from posterity._core.types import Columns, Label, LabelSet, PolicyLike, TableLike
 from posterity._core.work import job_count
+from posterity.io.logs.covariates import MOST_ACTIONS, needs_finite_states
+from posterity.io.logs.labels import TooManyStates
 from posterity.io.logs.reader import Dataset, read_log
 from posterity.io.logs.reading import GameReading, Reading
-from posterity.mdp.objectives import Objective, checked_objective, horizon_of
+from posterity.io.logs.stages import checked_stages
+from posterity.mdp.objectives import (
+    AverageReward,
+    Horizon,
+    Objective,
+    checked_objective,
+    horizon_of,
+)
+from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import start_distribution
 from posterity.offline.estimator import Estimator
 from posterity.offline.result import Fit, Side
@@ -27,6 +37,11 @@ if TYPE_CHECKING:
     from posterity.posteriors.tabular import TabularPrior
 
 LEAST_DRAWS = 100  # whose "95%" interval holds 94% of the posterior, on average
+_FOR_COVARIATES = ("adjust", "event")
+_FEW_STATES = 20
+_ROWS_FOR_ONE_STEP, _ROWS_FOR_MANY_STEPS = 200, 10  # for each action, in the median row's state
+_MOST_MISSING = 0.05  # of the rows, that may be left out for lacking part of their state
+_LEAST_SUBJECTS = 10
 
 Bins: TypeAlias = Mapping[str, int | Sequence[float]]
 Allowed: TypeAlias = Mapping[Any, Any] | Callable[[Any, Any], bool] | TableLike | ArrayLike
@@ -39,9 +54,13 @@ def fit(
     subject: Columns | None = None,
     time: str | None = None,
     state: Columns = "state",
+    adjust: Columns = (),
     action: str = "action",
     reward: str | Callable[..., ArrayLike] | None = None,
     reward_table: TableLike | None = None,
+    event: str | None = None,
+    restricted_to: float | None = None,
+    stages: Sequence[Mapping[str, Columns]] | None = None,
     next_state: Columns | None = None,
     terminated: str | None = None,
     truncated: str | None = None,
@@ -67,7 +86,7 @@ def fit(
     prior: "TabularPrior | FunctionPrior | Literal['linear', 'gp'] | None" = None,
     lags: int = 0,
     inputs: Columns = (),
-    estimator: Estimator | None = None,
+    estimator: Estimator | Literal["tabular", "covariates"] | None = None,
     draws: int | None = None,
     seed: int = 0,
     jobs: int | None = None,
@@ -82,12 +101,21 @@ def fit(
         subject: the column, or columns, that say whose row it is. Without one, the log is a
             single trajectory.
         time: a column of numbers or dates.
-        state: the column, or columns, of the state. Rows of one step may have none.
+        state: the column, or columns, of the state: what the policy may look at. They may be
+            numbers or categories, and partly missing. Rows of one step may have none.
+        adjust: further columns, which only remove confounding and noise.
         action: the column of the action.
         reward: the column of the reward that followed the row's action, or a function of
             `(state, action)` or `(state, action, next_state)`.
         reward_table: in place of `reward`, a table with a `reward` column and any of the state,
             action and next state.
+        event: if the reward is a time to an event, a column that is false where it was censored.
+            Values are then restricted mean survival times.
+        restricted_to: the time up to which survival counts. By default, a round one up to which
+            half of each arm was followed.
+        stages: for a table with one row for each subject, a dict for each stage. It names that
+            stage's `action`, and any `state`, `reward`, `probability` and `available`. A stage
+            sees the earlier stages' columns too. The objective may then be left out.
         next_state: a column for each of `state`. By default, the state in the subject's next row.
         terminated: a column that is true where nothing can follow the row's action.
         truncated: a column that is true where an episode was cut short, as by a time limit.
@@ -120,7 +148,8 @@ def fit(
             With `Linear` or `GaussianProcess` the states are real numbers, and a function given as
             the reward is as for `ContinuousMDP`.
         lags, inputs: for those two, as for `Variables`.
-        estimator: an `Estimator` of your own, in place of the one that `fit` would choose.
+        estimator: by default "tabular" where states recur often enough to be counted, and otherwise
+            "covariates". Or a `DoublyRobust` with your own learners, or an `Estimator` of your own.
         draws: from the posterior, at least 100. By default, a number that suits the size of the
             log. Without a model, 0 does without them.
         seed: for the folds and the draws. The order of rows changes nothing.
@@ -140,21 +169,79 @@ def fit(
         cross-fitting; Li and Laber (2019) on the posterior of values and regret.
     """
     origin, options = of_call(fit, locals()), _reading_options(locals())
+    if stages is not None and objective is None:
+        objective = Horizon(len(checked_stages(stages)))
     objective = checked_objective(objective)
     draws = None if draws is None else _checked_draws(draws, prior)
     seed, jobs = whole_number("seed", seed, least=0), job_count(jobs)
-    estimator = _chosen_estimator(estimator, prior, lags, inputs)
+    chosen = _named_estimator(estimator, prior, lags, inputs)
     if getattr(prior, "supplies_rewards", False):
         if costs:
             raise InputError(
                 "The model's function returns rewards. Negate them, and leave costs out."
             )
         options["reward"] = _reward_under_model(prior, reward, reward_table)
-    data = estimator.read(log, Reading(**options), objective)
-    estimator.fit(_negated(data) if costs else data, objective, seed, draws, jobs)
-    result = Fit(estimator, policy, baseline, bool(costs))
+    chosen, data = _read(log, Reading(**options), objective, chosen, [policy, baseline])
+    chosen.fit(_negated(data) if costs else data, objective, seed, draws, jobs)
+    result = Fit(chosen, policy, baseline, bool(costs))
     result.origin = origin
     return result
+
+
+def _read(
+    log: TableLike,
+    reading: Reading,
+    objective: Objective,
+    named: Estimator | None,
+    policies: list[Any],
+) -> tuple[Estimator, Dataset]:
+    """The estimator that was named or else the one that suits the log, and the log as it reads."""
+    option = next((name for name in _FOR_COVARIATES if getattr(reading, name)), None)
+    option = "stages" if reading.stages is not None else option
+    if option is None and named is not None:
+        return named, named.read(log, reading, objective)
+    if option is None:
+        tabular = Tabular()
+        has_choice = not (needs_finite_states(reading) or isinstance(objective, AverageReward))
+        try:
+            data = tabular.read(log, reading, objective)
+        except TooManyStates:
+            if not has_choice:
+                raise
+        else:
+            is_by_state = any(isinstance(one, Mapping | np.ndarray | list) for one in policies)
+            if is_by_state or not (has_choice and _is_thin(data, horizon_of(objective))):
+                return tabular, data
+
+    from posterity.offline.covariates.estimator import DoublyRobust
+
+    estimator = named or DoublyRobust()
+    if not isinstance(estimator, DoublyRobust):
+        raise InputError(f"{option} needs the estimator for covariates, so name no other or model.")
+    return estimator, estimator.read(log, reading, objective)
+
+
+def _is_thin(data: Dataset, horizon: int) -> bool:
+    """Whether the states' columns would teach more as covariates than the states do as counts.
+
+    Over several steps the counts also hold the dynamics, so they are given up later. One column of
+    labels has nothing for its states to share.
+    """
+    steps, columns = data.trajectories, len(data.reading.state)
+    assert steps.subjects is not None
+    if np.count_nonzero(np.bincount(steps.subjects)) < _LEAST_SUBJECTS:
+        return False
+    if len(steps.space.actions) > MOST_ACTIONS:
+        return False
+    if columns > 1 and data.account.unused.get("no state", 0) > _MOST_MISSING * data.account.rows:
+        return True
+    is_number = all(isinstance(label, int | float) for label in steps.space.states)
+    if columns < 2 and not (horizon == 1 and is_number and not data.reading.categorical):
+        return False
+    rows = np.bincount(steps.states)
+    enough = _ROWS_FOR_ONE_STEP if horizon == 1 else _ROWS_FOR_MANY_STEPS
+    is_thin = np.median(rows[steps.states]) < enough * len(steps.space.actions)
+    return bool(is_thin and np.count_nonzero(rows) > _FEW_STATES)
 
 
 def _negated(data: Dataset) -> Dataset:
@@ -166,14 +253,13 @@ def _negated(data: Dataset) -> Dataset:
     rule, reading = data.reward_rule, data.reading
     if callable(reading.reward):
         reading = dataclasses.replace(reading, reward=negative(reading.reward))
-    steps, others = (
-        dataclasses.replace(rows, rewards=-rows.rewards)
-        for rows in (data.trajectories, data.incomplete)
-    )
+    tables: dict[str, Any] = {
+        name: dataclasses.replace(rows, rewards=-rows.rewards)
+        for name, rows in vars(data).items()
+        if isinstance(rows, Trajectories)
+    }
     rule = rule and rule._replace(reward=negative(rule.reward))
-    return dataclasses.replace(
-        data, trajectories=steps, incomplete=others, reading=reading, reward_rule=rule
-    )
+    return dataclasses.replace(data, **tables, reading=reading, reward_rule=rule)
 
 
 def _reading_options(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -192,7 +278,11 @@ def _checked_draws(draws: int, prior: Any) -> int:
     return count
 
 
-def _chosen_estimator(own: Estimator | None, prior: Any, lags: int, inputs: Columns) -> Estimator:
+def _named_estimator(own: Any, prior: Any, lags: int, inputs: Columns) -> Estimator | None:
+    if isinstance(own, str):
+        from posterity.offline.covariates.estimator import DoublyRobust
+
+        own = one_of("estimator", own, {"tabular": Tabular, "covariates": DoublyRobust})()
     if own is not None and not isinstance(own, Estimator):
         raise InputError(f"estimator must be an instance of a subclass of Estimator, not {own!r}.")
     if prior is not None:
@@ -210,7 +300,7 @@ def _chosen_estimator(own: Estimator | None, prior: Any, lags: int, inputs: Colu
         from posterity.offline.finite_model import FiniteModel
 
         return FiniteModel(checked_prior(prior))
-    return Tabular() if own is None else copy.deepcopy(own)
+    return copy.deepcopy(own)
 
 
 def _reward_under_model(prior: Any, reward: Any, reward_table: Any) -> Any:

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from posterity.io.logs.labels import Finder, binned, text_of
+from posterity._core.errors import InputError
+from posterity.io.logs.covariates import CovariateLog
+from posterity.io.logs.labels import Finder, binned, key_of, text_of
 from posterity.io.logs.reader import Dataset
-from posterity.io.logs.rules import is_table, stated_policy
+from posterity.io.logs.rules import is_table, stated_policy, stated_shares
 from posterity.mdp.columns import ColumnSpace
-from posterity.mdp.continuous import chooser
+from posterity.mdp.continuous import Policy, chooser, chosen_actions
 from posterity.mdp.labels import Labels
 from posterity.mdp.objectives import Horizon, horizon_of
 from posterity.mdp.policies import policy_probabilities
 from posterity.mdp.spaces import FiniteSpace
+from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import behaviour_policy, normalised, ratio, visit_counts
 from posterity.offline.estimator import Estimator, Target
 from posterity.offline.sequences import WithLastAction, as_read
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 
 _BANDS = 6
 _ROWS_TO_TEST = 5  # for each state and action
+_MOST_TESTED = 100_000
 _PRIORITIES = 10
 
 
@@ -50,6 +54,8 @@ def encode_policy(policy: Any, estimator: Estimator) -> Target:
     """A user's policy, as an estimator takes it. States that it omits keep the behaviour policy."""
     data = estimator.data
     space = as_read(data).trajectories.space
+    if isinstance(data, CovariateLog):
+        return _actions_by_row(policy, data)
     if isinstance(space, ColumnSpace):
         return chooser(space, policy)
     states = data.plain_states if isinstance(data, WithLastAction) else slice(None)
@@ -64,9 +70,56 @@ def encode_policy(policy: Any, estimator: Estimator) -> Target:
     return np.where(is_stated[states, None], whole[:, states], behaviour_policy(data))
 
 
+def _actions_by_row(policy: Any, data: CovariateLog) -> np.ndarray:
+    """From a function of a frame of states and steps, or from a dict or a table of states."""
+    import pandas as pd
+
+    rows, space = data.rows, data.rows.space
+    if isinstance(policy, Policy):
+        choose, chosen = chooser(space, policy), np.empty(rows.size, int)
+        for step in np.unique(rows.steps).tolist():
+            chosen[rows.steps == step] = choose(rows.states[rows.steps == step], step)
+        return chosen
+    frame = state_frame(rows)
+    if callable(policy):
+        given = policy(frame if "step" in frame else frame.assign(step=rows.steps))
+        if np.shape(given) != (rows.size,):
+            raise InputError(
+                "With covariates, a policy is given a frame of states, and returns an action for "
+                "each of its rows, or None to keep current practice."
+            )
+        given, chosen = np.asarray(given), np.full(rows.size, -1)
+        is_stated = ~pd.isna(given)
+        chosen[is_stated] = chosen_actions(space, given[is_stated], is_stated.sum())
+        return chosen
+    if not (isinstance(policy, Mapping) or is_table(policy)):
+        raise InputError("With covariates, a policy is an action, a function, a dict or a table.")
+    finder, stated = Finder(space.actions), {}
+    for state, action, share in stated_shares(policy, data.reading):
+        if share not in (0, 1):
+            raise InputError("With covariates, a policy names one action for each state.")
+        stated |= {key_of(state): finder.find(action)} if share else {}
+    chosen = np.array([stated.get(key_of(row), -1) for row in frame.itertuples(False, None)])
+    if (chosen < 0).all():
+        raise InputError(f"The policy names no state of the log, which has {', '.join(frame)}.")
+    return chosen
+
+
+def state_frame(rows: Trajectories) -> "pd.DataFrame":
+    """States that are columns, with their categories by label."""
+    import pandas as pd
+
+    frame = pd.DataFrame(rows.states, columns=list(rows.space.variables.columns))
+    for name, levels in rows.space.categories.items():
+        frame[name] = pd.Categorical.from_codes(frame[name].fillna(-1).astype(int), list(levels))
+    return frame
+
+
 def is_randomised(data: Dataset) -> bool:
     """Whether the log has probabilities, or episodes' first actions look unrelated to the state."""
     steps = data.choices()
+    if isinstance(data, CovariateLog) and steps.probabilities is None:
+        return _looks_randomised(data)
     if steps.probabilities is not None or isinstance(steps.space, ColumnSpace):
         return steps.probabilities is not None
     seen = visit_counts(steps.rows(steps.steps == 0))
@@ -78,12 +131,32 @@ def is_randomised(data: Dataset) -> bool:
     return bool(is_testable and (not freedom or special.chdtrc(freedom, statistic) > 0.01))
 
 
+def _looks_randomised(data: CovariateLog) -> bool:
+    """Whether no covariate's ranks or categories differ between the first actions."""
+    from scipy import stats
+
+    rows = np.flatnonzero(data.available & (data.rows.actions >= 0) & (data.rows.steps == 0))
+    rows, space, levels = rows[:: len(rows) // _MOST_TESTED + 1], data.rows.space, []
+    taken, actions = np.unique(data.rows.actions[rows], return_inverse=True)
+    if len(taken) < 2 or len(rows) < _ROWS_TO_TEST * 4 * len(taken):
+        return False
+    kinds = [space.categories.get(name) for name in space.variables.names]
+    columns = [*zip(data.rows.states.T, kinds, strict=True), *data.adjust]
+    for column, labels in columns:
+        values = np.nan_to_num(column[rows], nan=np.inf)
+        groups = np.unique(values, return_inverse=True)[1]
+        groups = groups if labels else stats.rankdata(values, "min") * 3 // (len(rows) + 1)
+        counts = stats.contingency.crosstab(groups, actions).count
+        levels.append(stats.chi2_contingency(counts, correction=False).pvalue)
+    return bool(min(levels) > 0.01 / len(levels))
+
+
 def decode_policy(estimator: Estimator) -> Any:
     """The learned policy, as `Fit.policy` gives it."""
     space = estimator.steps.space
     if isinstance(space, ColumnSpace):
         return estimator.policy
-    first = estimator.policy[0] * _is_listed(estimator)[0, :, None]
+    first = estimator.policy[0] * is_listed(estimator)[0, :, None]
     return {
         state: {space.actions[at]: float(row[at]) for at in np.flatnonzero(row)}
         for state, row in zip(space.states, first, strict=True)
@@ -91,7 +164,7 @@ def decode_policy(estimator: Estimator) -> Any:
     }
 
 
-def _is_listed(estimator: Estimator) -> np.ndarray:
+def is_listed(estimator: Estimator) -> np.ndarray:
     """`[stage, s]`: the states that can occur, less those in which there is never a choice."""
     steps, choices = estimator.steps, estimator.data.choices()
     is_forced = visit_counts(steps).any(axis=1) & ~visit_counts(choices).any(axis=1)
@@ -106,10 +179,11 @@ def policy_table(estimator: Estimator, summary: "Summary") -> "pd.DataFrame":
 
     steps = estimator.steps
     if isinstance(steps.space, ColumnSpace):
-        labels = steps.space.labels
-        return pd.DataFrame(steps.states, columns=list(steps.space.variables.columns)).assign(
-            logged_action=labels[steps.actions], action=labels[first_choices(estimator)]
+        labels, chosen = steps.space.labels, first_choices(estimator)
+        learned = (
+            labels[chosen] if (chosen >= 0).all() else np.where(chosen < 0, None, labels[chosen])
         )
+        return state_frame(steps).assign(logged_action=labels[steps.actions], action=learned)
     is_staged = isinstance(estimator.objective, Horizon)
     rows = [
         {"step": step} | row if is_staged else row
@@ -189,6 +263,8 @@ class Summary(NamedTuple):
 
 def summarise(estimator: Estimator, best_action: np.ndarray | str) -> Summary:
     space = estimator.steps.space
+    if isinstance(estimator.data, CovariateLog):
+        return _in_leaves(estimator)
     if isinstance(space, ColumnSpace):
         return _in_bands(estimator)
     visits, notes = visit_counts(estimator.data.choices()), []
@@ -198,9 +274,26 @@ def summarise(estimator: Estimator, best_action: np.ndarray | str) -> Summary:
             "but the learned policy never takes one."
         )
     best = None if isinstance(best_action, str) else best_action
-    is_listed = _is_listed(estimator)
-    policy = estimator.policy * is_listed[..., None]
-    return Summary(space, visits, policy, is_listed, estimator.keeps_current, best, tuple(notes))
+    listed = is_listed(estimator)
+    policy = estimator.policy * listed[..., None]
+    return Summary(space, visits, policy, listed, estimator.keeps_current, best, tuple(notes))
+
+
+def _in_leaves(estimator: Any) -> Summary:
+    """The groups that the rule tells apart, each with the rule's action."""
+    (tree, kinds, _), actions = estimator.rule(), estimator.steps.space.actions
+    columns, labels, visits, chosen = estimator.column_values(), [], [], []
+    for path, action in tree.leaves():
+        rows = estimator.data.is_choice.copy()
+        for question, answer in path:
+            rows &= question.ask(columns) == answer
+        labels.append(", ".join(one.text(kinds, answer) for one, answer in path) or "all")
+        visits.append(np.bincount(estimator.steps.actions[rows], minlength=len(actions)))
+        chosen.append(action)
+    counts, keeps = np.array(visits), np.array(chosen) < 0
+    policy = np.where(keeps[:, None], normalised(counts), np.eye(len(actions))[chosen])
+    listed = np.ones((1, len(labels)), bool)
+    return Summary(FiniteSpace.of(labels, actions), counts, policy[None], listed, keeps[None])
 
 
 def _in_bands(estimator: Estimator) -> Summary:
@@ -226,7 +319,13 @@ def _in_bands(estimator: Estimator) -> Summary:
 
 
 def first_choices(estimator: Estimator) -> np.ndarray:
-    """The learned policy's action in each logged state, were it the first of an episode."""
+    """The learned policy's action in each logged state, were it the first of an episode.
+
+    With covariates it is given the steps before it, and −1 is current practice.
+    """
+    if isinstance(estimator.data, CovariateLog):
+        return estimator.choices()  # type: ignore[attr-defined]
+
     from posterity.posteriors.regression import CHUNK
 
     states = estimator.steps.states

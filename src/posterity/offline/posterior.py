@@ -8,18 +8,19 @@ import numpy as np
 
 from posterity._core.errors import InputError
 from posterity.agents.agent import Agent
-from posterity.agents.registry import SAMPLING_DEFAULT, recipe
+from posterity.agents.registry import SAMPLING_DEFAULT, recipe, spec_for
 from posterity.inference.draws import Draws
 from posterity.inference.infer import infer
 from posterity.inference.result import Inference
 from posterity.io.logs.reader import Dataset
-from posterity.mdp.objectives import Objective
+from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import start_distribution, visit_counts
 from posterity.offline.estimator import Estimate, Estimator, Target
 from posterity.posteriors.dirichlet import Dirichlet
+from posterity.posteriors.mixed.prior import MixedEffects
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.priors import checked_prior
 from posterity.posteriors.rewards import ArrivalRewards, NormalGamma
@@ -118,6 +119,32 @@ def finite_agent(
             stated |= {} if known is None else {"rewards": known}
         chosen = recipe(chosen.name, **stated | chosen.options)
     return Agent(chosen, task, rng, data.allowed_steps())
+
+
+def covariate_agent(
+    data: Dataset,
+    propensities: np.ndarray,
+    objective: Objective,
+    name: str | None,
+    reward_range: Any,
+    rng: Any,
+    options: dict[str, Any],
+) -> Agent:
+    """Under the mixed-effects model or, for steps between complete numbers, a Gaussian process."""
+    steps, task_range = data.trajectories, checked_range(reward_range)
+    is_plain = not (steps.space.categories or np.isnan([steps.states, steps.next_states]).any())
+    if "prior" in options:
+        has_dynamics = (
+            not isinstance(options["prior"], MixedEffects) and options["prior"] != "mixed"
+        )
+    else:
+        has_dynamics = is_plain and horizon_of(objective) != 1
+    if has_dynamics and is_plain:
+        steps = Trajectories(replace(steps.space, allows_missing=False), *steps)
+    else:
+        steps = replace(steps, action_probabilities=propensities)
+    chosen = spec_for(name or "default", steps.space, **options)
+    return Agent(chosen, Task(steps.space, objective, task_range), rng, steps)
 
 
 def infer_policy(

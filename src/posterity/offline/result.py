@@ -26,6 +26,7 @@ from posterity.offline.policies import (
     policy_table,
     summarise,
 )
+from posterity.offline.rules import FoundRule, Rule
 from posterity.report import wording
 from posterity.report.origin import Origin
 from posterity.report.text import fit_text
@@ -35,12 +36,13 @@ if TYPE_CHECKING:
 
     from posterity.agents.agent import Agent
     from posterity.inference.result import Inference
+    from posterity.offline.recommend import Recommender
     from posterity.posteriors.posterior import Posterior
 
 VERSION = 1
 MOST_ARMS = 8  # in a report
 
-Side: TypeAlias = Label | PolicyLike | TableLike
+Side: TypeAlias = Label | PolicyLike | TableLike | Rule
 """An action to take always, "current", "learned", or a policy."""
 
 
@@ -148,8 +150,8 @@ class Fit:
         """The value of one policy less that of another, or None if the log cannot support it.
 
         Args:
-            policy, baseline: each is an action to take always, "current", "learned", or a policy
-                as for `evaluate`.
+            policy, baseline: each is an action to take always, "current", "learned", this
+                fit's `rule`, or a policy as for `evaluate`.
 
         Example:
             >>> import posterity as po
@@ -183,6 +185,56 @@ class Fit:
         """
         return decode_policy(self.estimator)
 
+    def recommend(
+        self, rows: TableLike, *, stage: int | None = None, sheet: str | int | None = None
+    ) -> "pd.Series":
+        """The learned policy's action for each row, whatever the verdict.
+
+        Args:
+            rows: with the log's columns for the state and `available`. Over several steps they also
+                need the subject and time, and each subject's earlier rows, with their actions and
+                rewards. A row's own action and reward are never read.
+            stage: for a fit with `stages`, the one to decide, counted from 1. By default, each row
+                is at the last stage whose columns and earlier actions it has.
+            sheet: for a table in a workbook, its sheet.
+
+        Returns:
+            A Series in the order of `rows`. It is missing where there is no choice, or where the
+            policy leaves the choice to current practice.
+
+        Example:
+            >>> import pandas as pd, posterity as po
+            >>> fit = po.fit(po.example_log(), po.Discounted(0.9), draws=0)
+            >>> fit.recommend(pd.DataFrame({"state": ["mild", "unheard of"]})).tolist()
+            ['coach', None]
+        """
+        return self._recommender.recommend(rows, stage, sheet)
+
+    @cached_property
+    def rule(self) -> Rule | None:
+        """A small tree that prints as text, with its own value. A fit under a model has none."""
+        if self._found_rule is None:
+            return None
+        tree, columns, _ = self._found_rule
+        comparison = self._compare("rule", self._baseline)
+        found = {"value": self._value("rule"), "gain": comparison.gain}
+        return Rule(
+            tree.described(columns, self.estimator.steps.space.actions),
+            found["value"].interval,
+            found["gain"].interval,
+            "better" if comparison.verdict == "better" else "inconclusive",
+            _reasons(found),
+        )
+
+    @property
+    def importance(self) -> dict[str, float]:
+        """The columns that matter to the policy, with shares that add up to about 1.
+
+        A share is of what is lost when columns are shuffled. It describes the policy, and is not
+        evidence that the column matters: for that, compare the policy with the best arm.
+        """
+        return dict(self._found_rule.importance) if self._found_rule else {}
+
     def policy_table(self) -> "pd.DataFrame":
         """Each state's action and the rows behind it; for a horizon, at each step from 0.
 
@@ -199,7 +251,9 @@ class Fit:
             policy: a dict or a function from a state to an action or to `{action: probability}`, a
                 table of state, action and perhaps probability, or an array. States that it omits
                 keep current practice. With continuous states it is a function of a row for each
-                subject. One action means always to take it.
+                subject. With covariates it is given a frame of the state's columns and the
+                `step`, and may return None for current practice. One action means always to take
+                it.
             sheet: for a table in a workbook, its sheet.
         """
         target, _ = self._encoded(policy if sheet is None else f"{policy}:sheet={sheet}")
@@ -272,6 +326,8 @@ class Fit:
             "best_action": None if best is None else summary.by_label(best),
             "withheld": self.withheld,
             "own_policy": self._own,
+            "rule": self.rule and self.rule.to_dict(),
+            "importance": self.importance,
             "method": method,
             "diagnostics": copy.deepcopy(dict(self.diagnostics)),
             "policy": policies[0],
@@ -290,6 +346,8 @@ class Fit:
     ) -> None:
         """Write `policy.csv`, `result.json` and `report.html`.
 
+        `recommend` applies the policy, which `result.json` holds as data.
+
         A folder that holds other results is refused, unless they came from the same `settings` or
         `force` is true.
         """
@@ -298,12 +356,23 @@ class Fit:
 
         document = self.to_dict()
         pages = {"report": fit_page(document, self.origin)}
+        document["saved_policy"] = self._recommender.saved
         write_results(
             folder, settings, document, {"policy": self.policy_table()}, {}, pages, force=force
         )
 
     def __repr__(self) -> str:
         return fit_text(self.to_dict())
+
+    @cached_property
+    def _recommender(self) -> "Recommender":
+        from posterity.offline.recommend import Recommender
+
+        return Recommender.of(self.estimator, self._costs, self.verdict)
+
+    @cached_property
+    def _found_rule(self) -> FoundRule | None:
+        return self.estimator.rule()
 
     @cached_property
     def _summary(self) -> Summary:
@@ -323,6 +392,8 @@ class Fit:
         if isinstance(side, str) and side in ("current", "learned"):
             return ("current" if side == "current" else "learned"), side
         actions = self.estimator.steps.space.actions
+        if isinstance(side, Rule) and side is vars(self).get("rule"):
+            return "rule", "the rule"
         if (action := named_action(side, actions)) is not None:
             return self._arm(action), f"always {text_of(actions[action])}"
         return encode_policy(side, self.estimator), "the given policy"

@@ -33,11 +33,13 @@ from scipy import special
 
 from posterity._core.randomness import stream
 from posterity.io.logs.labels import text_of
-from posterity.offline.empirical import EmpiricalMDP, Sample, ratio
+from posterity.offline.empirical import EmpiricalMDP, Sample, ratio, visit_counts
 from posterity.offline.estimator import Estimate, Estimator, Optimum, Target
 from posterity.offline.missing import doubt_from_losses, excess_loss
 from posterity.offline.pessimism import pessimistic_choices
+from posterity.offline.rules import FoundRule
 from posterity.offline.sequences import WithLastAction, respecting_design
+from posterity.offline.state_columns import StateTrees
 
 LEAST_ROWS = 20
 LEAST_CLUSTERS = 5
@@ -116,6 +118,10 @@ class Tabular(Estimator):
             "logged_probabilities": self.steps.probabilities is not None,
         }
 
+    def rule(self) -> FoundRule:
+        tree = self._trees.grow(np.where(self.keeps_current, -1, self.policy.argmax(axis=2)))
+        return FoundRule(tree, self._trees.kinds, self._trees.importance(tree))
+
     def uncertainty_by_state(self) -> np.ndarray:
         """Each state's share of the gain's variance, with what is unsupported counted as error."""
         mdp, learned, current = self.mdp, self._learned, self._current
@@ -128,6 +134,8 @@ class Tabular(Estimator):
 
     def _scores(self, policy: Target) -> Scores:
         if isinstance(policy, str):
+            if policy == "rule":
+                return self._by_rule
             return self._learned if policy == "learned" else self._current
         if (key := np.asarray(policy).tobytes()) not in self._fixed:
             self._fixed = dict(list(self._fixed.items())[-1:])  # a contrast needs only two
@@ -141,18 +149,41 @@ class Tabular(Estimator):
 
     @cached_property
     def _learned(self) -> Scores:
-        mdp = self.mdp
-        if mdp.cluster_count < LEAST_CLUSTERS:
-            return self._current
-        policies = [self._policy_from(fold.sample) for fold in self._folds]
-        shrunk = Nuisances(self._whole.sample, self._whole)
-        scores = self._cross_fit(policies)._replace(instability=self._instability(shrunk))
-        if self.learner:
-            return scores
-        final, *others = map(shrunk.gain, [_by_stage(self.policy), *policies])
-        return scores._replace(shortfall=max(final - float(np.mean(others)), 0.0))
+        return self._score_chosen(self._policy_from, None if self.learner else self.policy)
 
-    def _instability(self, nuisances: "Nuisances") -> float:
+    @cached_property
+    def _trees(self) -> StateTrees:
+        rows = visit_counts(self.data.choices()).sum(axis=1)
+        counts = rows[None] if self.occurs is None else rows * self.occurs
+        return StateTrees(self.data, counts if counts.any() else counts + 1)
+
+    @cached_property
+    def _by_rule(self) -> Scores:
+        mdp, states = self.mdp, np.arange(self.mdp.states)
+        is_tried = mdp.space.allowed & (mdp.visits[:, :-1] > 0)
+
+        def rule_from(sample: Sample) -> Policies:
+            choices = self._trees.choices(self._trees.grow(pessimistic_choices(sample)))
+            choices = np.where(is_tried[states, choices], choices, -1)
+            return lambda stage: mdp.policy_of(choices[stage])
+
+        return self._score_chosen(rule_from, None)
+
+    def _score_chosen(
+        self, learn: Callable[[Sample], Policies], final: np.ndarray | None
+    ) -> Scores:
+        """The scores of a way of choosing a policy, which gives `final` from all the rows."""
+        if self.mdp.cluster_count < LEAST_CLUSTERS:
+            return self._current
+        policies = [learn(fold.sample) for fold in self._folds]
+        shrunk = Nuisances(self._whole.sample, self._whole)
+        scores = self._cross_fit(policies)._replace(instability=self._instability(learn, shrunk))
+        if final is None:
+            return scores
+        gain, *others = map(shrunk.gain, [_by_stage(final), *policies])
+        return scores._replace(shortfall=max(gain - float(np.mean(others)), 0.0))
+
+    def _instability(self, learn: Callable[[Sample], Policies], nuisances: "Nuisances") -> float:
         """The variance that learning adds, averaged over a few ways of halving the folds."""
         mdp, rng, variances = self.mdp, stream(self.seed, 1), []
         folds, rows = np.arange(mdp.fold_count), np.arange(self.steps.size)
@@ -160,9 +191,7 @@ class Tabular(Estimator):
             halves = (rng.permutation(folds) if split else folds) % 2 == 0
             one, other = (
                 policy_scores(self._whole, self._current, [(rows, nuisances, policy)]).by_cluster
-                for policy in (
-                    self._policy_from(Sample(mdp, h[mdp.folds])) for h in (halves, ~halves)
-                )
+                for policy in (learn(Sample(mdp, h[mdp.folds])) for h in (halves, ~halves))
             )
             variances.append(_variance(one - other))
         return float(np.mean(variances))

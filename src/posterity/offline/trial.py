@@ -10,6 +10,7 @@ from posterity._core.errors import InputError
 from posterity._core.types import Label, TableLike
 from posterity.io.columns import flags, loosely, numbers, ranks
 from posterity.io.loading import open_table
+from posterity.io.logs.covariates import Covariate, read_covariate
 from posterity.io.logs.labels import (
     Finder,
     as_declared,
@@ -21,17 +22,10 @@ from posterity.io.logs.labels import (
 from posterity.io.logs.probabilities import check_probabilities, read_probabilities
 from posterity.io.logs.reading import Account, Reading
 from posterity.io.logs.timeline import timeline
-from posterity.io.table import Table
 from posterity.mdp.labels import Labels
 from posterity.mdp.trajectories import MAX_REWARD
 
 _CONTROL = re.compile(r"control|placebo|none|nothing|wait|off|usual( care)?|no([ _-].*)?")
-_NUMBER = r"[-+−(]?[.,]?\d[\d.,'’ ]*([eE][-+]?\d+)?[)%]?"
-
-
-class Covariate(NamedTuple):
-    values: np.ndarray  # numbers, or indices of `levels`; NaN where missing
-    levels: list[Any] | None
 
 
 class Trial(NamedTuple):
@@ -80,7 +74,7 @@ def read_trial(
             probabilities = read_probabilities(table, reading, labels, chosen, logged[0])
         for name in moderators:
             refuse_subjects(table, name, reading)
-        covariates = {name: _read_covariate(table, name) for name in reading.state}
+        covariates = {name: read_covariate(table, name) for name in reading.state}
         groups = ranks(table, *cluster) if cluster else np.zeros(len(table), int)
         contents = [chosen, outcomes, probabilities, *(one.values for one in covariates.values())]
         line = timeline(table, reading, contents, account)
@@ -130,20 +124,6 @@ def _with_usual_columns(reading: Reading, found: dict[str, str]) -> Reading:
         probability=reading.probability or found.get("probability"),
         max_gap=np.inf,  # no row leans on the next, so gaps do not matter
     )
-
-
-def _read_covariate(table: Table, name: str) -> Covariate:
-    """A column that is mostly numbers is a quantity, so a stray word in it is refused."""
-    filled, _ = table.counts(name)
-    numeric = table.count(f"regexp_full_match({table.column(name)}::VARCHAR, $${_NUMBER}$$)")
-    if not table.is_categorical(name) and (table.is_numeric(name) or numeric >= 0.9 * filled):
-        [values] = numbers(table, name)
-        too_large = np.flatnonzero(np.abs(values) > MAX_REWARD)
-        table.refuse_rows(too_large, f"a {name} beyond ±1e100", "Rescale it.")
-        return Covariate(values, None)
-    refuse_identifiers(table, name)
-    levels, (codes,) = sorted_labels(table, name)
-    return Covariate(np.where(codes < 0, np.nan, codes), levels)
 
 
 def _baseline(labels: Labels, tried: list[int], named: Label | None, forced: np.ndarray) -> int:

@@ -15,6 +15,7 @@ from posterity.io.table import Table
 from posterity.mdp.labels import Labels, folded
 
 _TRUTHS = {"true": True, "false": False}
+_LEVEL = r"[-+.,\d]+"
 MAX_BINS = 10_000
 ONLY_STATE = "all"  # of a log that has no column for one
 _ROWS_SAMPLED = 100_000
@@ -87,11 +88,16 @@ def as_declared(
     return finder.known, recoded(columns, [finder.find(label) for label in found])
 
 
+class TooManyStates(InputError):
+    """A column of the state has too many values to be labels, though it may serve as a number."""
+
+
 class StateColumns(NamedTuple):
     labels: Labels
     terminal: list[bool]
     columns: list[np.ndarray]  # the state and, if the log has it, the next; −1 where missing
     unseen_terminal: list[Any]
+    cuts: dict[str, list[float]]  # of each column that has bins
 
 
 class _Part(NamedTuple):
@@ -101,21 +107,26 @@ class _Part(NamedTuple):
 
 def read_states(table: Table, reading: Reading, horizon: int = 0) -> StateColumns:
     bins = _bins_by_column(reading)
-    parts = []
+    parts, cuts = [], {}
     for at, name in enumerate(reading.state):
         names = (name, *reading.next_state[at : at + 1])
         if name in bins:
-            parts.append(binned(name, numbers(table, *names), bins[name]))
+            values = numbers(table, *names)
+            cuts[name] = _cut_points(name, values[0], bins[name]).tolist()
+            parts.append(binned(name, values, cuts[name]))
         else:
             remedy = (
                 f"Cut it into bins, with --bins {name}=5 or cut points as --bins {name}=1,2.5 (in "
                 f"Python, bins={{{name!r}: 5}}). Or state a model: --model linear or --model gp"
             )
-            refuse_continuous(table, name, remedy)
-            refuse_subjects(table, name, reading)
             # Over many steps, a level such as wear may pass through each number just once.
-            if reading.states is None and (horizon == 1 or not table.all_match(name, r"[-+.,\d]+")):
-                refuse_identifiers(table, name)
+            try:
+                refuse_continuous(table, name, remedy)
+                refuse_subjects(table, name, reading)
+                if reading.states is None and (horizon == 1 or not table.all_match(name, _LEVEL)):
+                    refuse_identifiers(table, name)
+            except InputError as error:
+                raise TooManyStates(str(error)) from None
             parts.append(_Part(*sorted_labels(table, *names)))
     if not parts:
         [only] = Labels("state", reading.states or [ONLY_STATE])[:1]
@@ -132,7 +143,7 @@ def read_states(table: Table, reading: Reading, horizon: int = 0) -> StateColumn
         )
     terminal = np.isin(np.arange(len(labels)), [at for at in places if at is not None])
     unseen = [name for name, at in zip(reading.terminal_states, places, strict=True) if at is None]
-    return StateColumns(labels, terminal.tolist(), columns, unseen)
+    return StateColumns(labels, terminal.tolist(), columns, unseen, cuts)
 
 
 def _bins_by_column(reading: Reading) -> dict[str, Any]:
@@ -145,11 +156,10 @@ def _bins_by_column(reading: Reading) -> dict[str, Any]:
     return {columns[folded(name)]: rule for name, rule in bins.items()}
 
 
-def binned(name: str, columns: list[np.ndarray], rule: Any) -> _Part:
-    """A bin holds its lower end."""
+def _cut_points(name: str, column: np.ndarray, rule: Any) -> np.ndarray:
     if isinstance(rule, abstract.Number):
         count = whole_number(f"The number of bins of {name}", rule, least=2, most=MAX_BINS)
-        values = columns[0][~np.isnan(columns[0])]
+        values = column[~np.isnan(column)]
         if not len(values):
             raise InputError(f"The log's column {name!r} is empty.")
         cuts = np.unique(np.quantile(values, np.arange(1, count) / count, method="higher"))
@@ -157,6 +167,12 @@ def binned(name: str, columns: list[np.ndarray], rule: Any) -> _Part:
         cuts = numeric(f"The cut points of {name}", rule)
         if cuts.ndim != 1 or not (len(cuts) and np.isfinite(cuts).all()) or any(np.diff(cuts) <= 0):
             raise InputError(f"The cut points of {name} must be finite numbers that increase.")
+    return cuts
+
+
+def binned(name: str, columns: list[np.ndarray], rule: Any) -> _Part:
+    """A bin holds its lower end."""
+    cuts = _cut_points(name, columns[0], rule)
     for digits in range(6, 18):
         if len(set(ends := [f"{cut:.{digits}g}" for cut in cuts])) == len(cuts):
             break

@@ -4,8 +4,8 @@ The table's columns become arrays, the rows are put in order of subject and time
 linked to the state that followed. Every row is then a step, or is counted with the reason why not.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,7 @@ from posterity.io.logs.steps import (
     nearest_groups,
     with_endings_in_proportion,
 )
-from posterity.io.logs.timeline import Timeline, timeline
+from posterity.io.logs.timeline import Clock, Timeline, timeline
 from posterity.io.table import Table
 from posterity.mdp.columns import LARGEST, ColumnSpace, Variables
 from posterity.mdp.continuous import known_rewards
@@ -66,6 +66,7 @@ class Dataset:
         clusters: each step's cluster, if the user named any.
         subjects_read: how many subjects the log has, with or without a whole step.
         reward_rule: with finite states, the rewards if the user stated them apart from the log.
+        clock: how its times turn into steps.
     """
 
     trajectories: Trajectories
@@ -76,6 +77,7 @@ class Dataset:
     clusters: np.ndarray | None
     subjects_read: int
     reward_rule: RewardRule | None = None
+    clock: Clock = field(default_factory=Clock)
 
     def choices(self) -> Trajectories:
         """The steps in which there was a choice."""
@@ -108,29 +110,11 @@ def read_log(
         if variables is None:
             labelled = read_states(table, reading, horizon)
             states = labelled.columns
+            reading = replace(reading, bins=labelled.cuts)
         else:
             states = _read_measurements(table, reading)
-        actions, chosen = _read_actions(table, reading, are_checked=variables is None)
-        available = read_available(table, reading)
-        rewards, probabilities = _read_outcomes(table, reading, actions, chosen, available)
-        marks, cuts = (
-            flags(table, name) if name else np.zeros(account.rows, bool)
-            for name in (reading.terminated, reading.truncated)
-        )
-        account.notes += _notes_on_labels(table, reading)
-        timing = reading
-        if horizon == 1 and not reading.reward_on_arrival:  # then order and gaps do not matter
-            timing = replace(
-                reading, max_gap=np.inf, time=reading.time if reading.subject else None
-            )
-        clusters = read_clusters(table, reading)
-        contents = [*states, chosen, *rewards.T, marks, probabilities]
-        contents += [available, clusters] if reading.available or reading.cluster else []
-        line = timeline(table, timing, contents, account, marks | cuts if horizon != 1 else None)
-    if timing.time is None and reading.subject and horizon != 1 and not line.is_last.all():
-        raise InputError("A subject has several rows, so name the column of their times.")
-    if reading.truncated:
-        line = line.cut_short(cuts[line.rows], has_action=chosen[line.rows] >= 0)
+        read = read_rows(table, reading, states, horizon, account, variables is None)
+    rows, line, timing, actions, available, clusters = read
 
     space: FiniteSpace | ColumnSpace
     if variables is None:
@@ -139,28 +123,79 @@ def read_log(
     else:
         space = ColumnSpace.of(variables, actions[0])
         now, *given = np.hsplit(np.transpose(states)[line.rows], 2 if reading.next_state else 1)
-    rows = Trajectories(
-        space,
-        now,
+    after = given[0] if given else following(now, line, np.nan if variables else -1)
+    rows = replace(rows, space=space, states=now, next_states=after)
+    read.check_probabilities(reading, space.actions)
+    link = _link_measured if variables else _link_finite
+    rows, available = with_forced_steps(rows, available, reading, account, horizon)
+    rows, used = link(rows, line, timing, account, horizon)
+    steps, incomplete, rule = _with_rewards(rows, used, available, reading, account)
+    named = clusters[used] if reading.cluster else None
+    subjects = int(line.subject[-1]) + 1
+    return Dataset(
+        steps, incomplete, account, reading, available[used], named, subjects, rule, line.clock
+    )
+
+
+class OrderedRows(NamedTuple):
+    """A table's rows in order of subject and time. Their states are still indices into it."""
+
+    rows: Trajectories
+    line: Timeline
+    timing: Reading  # the reading by which they were put in order
+    actions: list[Labels]  # of each player
+    available: np.ndarray
+    clusters: np.ndarray
+
+    def check_probabilities(self, reading: Reading, actions: Labels) -> None:
+        if self.rows.probabilities is not None:
+            groups = self.clusters if reading.cluster else self.line.subject
+            check_probabilities(
+                reading, actions, self.rows.actions, self.rows.probabilities, groups
+            )
+
+
+def read_rows(
+    table: Table,
+    reading: Reading,
+    states: list[np.ndarray],
+    horizon: int,
+    account: Account,
+    checks_actions: bool = True,
+) -> OrderedRows:
+    """Read all but the `states`, which serve only to tell a repeated row from a different one."""
+    actions, chosen = _read_actions(table, reading, checks_actions)
+    available = read_available(table, reading)
+    rewards, probabilities = _read_outcomes(table, reading, actions, chosen, available)
+    marks, cuts = (
+        flags(table, name) if name else np.zeros(account.rows, bool)
+        for name in (reading.terminated, reading.truncated)
+    )
+    account.notes += _notes_on_labels(table, reading)
+    timing = reading
+    if horizon == 1 and not reading.reward_on_arrival:  # then order and gaps do not matter
+        timing = replace(reading, max_gap=np.inf, time=reading.time if reading.subject else None)
+    clusters = read_clusters(table, reading)
+    contents = [*states, chosen, *rewards.T, marks, probabilities]
+    contents += [available, clusters] if reading.available or reading.cluster else []
+    line = timeline(table, timing, contents, account, marks | cuts if horizon != 1 else None)
+    if timing.time is None and reading.subject and horizon != 1 and not line.is_last.all():
+        raise InputError("A subject has several rows, so name the column of their times.")
+    if reading.truncated:
+        line = line.cut_short(cuts[line.rows], has_action=chosen[line.rows] >= 0)
+    rows: Trajectories = Trajectories(
+        None,
+        line.rows,
         chosen[line.rows],
         rewards[line.rows],
-        given[0] if given else following(now, line, np.nan if variables else -1),
+        line.rows,
         marks[line.rows],
         truncated=line.is_cut if reading.truncated else None,
         subjects=line.subject,
         probabilities=probabilities[line.rows] if reading.probability else None,
     )
     check_clusters(clusters := clusters[line.rows], line)
-    if rows.probabilities is not None:
-        groups = clusters if reading.cluster else line.subject
-        check_probabilities(reading, space.actions, rows.actions, rows.probabilities, groups)
-    link = _link_measured if variables else _link_finite
-    rows, available = with_forced_steps(rows, available[line.rows], reading, account, horizon)
-    rows, used = link(rows, line, timing, account, horizon)
-    steps, incomplete, rule = _with_rewards(rows, used, available, reading, account)
-    named = clusters[used] if reading.cluster else None
-    subjects = int(line.subject[-1]) + 1
-    return Dataset(steps, incomplete, account, reading, available[used], named, subjects, rule)
+    return OrderedRows(rows, line, timing, actions, available[line.rows], clusters)
 
 
 def _notes_on_labels(table: Table, reading: Reading) -> list[str]:
@@ -223,7 +258,7 @@ def _read_outcomes(
 def _finite_space(
     states: StateColumns, actions: list[Labels], reading: Reading, account: Account
 ) -> FiniteSpace:
-    labels, terminal, _, unseen = states
+    labels, terminal, _, unseen, _ = states
     account.notes += [f"The terminal state {name!r} never occurs." for name in unseen]
     allowed = [
         allowed_mask(own, labels, choices, terminal, account)

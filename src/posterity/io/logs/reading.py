@@ -30,9 +30,13 @@ class Reading:
     subject: Any = None
     time: str | None = None
     state: Any = "state"
+    adjust: Any = ()
     action: Any = "action"
     reward: Any = None
     reward_table: Any = None
+    event: str | None = None
+    restricted_to: float | None = None
+    stages: Any = None
     next_state: Any = None
     terminated: str | None = None
     truncated: str | None = None
@@ -56,12 +60,14 @@ class Reading:
     def __post_init__(self) -> None:
         if self.reward is not None and self.reward_table is not None:
             raise InputError("Give the reward or a reward table, not both.")
+        if self.restricted_to is not None and self.event is None:
+            raise InputError("restricted_to is for a time to an event, so name the event's column.")
         if self.reward is None and self.reward_table is None:
             object.__setattr__(self, "reward", "reward")
         if self.probability_of is not None and self.probability is None:
             object.__setattr__(self, "probability", "probability")
         listed = ("subject", "state", "next_state", "terminal_states", "categorical")
-        for name in (*listed, "cluster", "missing", "not_missing"):
+        for name in (*listed, "adjust", "cluster", "missing", "not_missing"):
             object.__setattr__(self, name, tuple(as_list(getattr(self, name))))
         if len(self.next_state) not in (0, len(self.state)):
             raise InputError("Name the state's columns, and as many for the next state if any.")
@@ -82,7 +88,7 @@ class Reading:
         marks = (self.terminated, self.truncated)
         single = (*self.action_columns, *self.reward_columns, *marks, self.probability)
         named = (*self.subject, self.time, *self.state, *self.next_state, *single)
-        named += (*self.cluster, self.available)
+        named += (*self.cluster, self.available, *self.adjust, self.event)
         return [name for at, name in enumerate(named) if not (name is None or name in named[:at])]
 
     @property

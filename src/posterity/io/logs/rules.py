@@ -133,21 +133,24 @@ def stated_policy(policy: Any, reading: Reading, space: FiniteSpace) -> dict[Any
     if callable(policy):
         live = (state for state, ends in zip(space.states, space.terminal, strict=True) if not ends)
         policy = {state: policy(state) for state in live}
-    if is_table(policy):
-        entries = list(_tabled_pairs(policy, reading))
-    else:
-        entries = [
-            (state, action, share)
-            for state, choice in policy.items()
-            for action, share in (choice if isinstance(choice, Mapping) else {choice: 1}).items()
-        ]
     states, actions = Finder(space.states), Finder(space.actions)
     stated: dict[Any, dict[Any, float]] = {}
-    for state, action, share in entries:
+    for state, action, share in stated_shares(policy, reading):
         shares = stated.setdefault(space.states[states.find(state)], {})
         label = space.actions[actions.find(action)]
         shares[label] = shares.get(label, 0) + finite_number("A policy's probability", share)
     return stated
+
+
+def stated_shares(policy: Any, reading: Reading) -> list[tuple[Any, Any, float]]:
+    """The states, actions and probabilities of a policy that is a dict or a table."""
+    if is_table(policy):
+        return list(_tabled_pairs(policy, reading))
+    return [
+        (state, action, share)
+        for state, choice in policy.items()
+        for action, share in (choice if isinstance(choice, Mapping) else {choice: 1}).items()
+    ]
 
 
 def is_table(source: Any) -> bool:

@@ -14,12 +14,26 @@ from posterity.io.table import Table
 _LATE = 1.5  # usual gaps
 
 
+class Clock(NamedTuple):
+    """How a log's times turn into steps."""
+
+    gap: float | None = None  # between rows, if they come at regular times
+    origin: float | None = None  # the time of every subject's first row, if they share it
+
+    def missed(self, gaps: np.ndarray) -> np.ndarray:
+        """How many visits were missed in each gap between two rows."""
+        ratios = gaps / (self.gap or np.inf)
+        return np.where(ratios > _LATE, np.rint(ratios) - 1, 0).astype(np.int64)
+
+
 class Timeline(NamedTuple):
     rows: np.ndarray  # indices into the table's arrays, in order, without repeats
     subject: np.ndarray  # of each of those, counted from 0
     is_last: np.ndarray  # of its subject, or of an episode that was cut short
     before_gap: np.ndarray  # the subject's next row is more than one step later
     is_cut: np.ndarray  # the episode was cut short after it
+    times: np.ndarray | None = None
+    clock: Clock = Clock()
 
     def cut_short(self, marks: np.ndarray, has_action: np.ndarray) -> "Timeline":
         """With episodes truncated. A row with no action after a mark shows where that step led."""
@@ -80,7 +94,9 @@ def timeline(
                 show=reading.time,
             )
     account.notes += [note] if note else []
-    return line
+    starts = times[rows[np.roll(line.is_last, 1)]]
+    origin = None if np.ptp(starts) else float(starts[0])
+    return line._replace(times=times[rows], clock=line.clock._replace(origin=origin))
 
 
 def _starts_again(times: np.ndarray, episode: np.ndarray) -> bool:
@@ -148,4 +164,4 @@ def _with_gaps(line: Timeline, times: np.ndarray, reading: Reading) -> tuple[Tim
         f"Rows usually come {usual:.4g} apart (in days, if they are dates), so a gap over "
         f"{_LATE * usual:.4g} counts as a missed visit; --max-gap changes that."
     )
-    return line._replace(before_gap=late), note if late.any() else ""
+    return line._replace(before_gap=late, clock=Clock(float(usual))), note if late.any() else ""

@@ -1,0 +1,124 @@
+"""Weights for steps that the log lost: to missing outcomes, to dropout, and to censoring.
+
+Each whole step is weighted by the inverse of its probability of being seen (Robins, Rotnitzky and
+Zhao 1995), so that it stands for the like steps that were not.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from posterity._core.errors import InputError, positive_number
+from posterity.offline.covariates.features import Design
+from posterity.offline.covariates.panel import Panel, accumulate, previous, training_rows
+from posterity.offline.covariates.regression import fit_logistic
+from posterity.offline.covariates.scores import Scores
+from posterity.offline.estimator import Estimate
+from posterity.offline.missing import doubt_from_losses, excess_loss
+
+_LEAST_SEEN = 0.05  # a floor on the probability, which bounds the weights
+_LEAST_LOST = 10  # with fewer, an action's losses are not modelled on the covariates
+_LEAST_FOLLOWED = 0.1  # of each arm, up to the time to which survival is restricted
+_USUALLY_FOLLOWED = 0.5  # up to the default time
+
+
+def loss_weights(panel: Panel, design: Design, ends: np.ndarray) -> np.ndarray:
+    """`[row]`, where `ends` marks the steps after which nothing can follow.
+
+    An ending needs no next state, so it is never lost to dropout, and only the others stand for
+    those that are. Otherwise the risk of ending would be overstated.
+    """
+    is_whole, acted = panel.weights > 0, panel.actions >= 0
+    leaves = np.roll(panel.first, -1) & ~ends & ~is_whole
+    staying = _inverse_probabilities(panel, design, acted & ~ends, ~leaves)
+    weights = is_whole * staying * _inverse_probabilities(panel, design, ~leaves, is_whole)
+    if panel.horizon is None:  # the steps that remain are evidence on the same process
+        return weights
+    earlier = accumulate(1.0 * panel.first, previous(staying, panel.first))
+    since_last = np.where(panel.first | ends, 1, np.diff(panel.steps, prepend=0))
+    return weights * np.minimum(earlier, _LEAST_SEEN**-2) * since_last
+
+
+def _inverse_probabilities(
+    panel: Panel, design: Design, at_risk: np.ndarray, is_seen: np.ndarray
+) -> np.ndarray:
+    """By a logistic regression for each action, scaled to count that action's rows exactly."""
+    weights = np.ones(len(panel))
+    groups = np.where(panel.choice, panel.actions, -1)
+    for group in np.unique(groups[at_risk & ~is_seen]):
+        rows = at_risk & (groups == group)
+        seen = rows & is_seen
+        if min(seen.sum(), (rows & ~is_seen).sum()) >= _LEAST_LOST:
+            train = training_rows(panel, rows)
+            terms = fit_logistic(design.basis, design.values.take(train, axis=1), is_seen[train])
+            weights[seen] = 1 / expit(terms.predict(design.values)[0][seen]).clip(_LEAST_SEEN)
+        weights[seen] *= rows.sum() / (weights[seen].sum() or 1)
+    return weights
+
+
+def doubts_from_losses(
+    panel: Panel, lost: np.ndarray, gain: Estimate, policy: Scores, baseline: Scores
+) -> list[str]:
+    """As for finite states, with a stratum for each pair of actions that the two sides take."""
+    count, rows = panel.action_count, (panel.actions >= 0) & panel.choice
+    _, strata = np.unique(policy.actions * (count + 1) + baseline.actions, return_inverse=True)
+    cells, size = (strata * count + panel.actions)[rows], (strata.max() + 1) * count
+    shift = (policy.weights - baseline.weights) / policy.episodes.sum()
+    complete, lacking, shifts = (
+        np.bincount(cells, values[rows], size) for values in (panel.weights > 0, lost, shift)
+    )
+    excess = excess_loss(complete.reshape(-1, count), lacking.reshape(-1, count))
+    errors = policy.errors[panel.weights > 0]
+    return doubt_from_losses(gain, shifts, excess.ravel(), (errors.min(), errors.max()))
+
+
+def restricted_survival(
+    panel: Panel, events: np.ndarray, limit: float | None
+) -> tuple[Panel, dict[str, Any]]:
+    """The panel with min(time, limit) as its reward, whose mean is the restricted mean survival.
+
+    That is known for a subject who had the event or was followed up to the limit. Those stand for
+    the others by the Kaplan–Meier estimate of staying uncensored in their arm (Tian, Zhao and Wei
+    2014). With costs the times come negated, and so does the reward.
+    """
+    is_timed = panel.weights > 0
+    sign = -1.0 if (panel.outcomes[is_timed] <= 0).all() else 1.0
+    times = sign * panel.outcomes
+    if (times[is_timed] < 0).any():
+        raise InputError("With an event, the reward is the time to it, which cannot be negative.")
+    arms = [is_timed & (panel.actions == action) for action in np.unique(panel.actions[is_timed])]
+    curves = [_uncensored(times[arm], events[arm]) for arm in arms]
+
+    def followed_until(share: float) -> float:
+        ends = (at[np.argmax(curve < share)] for at, curve in curves if curve[-1] < share)
+        return float(min(ends, default=times[is_timed].max()))
+
+    if limit is None:
+        limit = followed_until(_USUALLY_FOLLOWED)
+        unit = 10.0 ** (math.floor(math.log10(limit or 1)) - 1)
+        limit = float(f"{limit // unit * unit:.2g}")
+    elif positive_number("restricted_to", limit) > (most := followed_until(_LEAST_FOLLOWED)):
+        raise InputError(
+            f"Too few subjects of some arm were followed up to {limit:g}. Restrict survival to "
+            f"{most:g} or less."
+        )
+    restricted, weights = np.minimum(times, limit), np.zeros(len(panel))
+    is_known = events | (times >= limit)
+    for arm, (at, curve) in zip(arms, curves, strict=True):
+        rows = arm & is_known
+        before = np.append(1, curve)[at.searchsorted(restricted[rows])]
+        weights[rows] = panel.weights[rows] / before
+    censored = float(1 - is_known[is_timed].mean())
+    survival = {"restricted_to": limit, "censored": censored}
+    return replace(panel, outcomes=sign * restricted, weights=weights), survival
+
+
+def _uncensored(times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct times, and the probability of being uncensored after each. Events come first."""
+    at, place, counts = np.unique(times, return_inverse=True, return_counts=True)
+    censored = np.bincount(place, ~events)
+    at_risk = len(times) - counts.cumsum() + censored
+    return at, np.cumprod(1 - censored / np.maximum(at_risk, 1))
