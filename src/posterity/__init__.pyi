@@ -46,6 +46,7 @@ from .mdp.objectives import AverageReward as AverageReward
 from .mdp.objectives import Discounted as Discounted
 from .mdp.objectives import Horizon as Horizon
 from .mdp.objectives import UntilTerminal as UntilTerminal
+from .mdp.paths import simulate_log as simulate_log
 from .mdp.trajectories import Trajectories as Trajectories
 from .offline.covariates.estimator import DoublyRobust as DoublyRobust
 from .offline.effects import Effects as Effects
@@ -58,7 +59,6 @@ from .offline.recommend import recommend as recommend
 from .offline.result import Fit as Fit
 from .offline.rules import Rule as Rule
 from .offline.simulated import example_log as example_log
-from .offline.simulated import simulate_log as simulate_log
 from .posteriors.dirichlet import Dirichlet as Dirichlet
 from .posteriors.gaussian_process import GaussianProcess as GaussianProcess
 from .posteriors.increments import Increments as Increments

@@ -60,7 +60,7 @@ def job_count(jobs: Any) -> int:
 
 
 @contextlib.contextmanager
-def tracked_job(description: str, total: float, progress: bool | None) -> Iterator[Job]:
+def tracked_job(description: str, total: float | None, progress: bool | None) -> Iterator[Job]:
     """A job with a bar on stderr: if `progress` is None, only at a terminal or in a notebook."""
     from rich.console import Console
     from rich.progress import Progress

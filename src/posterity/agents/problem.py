@@ -218,7 +218,7 @@ def _gaps(mdp: MDP, objective: Objective) -> tuple[np.ndarray, str | None]:
             "Average reward is for tasks that never end, and this one has terminal states. Use the "
             "until-terminal objective, a horizon or a discount."
         )
-    solution = solve(mdp, objective)
+    solution = solve(mdp.in_rewards(), objective)
     q = solution.q.reshape(-1, *mdp.space.shape)
     doomed = np.isinf(q[0]) & mdp.allowed
     if (

@@ -100,7 +100,8 @@ def _print_comparison(result: "Comparison") -> None:
         "median": ("regret", "median"),
     }
     columns = {} if result.regret_withheld else columns
-    columns |= {"reward": ("reward", "mean"), " ± se": ("reward", "se")}
+    total = "cost" if result.costs else "reward"
+    columns |= {total: (total, "mean"), " ± se": (total, "se")}
     rows = [
         [name, *(number(totals[of][statistic]) for of, statistic in columns.values())]
         for name, totals in document["agents"].items()

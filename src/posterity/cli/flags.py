@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,7 +39,8 @@ ForceFlag = Annotated[
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _SOURCES = (
     "A built-in (riverswim, deepsea, glucose, random:states=100), a Gymnasium id "
-    "(FrozenLake-v1:map_name=8x8), a table such as a CSV or Excel file, or an .npz."
+    "(FrozenLake-v1:map_name=8x8), a table such as a CSV or Excel file, an .npz, or "
+    "module.name for a model of your own, or a function that makes one."
 )
 EnvArgument = Annotated[str, typer.Argument(metavar="ENV", help=_SOURCES)]
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=_SOURCES)]
@@ -164,6 +166,6 @@ def chosen_environment(env: str, start: str | None, objective: Objective | None)
     from posterity.io.sources import resolve_environment
 
     chosen = resolve_environment(env) if start is None else chosen_model(env, start)
-    if not is_built_in(env):
+    if not (is_built_in(env) or inspect.isfunction(getattr(chosen, "func", chosen))):
         required_objective(objective, getattr(chosen, "objective", None))
     return chosen

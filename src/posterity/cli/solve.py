@@ -70,15 +70,15 @@ def solve(
 
 
 def _print_solution(solution: "Solution") -> None:
-    from posterity.io.policies import policy_columns
-
     mdp, objective = solution.mdp, solution.objective
     starts = mdp.start.nonzero()[0]
     origin = f"state {mdp.states[starts[0]]}" if len(starts) == 1 else "the start distribution"
-    measure = "reward per step" if isinstance(objective, AverageReward) else "value"
+    measure = "cost" if mdp.costs else "value"
+    if isinstance(objective, AverageReward):
+        measure = "cost per step" if mdp.costs else "reward per step"
     say(f"Optimal {measure} from {origin}: {solution.value:.6g} ({objective})")
     say()
-    columns = policy_columns(solution, steps=1)
+    columns = solution.columns(steps=1)
     states, actions, *numbers = (list(column[:_STATES_SHOWN]) for column in columns.values())
     actions = ["(terminal)" if action is None else action for action in actions]
     rows = zip(states, actions, *([f"{x:.6g}" for x in column] for column in numbers), strict=True)

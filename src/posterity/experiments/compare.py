@@ -163,7 +163,7 @@ def run_comparisons(
 
         from posterity.experiments.store import resumed
 
-        figures = ("regret", "reward") if kind == "comparison" else figure_names(len(specs))
+        figures = ("regret", "reward", "cost") if kind == "comparison" else figure_names(len(specs))
         with resumed(out, kind, specs, executor, progress, force) as store:
             claim_folder(out, store.settings, TABLES, figures, force=force)
             steps = pending_steps(store.tables)

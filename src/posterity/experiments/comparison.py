@@ -42,6 +42,7 @@ class Comparison:
         mistake_curves: the number of suboptimal actions so far, or None likewise.
         regret_withheld: why there is no regret, if there is none.
         settings: what identifies the experiment, if its runs were kept in a folder.
+        costs: whether the model has costs. Tables and plots then give cost in place of reward.
 
     Example:
         >>> import posterity as po
@@ -59,6 +60,7 @@ class Comparison:
     mistake_curves: Curves | None = field(repr=False)
     regret_withheld: str | None
     settings: dict[str, Any] | None = field(default=None, repr=False)
+    costs: bool = False
 
     @property
     def agents(self) -> list[str]:
@@ -92,13 +94,20 @@ class Comparison:
         return _totals(self.reward_curves)
 
     @property
+    def cost(self) -> Curves:
+        """Each agent's total in each run, which is minus its reward."""
+        return {name: -totals for name, totals in self.reward.items()}
+
+    @property
     def measure(self) -> str:
-        """What agents are judged by: regret, or reward where that is withheld."""
+        """What agents are judged by: regret or, where that is withheld, reward or cost."""
         return next(iter(self._measures))
 
     @property
     def _measures(self) -> dict[str, Curves]:
         regret = {} if self.regret_curves is None else {"regret": self.regret_curves}
+        if self.costs:
+            return regret | {"cost": {name: -own for name, own in self.reward_curves.items()}}
         return regret | {"reward": self.reward_curves}
 
     def to_dict(self) -> dict[str, Any]:

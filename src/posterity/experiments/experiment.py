@@ -1,11 +1,9 @@
 """An experiment as a TOML file: a grid of environments, agents and their options."""
 
 import contextlib
-import inspect
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -22,7 +20,7 @@ from posterity.experiments.runs import ComparisonSpec, comparison_spec
 from posterity.io.files import PathLike, read_toml, readable_file, user_path
 from posterity.io.loading import split_options
 from posterity.io.models import starting_from
-from posterity.io.sources import imported, is_dotted, resolve_environment
+from posterity.io.sources import MODEL_FILES, imported, is_dotted, resolve_environment, users_object
 from posterity.mdp.finite import MDP
 from posterity.mdp.settings import ObjectiveSettings
 
@@ -31,7 +29,6 @@ MAX_GRID = 10_000  # environments, or agents
 
 _OBJECTIVES = tuple(ObjectiveSettings.model_fields)
 _AXES = ("horizon", "discount", "steps", "start")  # the settings for which a list is a grid
-_MODEL_FILES = (".csv", ".tsv", ".txt", ".xlsx", ".gz", ".parquet", ".npz")
 
 
 def run_experiment(
@@ -202,7 +199,7 @@ def named_agent(text: str, options: Mapping[str, Any] = {}, folder: Path = Path(
     name, written = parse_options(text)
     options = written | dict(options)
     if "." in name:
-        return _users_own("agent", name, options, folder)
+        return users_object("agent", name, options, folder)
     own = {key: imported(key, value, folder) for key, value in options.items() if is_dotted(value)}
     return recipe(name, **options | own)
 
@@ -212,24 +209,13 @@ def _named_environment(text: str, options: Mapping[str, Any], folder: Path) -> A
     if not is_built_in(text):
         file, name = folder / user_path(text), text.partition(":")[0]
         path = Path(str(split_options(file)[0]))
-        if path.exists() or path.suffix.lower() in _MODEL_FILES:
+        if path.exists() or path.suffix.lower() in MODEL_FILES:
             if options:
                 raise InputError(f"{text} is a file, so it takes no options.")
             return resolve_environment(str(file))
         if is_dotted(name) and ("=" in text or name == text):  # Gymnasium has module:id
-            return _users_own("model", name, parse_options(text)[1] | dict(options), folder)
+            return users_object("model", name, parse_options(text)[1] | dict(options), folder)
     return resolve_environment(_with_options(text, options))
-
-
-def _users_own(kind: str, name: str, options: Mapping[str, Any], folder: Path) -> Any:
-    found = imported(kind, name, folder)
-    if not options:
-        return found
-    try:
-        inspect.signature(found).bind_partial(**options)
-    except TypeError as error:
-        raise InputError(f"The options do not fit the {kind} {name}: {error}.") from None
-    return partial(found, **options)
 
 
 def _with_options(name: str, options: Mapping[str, Any]) -> str:

@@ -38,6 +38,7 @@ class Metadata(NamedTuple):
     seed: int
     runs: int
     checkpoints: np.ndarray
+    costs: bool = False
 
     @property
     def steps(self) -> int:
@@ -110,8 +111,9 @@ def comparison_spec(
         trial = first.trial_run(spec)
         is_compiled.append(trial.is_compiled)
         learner_sizes.append(learner_size(trial.learner, first.mdp, objective, steps))
+    costs = first.mdp is not None and first.mdp.costs
     return ComparisonSpec(
-        Metadata(name or first.description, objective, list(specs), seed, runs, times),
+        Metadata(name or first.description, objective, list(specs), seed, runs, times, costs),
         source,
         list(specs.values()),
         is_compiled,
@@ -187,6 +189,7 @@ class RunTable:
             mistake_curves=None if withheld else by_agent(MISTAKES),
             regret_withheld=withheld[min(withheld)] if withheld else None,
             settings=settings,
+            costs=metadata.costs,
         )
 
 

@@ -57,6 +57,7 @@ class _StoredComparison(BaseModel):
     reward_range: Any
     actions: Any
     checkpoints: str  # on one line, with spaces between
+    costs: bool = False
     model: str  # a fingerprint
     agent_fingerprints: list[str] = Field(
         validation_alias=AliasChoices("agent_fingerprints", "agents' code or options")
@@ -82,7 +83,13 @@ class _StoredComparison(BaseModel):
     def metadata(self) -> Metadata:
         checkpoints = np.array(self.checkpoints.split(), np.int64)
         return Metadata(
-            self.environment, self.objective, self.agents, self.seed, self.runs, checkpoints
+            self.environment,
+            self.objective,
+            self.agents,
+            self.seed,
+            self.runs,
+            checkpoints,
+            self.costs,
         )
 
 

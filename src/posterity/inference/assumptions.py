@@ -173,7 +173,7 @@ def _smoothness(mdp: MDP, objective: Objective) -> Finding:
 def _action_gap(mdp: MDP, objective: Objective) -> Finding:
     """Theorem 3.1's b."""
     name, (states, actions) = "action-gap", mdp.space.shape
-    q = solve(mdp, objective).q.reshape(-1, states, actions)
+    q = solve(mdp.in_rewards(), objective).q.reshape(-1, states, actions)
     has_choice = np.isfinite(q).sum(axis=2) > 1
     has_choice[:, mdp.terminal] = False
     if not has_choice.any():

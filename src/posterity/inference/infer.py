@@ -79,7 +79,8 @@ def infer(
         raise InputError("paths and planner are for models that are simulated. This one is solved.")
     if isinstance(posterior, TabularPosterior):
         options: dict[str, Any] = {"candidates": candidates, "keep_q": keep_q, "jobs": jobs}
-        return infer_exactly(posterior, objective, policy=policy, draws=draws, **options, **shared)
+        found = infer_exactly(posterior, objective, policy=policy, draws=draws, **options, **shared)
+        return found.speaking_of(costs=posterior.prior.costs)
     if candidates is not None or keep_q:
         raise InputError("candidates and keep_q are for finite states, and one player.")
     if isinstance(posterior, RegressionPosterior):

@@ -42,6 +42,7 @@ class SolvedReference:
     def __init__(
         self, truth: MDP, objective: Objective, draws: int, theta: np.ndarray | None, policy: Any
     ) -> None:
+        truth = truth.in_rewards()
         self._truth, self._objective, self._draws = truth, objective, draws
         self._theta, self._policy = theta, policy
         self._weights = distance_weights(truth, objective)

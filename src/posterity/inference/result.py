@@ -1,7 +1,7 @@
 """What `infer` returns: draws, their summary, their plot, and their export."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +44,7 @@ class Inference:
         value, regret: those of the policy, if one was given. In a game the policies are by default
             those of `equilibrium`.
         failed: the share of draws that were left out, since they had no certified solution.
+        costs: whether values are costs, as where a parametric prior's models have them.
         optimal_values, values, q: in a finite MDP, the same by state, and the optimum's Q-values.
         best_action, best_candidate: the probability that each is best, with ties shared.
         plan: with continuous states, the policy for the posterior mean.
@@ -70,6 +71,7 @@ class Inference:
     value: Draws | Any = None
     regret: Draws | Any = None
     failed: float = 0.0
+    costs: bool = False
 
     optimal_values: Draws | None = None
     values: Draws | None = None
@@ -97,7 +99,16 @@ class Inference:
 
     def value_of(self, policy: PolicyLike | Label) -> Draws | str:
         """Another policy's value in the same drawn models, or why the data cannot support it."""
-        return self._value_of(policy)
+        found = self._value_of(policy)
+        return Draws(-found.draws) if self.costs and isinstance(found, Draws) else found
+
+    def speaking_of(self, *, costs: bool) -> "Inference":
+        """The same draws, with values as costs or as rewards. A regret is a loss either way."""
+        if costs == self.costs:
+            return self
+        values = self._present(("optimal_value", "value", *_BY_STATE))
+        negated: dict[str, Any] = {name: Draws(-own.draws) for name, own in values.items()}
+        return replace(self, costs=costs, **negated)
 
     @property
     def selection(self) -> str | None:
@@ -139,6 +150,8 @@ class Inference:
             }
             if self.best_candidate is not None:
                 document["best_candidate"] = self.best_candidate
+        if self.costs:
+            document["costs"] = True
         if self.monte_carlo_error:
             document["monte_carlo_error"] = self.monte_carlo_error
         if self.equilibrium is not None:
@@ -236,6 +249,8 @@ class Inference:
         found: dict[str, Draws] = {}
         for name, draws in self._supported().items():
             if name not in without:
+                is_cost = self.costs and name in ("optimal_value", "value")
+                name = name.replace("value", "cost") if is_cost else name
                 by_player = {f"{name} of {player}": own for player, own in self._by_player(draws)}
                 found |= by_player or {name: draws}
         return found

@@ -150,6 +150,8 @@ def write_model(mdp: MDP, path: PathLike, *, force: bool = False) -> None:
         "actions": labels_to_json(mdp.actions),
         "objective": mdp.objective and objective_to_json(mdp.objective),
         "time_limit": mdp.time_limit,
+        "costs": mdp.costs,
+        "components": mdp.components,
     }
     write_archive(path, "model", VERSION, document, arrays, force=force)
 
@@ -337,7 +339,9 @@ def _saved_model(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> MDP
         actions=labels_from_json("action", document["actions"]),
         objective=objective and objective_from_json(objective),
         time_limit=document["time_limit"],
+        components=document.get("components"),
     )
+    mdp.costs = bool(document.get("costs"))  # the file holds rewards
     if unmerged is not None:
         mdp.keep_unmerged(unmerged)
     return mdp
@@ -357,6 +361,8 @@ def labels_from_json(kind: str, saved: Any) -> Labels:
 
 
 def _saved(label: Any) -> Any:
+    if isinstance(label, np.generic):
+        label = label.item()
     if isinstance(label, tuple):
         return list(map(_saved, label))
     if label is None or isinstance(label, str | int | float):

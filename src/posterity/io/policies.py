@@ -1,12 +1,10 @@
 """A solution as a table."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from posterity.mdp.objectives import horizon_of
-from posterity.mdp.spaces import AddedEnd
 from posterity.solvers.games.profile import Equilibrium
 from posterity.solvers.solution import Solution
 
@@ -14,27 +12,12 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def policy_columns(solution: Solution, steps: int) -> dict[str, np.ndarray]:
-    """At each step, each of the user's states, its best action (None if terminal) and its value."""
-    mdp = solution.mdp
-    own = slice(len(mdp.states) - isinstance(mdp.states[-1], AddedEnd))
-    choices = np.where(mdp.terminal, -1, np.atleast_2d(solution.policy)[:steps])
-    columns = {
-        "state": np.tile(_objects(mdp.states[own]), steps),
-        "action": _objects([*mdp.actions, None])[choices[:, own].ravel()],
-    }
-    values = np.concatenate([solution.values_at(step)[own] for step in range(steps)])
-    if solution.gains is None:
-        return columns | {"value": values}
-    return columns | {"gain": solution.gains[own], "bias": values}
-
-
 def policy_frame(solution: Solution) -> "pd.DataFrame":
     """A row for each state, and for a horizon at each step, counted from 0."""
     import pandas as pd
 
     horizon = horizon_of(solution.objective)
-    frame = pd.DataFrame(policy_columns(solution, horizon or 1))
+    frame = pd.DataFrame(solution.columns(horizon or 1))
     if horizon:
         frame.insert(0, "step", np.arange(horizon).repeat(len(frame) // horizon))
     return frame
@@ -58,7 +41,3 @@ def equilibrium_frame(equilibrium: Equilibrium) -> "pd.DataFrame":
         rows, columns=["step", "state", "player", "action", "probability", "value"]
     )
     return frame if horizon else frame.drop(columns="step")
-
-
-def _objects(labels: Iterable[Any]) -> np.ndarray:
-    return np.fromiter(labels, object)

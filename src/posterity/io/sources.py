@@ -1,10 +1,13 @@
 """What a name stands for: a built-in environment, a file, a Gymnasium id or a user's own object."""
 
 import importlib
+import importlib.machinery
+import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +26,7 @@ from posterity.mdp.game import Game
 if TYPE_CHECKING:
     from posterity.environments.gym import EnvCopier
 
+MODEL_FILES = (".csv", ".tsv", ".txt", ".xlsx", ".gz", ".parquet", ".npz")
 # An ending such as .csv before any options, or a start that only a path has.
 _FILE_NAME = re.compile(r"[^=]*\.[A-Za-z]\w*|([./~\\]|[A-Za-z]:[/\\]).*")
 
@@ -33,6 +37,8 @@ def resolve_environment(
     """A model, a maker of one model for each run, or an environment whose model is unknown."""
     if is_built_in(text):
         return environment_per_run(text)
+    if _names_object(text):
+        return users_object("model", *parse_options(text))
     if not built_in_game(text):
         if not _names_file(text):
             return _from_gymnasium_id(text)
@@ -46,11 +52,21 @@ def resolve_environment(
 
 def resolve_game(text: str) -> Game | None:
     """The built-in game or the game in a file that the text names, if it names one."""
-    if is_built_in(text):
+    if is_built_in(text) or _names_object(text):
         return None
     if game := built_in_game(text):
         return game
     return read_game(text) if _names_file(text) and holds_game(text) else None
+
+
+def _names_object(text: str) -> bool:
+    """Whether it is module.name, for a module here or on Python's path. A file comes first."""
+    name = text.partition(":")[0]
+    if not is_dotted(name) or Path(name).exists() or Path(name).suffix.lower() in MODEL_FILES:
+        return False
+    places, module = [*sys.path, str(Path.cwd())], name.partition(".")[0]
+    is_found = importlib.machinery.PathFinder.find_spec(module, places) is not None
+    return is_found and ("=" in text or name == text)  # Gymnasium has module:id
 
 
 def _names_file(text: str) -> bool:
@@ -71,12 +87,22 @@ def resolve_model(text: str) -> MDP:
 def resolve_any_model(text: str) -> MDP | ContinuousMDP:
     """One known model. A random built-in takes its default seed."""
     model = environment(text) if is_built_in(text) else resolve_environment(text)
+    if _names_object(text) and callable(model):
+        model = _called(text, model)
     if not isinstance(model, MDP | ContinuousMDP):
         raise InputError(
             f"{text} has no table of transitions, so its model is unknown. Agents can still be "
             "compared on it, by reward."
         )
     return model
+
+
+def _called(text: str, make: Callable[..., Any]) -> Any:
+    try:
+        inspect.signature(make).bind()
+    except TypeError as error:
+        raise InputError(f"Cannot call {text}: {error}. Give it as {text}:key=value.") from None
+    return make()
 
 
 def _from_gymnasium_id(text: str) -> "MDP | EnvCopier":
@@ -110,3 +136,15 @@ def imported(kind: str, name: str, folder: Path = Path()) -> Any:
         return getattr(importlib.import_module(module), attribute)
     except Exception as error:  # the user's module may fail in any way
         raise InputError(f"Cannot import the {kind} {name}: {error}.") from None
+
+
+def users_object(kind: str, name: str, options: Mapping[str, Any], folder: Path = Path()) -> Any:
+    """`imported`, with any options bound to it."""
+    found = imported(kind, name, folder)
+    if not options:
+        return found
+    try:
+        inspect.signature(found).bind_partial(**options)
+    except TypeError as error:
+        raise InputError(f"The options do not fit the {kind} {name}: {error}.") from None
+    return partial(found, **options)

@@ -1,7 +1,7 @@
 """A finite Markov decision process, or a batch of them."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +13,7 @@ from posterity._core.arrays import frozen, numeric, thawed
 from posterity._core.errors import InputError, whole_number
 from posterity._core.types import Label, LabelSet, Matrix, Range, Start
 from posterity.mdp import validation
-from posterity.mdp.labels import Labels
+from posterity.mdp.labels import Labels, as_list
 from posterity.mdp.objectives import Objective, checked_objective
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.tabular import Tabular, as_rows
@@ -42,6 +42,10 @@ class MDP:
         objective: the objective to use where none is given.
         time_limit: the step at which a simulated episode is cut short. A model is never
             simulated under a longer horizon.
+        costs: whether `rewards` are costs, to be minimised. Values, tables and plots then speak of
+            costs, and +∞ marks an action as not allowed. The model's own `rewards`, and what an
+            agent observes, are minus the costs.
+        components: names for the parts of states that are tuples, for tables and plots.
         layout: "action-first" for transitions `[a, s, s']`, as MDPtoolbox has them. Rewards are
             then `[s]`, `[s, a]` or `[a, s, s']`. The default is "state-first", except for a list
             of sparse matrices. The model's own arrays are always state-first.
@@ -72,6 +76,8 @@ class MDP:
         reward_range: Range | None = None,
         objective: Objective | None = None,
         time_limit: int | None = None,
+        costs: bool = False,
+        components: Sequence[str] | None = None,
         layout: Literal["state-first", "action-first"] | None = None,
     ) -> None:
         transitions, rewards = validation.state_first(transitions, rewards, layout)
@@ -82,6 +88,8 @@ class MDP:
             _labels("state", states, size), _labels("action", actions, choices), terminal, allowed
         )
         rewards = validation.reward_array(rewards, self.transitions, self.space)
+        self.costs, self.components = bool(costs), _checked_components(components, self.states)
+        rewards = -rewards if costs else rewards
         self.space = validation.without_forbidden(self.space, rewards, self.transitions)
         self.transitions = validation.normalised(self.transitions, self.space)
         self.rewards = validation.possible_rewards(rewards, self.transitions, self.space)
@@ -91,7 +99,10 @@ class MDP:
             MAX_REWARD,
             f"The reward of {{}} must be a finite number, within ±{MAX_REWARD:g}.",
         )
-        self.stated_range = checked_range(reward_range)
+        bounds = (0, 1) if costs and isinstance(reward_noise, str) else None
+        self.stated_range = checked_range(bounds if reward_range is None else reward_range)
+        if costs and self.stated_range:
+            self.stated_range = -self.stated_range[1], -self.stated_range[0]
         if self.stated_range:
             self._check_rewards(*self.stated_range, "The reward of {} is outside reward_range.")
         self.reward_noise = self._checked_noise(reward_noise)
@@ -99,6 +110,64 @@ class MDP:
         self.objective = None if objective is None else checked_objective(objective)
         self.time_limit = None if time_limit is None else whole_number("time_limit", time_limit)
         self.unmerged: np.ndarray | None = None  # see `keep_unmerged`
+
+    @staticmethod
+    def from_function(
+        start: Label | Mapping[Any, float],
+        actions: Iterable[Label] | Callable[[Any], Iterable[Label]],
+        outcomes: Callable[[Any, Any], Iterable[Sequence[Any]]],
+        *,
+        costs: bool = False,
+        objective: Objective | None = None,
+        components: Sequence[str] | None = None,
+        max_states: int = 2_000_000,
+    ) -> "MDP":
+        """Build a sparse model of all the states that can be reached from the start.
+
+        Args:
+            start: a state, or a dict of states and their probabilities. A state is anything that
+                can be a key of a dict, such as a tuple of numbers.
+            actions: a list, or a function from a state to the actions that it allows. A state with
+                none is terminal.
+            outcomes: a function of a state and an action that gives tuples `(probability, next
+                state, reward)`. A fourth entry, if true, ends the episode. Repeated next states add
+                up. An action with no outcomes is not allowed.
+            costs: whether the third entries are costs, to be minimised.
+            objective: the objective to use where none is given.
+            components: names for the parts of a state. A named tuple brings its own.
+            max_states: the number of states at which a model without end is refused.
+
+        Returns:
+            A model whose states are listed in the order in which they were first reached.
+
+        Example:
+            >>> import posterity as po
+            >>> def outcomes(stock, order):
+            ...     for demand in (0, 1):
+            ...         left = max(stock + order - demand, 0)
+            ...         yield 0.5, left, left + 4 * (demand > stock + order)
+            >>> shop = po.MDP.from_function(0, lambda stock: range(3 - stock), outcomes, costs=True)
+            >>> solution = po.solve(shop, po.AverageReward())
+            >>> solution.action(0), round(float(solution.gain), 3)
+            (1, 0.5)
+        """
+        from posterity.mdp.reachable import reachable_model
+
+        options: dict[str, Any] = {"costs": costs, "objective": objective, "components": components}
+        return reachable_model(start, actions, outcomes, max_states, **options)
+
+    @property
+    def sign(self) -> int:
+        """What turns rewards into the model's own terms: −1 if it has costs, and otherwise 1."""
+        return -1 if self.costs else 1
+
+    def in_rewards(self) -> "MDP":
+        """The same model, with results that speak of rewards even if it was given costs."""
+        if not self.costs:
+            return self
+        model = copy.copy(self)
+        model.costs = False
+        return model
 
     @property
     def states(self) -> Labels:
@@ -280,6 +349,15 @@ def model_over(space: FiniteSpace, transitions: Any, rewards: Any, **options: An
     return MDP(transitions, rewards, states=space.states, actions=space.actions, **known, **options)
 
 
+def _checked_components(names: Any, states: Labels) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    names = tuple(map(str, Labels("component", as_list(names))))
+    if len(names) != (len(states[0]) if isinstance(states[0], tuple) else 1):
+        raise InputError(f"components must name each part of a state such as {states[0]!r}.")
+    return names
+
+
 def _labels(kind: str, given: Any, count: int) -> Labels:
     labels = Labels(kind, count if given is None else given)
     if len(labels) != count:
@@ -348,5 +426,6 @@ def mdp_from_outcomes(
     used = mdp.allowed.ravel()[pairs]
     if (rewards != rewards[first][cell])[used].any():
         normalised = probabilities / np.bincount(pairs, probabilities)[pairs]
-        mdp.keep_unmerged(np.column_stack([pairs, successors, normalised, rewards])[used])
+        listed = np.column_stack([pairs, successors, normalised, mdp.sign * rewards])
+        mdp.keep_unmerged(listed[used])
     return mdp

@@ -25,10 +25,23 @@ class Labels(Sequence[Any]):
         self.kind = kind
         self.names: Sequence[Any] = _names(kind, source)
         self._indices: dict[Hashable, int] = {}
-        if not isinstance(self.names, range):
+        if isinstance(source, Labels):
+            self._indices = source._indices
+        elif not isinstance(self.names, range):
             for index, name in enumerate(self.names):
                 if self._indices.setdefault(name, index) != index:
                     raise InputError(f"The {kind} {name!r} is listed twice.")
+
+    @classmethod
+    def of_indices(cls, kind: str, indices: dict[Any, int]) -> "Labels":
+        """From labels that need no checks, each with its place."""
+        labels = cls(kind, 1)
+        labels.names, labels._indices = tuple(indices), indices
+        return labels
+
+    def with_one_more(self, label: Any) -> "Labels":
+        indices = self._indices or {name: index for index, name in enumerate(self.names)}
+        return Labels.of_indices(self.kind, indices | {label: len(self)})
 
     def __len__(self) -> int:
         return len(self.names)

@@ -130,7 +130,7 @@ class FiniteSpace(StateSpace):
         while self.states.get(label) is not None:
             label += "*"
         return FiniteSpace(
-            Labels("state", [*self.states, AddedEnd(label)]),
+            self.states.with_one_more(AddedEnd(label)),
             self.actions,
             frozen(np.append(self.terminal, True)),
             frozen(np.vstack([self.allowed, np.zeros(len(self.actions), bool)])),

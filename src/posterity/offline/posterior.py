@@ -159,7 +159,7 @@ def infer_policy(
         keep_q=False,
         seed=estimator.seed,
         jobs=estimator.jobs,
-    )
+    ).speaking_of(costs=False)
 
 
 def completed(policy: np.ndarray, space: FiniteSpace) -> np.ndarray:

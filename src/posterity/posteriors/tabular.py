@@ -109,6 +109,11 @@ class TabularPrior(Prior, Generic[Running]):
         return None
 
     @property
+    def costs(self) -> bool:
+        """Whether the rewards that it supplies stand for costs, which results should speak of."""
+        return False
+
+    @property
     def start(self) -> np.ndarray | None:
         """The distribution of the first state, if its models have one."""
         return None

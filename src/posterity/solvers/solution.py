@@ -1,14 +1,23 @@
 """What `solve` and `evaluate` return."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from posterity._core.errors import InputError, whole_number
+from posterity._core.types import Columns, Label, Seed
 from posterity.mdp.finite import MDP
-from posterity.mdp.objectives import AverageReward, Horizon, Objective, discount_of
+from posterity.mdp.labels import Labels, as_list
+from posterity.mdp.objectives import AverageReward, Horizon, Objective, discount_of, horizon_of
+from posterity.mdp.paths import long_run_distribution, simulated_paths
 from posterity.mdp.spaces import AddedEnd
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +25,7 @@ class Evaluation:
     """The values of a policy, as `evaluate` returns them.
 
     Arrays are indexed by step t, state s and action a, after a leading axis if the model is a
-    batch.
+    batch. If the model has costs, values, gains and Q-values are costs.
 
     Attributes:
         mdp, objective: what the policy is judged in, and by.
@@ -33,12 +42,13 @@ class Evaluation:
 
     def values_at(self, step: int) -> np.ndarray:
         """`[s]`: the values of what is left after `step` steps. They change only with a horizon."""
-        return self._planned[..., step if isinstance(self.objective, Horizon) else 0, :]
+        return self._in_own_terms(self._planned[..., step if self._horizon else 0, :])
 
     @property
     def gains(self) -> np.ndarray | None:
         """`[s]`: the long-run reward per step from each state. Only for average reward."""
-        return self._planned[..., 1, :] if isinstance(self.objective, AverageReward) else None
+        is_average = isinstance(self.objective, AverageReward)
+        return self._in_own_terms(self._planned[..., 1, :]) if is_average else None
 
     @property
     def gain(self) -> float | np.ndarray | None:
@@ -54,16 +64,26 @@ class Evaluation:
 
     @cached_property
     def q(self) -> np.ndarray:
-        """`[s, a]`, or `[t, s, a]` for a horizon. −∞ if not allowed, and 0 in a terminal state."""
+        """`[s, a]`, or `[t, s, a]` for a horizon. 0 in a terminal state.
+
+        An action that is not allowed has −∞ or, with costs, +∞.
+        """
         staged = isinstance(self.objective, Horizon)
         later = self._planned[..., 1:, :] if staged else self._planned[..., :1, :]
         q = discount_of(self.objective) * _expected(self.mdp, later)
         q += self.mdp.mean_rewards[..., None, :, :]
         if self.gains is not None:
-            q -= self.gains[..., None, :, None]
+            q -= self._planned[..., 1:, :, None]
         q[..., ~self.mdp.allowed] = -np.inf
         q[..., self.mdp.terminal, :] = 0
-        return q if staged else q[..., 0, :, :]
+        return self._in_own_terms(q if staged else q[..., 0, :, :])
+
+    @property
+    def _horizon(self) -> int:
+        return horizon_of(self.objective)
+
+    def _in_own_terms(self, rewards: np.ndarray) -> np.ndarray:
+        return 0.0 - rewards if self.mdp.costs else rewards  # unlike −0, this is plain 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +100,112 @@ class Solution(Evaluation):
     policy: np.ndarray = field(repr=False)
     """Action indices `[s]`, or `[t, s]` for a horizon. 0 in a terminal state."""
 
+    def action(self, state: Label, step: int = 0) -> Any:
+        """The label of the best action in a state, after `step` steps. None if it is terminal."""
+        index = self._one_model("action").states.find(state)
+        return None if self.mdp.terminal[index] else self.mdp.actions[self._policy_at(step)[index]]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each state, and under a horizon for each step, with its action and value.
+
+        A state that is a tuple has a column for each part, named by the model's `components`.
+        """
+        import pandas as pd
+
+        parts = _components(self._one_model("to_frame"))
+        table = pd.DataFrame(self.columns(self._horizon or 1)).drop(columns="state")
+        parts = pd.concat([parts] * (self._horizon or 1), ignore_index=True)
+        if self._horizon:
+            parts.insert(0, "step", np.arange(self._horizon).repeat(len(parts) // self._horizon))
+        return pd.concat([parts, table.infer_objects()], axis=1)
+
+    def columns(self, steps: int) -> dict[str, np.ndarray]:
+        """Each state, its action and its value, at each of the first `steps` steps."""
+        mdp = self.mdp
+        own = np.arange(len(mdp.states) - isinstance(mdp.states[-1], AddedEnd))
+        choices = np.where(mdp.terminal, -1, np.atleast_2d(self.policy)[:steps])[:, own].ravel()
+        columns = {"state": np.tile(mdp.states.take(own), steps)}
+        columns["action"] = np.fromiter([*mdp.actions, None], object)[choices]
+        values = np.concatenate([self.values_at(step)[own] for step in range(steps)])
+        if self.gains is None:
+            return columns | {"cost" if mdp.costs else "value": values}
+        return columns | {"average_cost" if mdp.costs else "gain": self.gains[own], "bias": values}
+
+    def plot(
+        self, by: Columns | None = None, at: Mapping[str, Any] | None = None, step: int = 0
+    ) -> "Figure":
+        """Draw the policy and the values over one or two components of the state.
+
+        Args:
+            by: the components along the axes. By default, those that `at` does not fix.
+            at: the values of the other components. By default, those of the start.
+            step: under a horizon, the step whose policy is drawn.
+        """
+        from posterity.report.solutions import solution_figure
+
+        mdp, parts = self._one_model("plot"), _components(self.mdp)
+        at, names = dict(at or {}), Labels("component", list(parts.columns))
+        shown = as_list(by) or [name for name in names if name not in at][:2]
+        if not 0 < len({names.find(name) for name in shown}) == len(shown) <= 2:
+            raise InputError(f"Plot by one or two of the components {names}.")
+        first = parts.iloc[int(mdp.start.argmax())]
+        fixed = {name: first[name] for name in names if name not in shown} | at
+        kept = ~mdp.terminal[: len(parts)]
+        for name, value in fixed.items():
+            kept = kept & (parts[names[names.find(name)]] == value).to_numpy(bool, na_value=False)
+        where = ", ".join(f"{name} = {value}" for name, value in fixed.items())
+        if not kept.any():
+            raise InputError(f"No state has {where}. Choose others, with at=.")
+        rows = np.flatnonzero(kept)
+        measure = "cost" if mdp.costs else "value"
+        measure = measure if self.gains is None else f"relative {measure} (bias)"
+        when = f"step {step}" if self._horizon else ""
+        title = ", ".join(filter(None, [str(self.objective), where, when]))
+        actions, values = self._policy_at(step)[rows], self.values_at(step)[rows]
+        return solution_figure(parts.loc[rows, shown], actions, mdp.actions, values, measure, title)
+
+    def stationary(self) -> np.ndarray:
+        """`[s]`: the long-run share of time in each state under this policy, from the start.
+
+        Where episodes end, it is the probability of ending in each terminal state.
+        """
+        if self._horizon:
+            raise InputError("Under a horizon there is no long run. Use simulate.")
+        return long_run_distribution(self._one_model("stationary"), self.policy)
+
+    def simulate(self, steps: int | None = None, paths: int = 1, rng: Seed = 0) -> "pd.DataFrame":
+        """Follow the policy from the start, with a row for each step of each path.
+
+        Args:
+            steps: the most that a path takes; by default the horizon, or else 100.
+            paths: how many.
+            rng: a seed or a NumPy Generator.
+
+        Returns:
+            The columns of `simulate_log`, with one more for each component of a state that is a
+            tuple.
+        """
+        mdp = self._one_model("simulate")
+        steps = whole_number("steps", steps or self._horizon or 100, most=self._horizon or np.inf)
+        policy = np.atleast_2d(self.policy)[..., None] == np.arange(len(mdp.actions))
+        table = simulated_paths(mdp, policy, paths, steps, rng)
+        parts = _components(mdp).iloc[mdp.states.find_all(table["state"])].reset_index(drop=True)
+        return table.assign(**{name: parts[name] for name in parts.columns if name not in table})
+
+    def _one_model(self, method: str) -> MDP:
+        if self.mdp.batch_size is not None:
+            raise TypeError(f"{method} describes one model. Solve mdp[k], or use the arrays.")
+        return self.mdp
+
+    def _policy_at(self, step: int) -> np.ndarray:
+        step = whole_number(
+            "step", step, least=0, most=self._horizon - 1 if self._horizon else np.inf
+        )
+        return self.policy[step] if self._horizon else self.policy
+
     def to_dict(self) -> dict[str, Any]:
         """A single model's answer by label, as `posterity solve --json` prints it."""
-        if self.mdp.batch_size is not None:
-            raise TypeError("to_dict describes one model. Solve mdp[k], or use the arrays.")
+        self._one_model("to_dict")
         policies = [self._labelled_policy(policy) for policy in np.atleast_2d(self.policy)]
         document = {
             "objective": str(self.objective),
@@ -91,6 +213,8 @@ class Solution(Evaluation):
             "values": self._by_state(self.values.tolist()),
             "policy": policies[0],
         }
+        if self.mdp.costs:
+            document["costs"] = True
         if isinstance(self.objective, Horizon):
             document["policy_by_step"] = policies
         if self.gains is not None:
@@ -107,6 +231,21 @@ class Solution(Evaluation):
     def _labelled_policy(self, policy: np.ndarray) -> dict[Any, Any]:
         choices = zip(policy.tolist(), self.mdp.terminal.tolist(), strict=True)
         return self._by_state([None if ends else self.mdp.actions[at] for at, ends in choices])
+
+
+def _components(mdp: MDP) -> "pd.DataFrame":
+    """A row for each of the user's states, and a column for each part. Others' parts are empty."""
+    import pandas as pd
+
+    states = mdp.states[: len(mdp.states) - isinstance(mdp.states[-1], AddedEnd)]
+    if not isinstance(first := states[int(mdp.start.argmax())], tuple):
+        return pd.DataFrame({(mdp.components or ["state"])[0]: list(states)})
+    names = mdp.components or [f"state_{part}" for part in range(len(first))]
+    if all(isinstance(state, tuple) and len(state) == len(first) for state in states):
+        return pd.DataFrame(list(states), columns=list(names))
+    blank = (None,) * len(first)  # for a state of another form, such as "done"
+    rows = [s if isinstance(s, tuple) and len(s) == len(first) else blank for s in states]
+    return pd.DataFrame(rows, columns=list(names)).convert_dtypes()
 
 
 def _expected(mdp: MDP, values: np.ndarray) -> np.ndarray:

@@ -134,6 +134,10 @@ class Parametric(TabularPrior["AtomPosterior"]):
         """That of the function's model, if it returns an MDP."""
         return self.at_median.start if isinstance(self.at_median, MDP) else None
 
+    @property
+    def costs(self) -> bool:
+        return isinstance(self.at_median, MDP) and self.at_median.costs
+
     @cached_property
     def supplies_rewards(self) -> bool:
         """Whether the function returns rewards too."""

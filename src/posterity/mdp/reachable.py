@@ -1,0 +1,135 @@
+"""A model from a function that lists what may follow a state, by breadth-first search."""
+
+import contextlib
+from array import array
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from posterity._core.errors import InputError, whole_number
+from posterity._core.work import tracked_job
+from posterity.mdp.finite import MDP, Outcomes, mdp_from_outcomes
+from posterity.mdp.labels import MAX_LABELS, Labels
+
+MAX_OUTCOMES = 100_000_000
+_REPORTED_EVERY = 200_000  # outcomes
+
+
+def reachable_model(
+    start: Any, actions: Any, outcomes: Callable[..., Any], max_states: int, **options: Any
+) -> MDP:
+    """The arguments are those of `MDP.from_function`."""
+    starts = start if isinstance(start, Mapping) else {_checked_start(start): 1.0}
+    if not callable(outcomes):
+        raise InputError(f"outcomes is a function of a state and an action, not {outcomes!r}.")
+    search = _Search(starts, actions, outcomes)
+    search.run(whole_number("max_states", max_states, most=MAX_LABELS - 1))
+    first = next(iter(starts))
+    if options["components"] is None:
+        options["components"] = getattr(first, "_fields", None)
+    labels = search.states
+    if hasattr(first, "_fields"):  # so that labels print, and are saved, as plain tuples
+        labels = {tuple(s) if isinstance(s, tuple) else s: index for s, index in labels.items()}
+    distribution = np.zeros(len(labels))
+    distribution[: len(starts)] = list(starts.values())
+    listed, names = search.listed()
+    states = Labels.of_indices("state", labels)
+    return mdp_from_outcomes(listed, states, names, distribution, **options)
+
+
+def _checked_start(start: Any) -> Any:
+    if not isinstance(start, Hashable):
+        raise InputError(f"A state must be hashable, such as a tuple, and {start!r} is not.")
+    return start
+
+
+class _Search:
+    """Outcomes are kept in typed arrays, at a fraction of the memory of lists."""
+
+    def __init__(self, starts: Iterable[Any], actions: Any, outcomes: Callable[..., Any]) -> None:
+        self.states = {state: index for index, state in enumerate(starts)}
+        self._waiting, self._is_queued = list(self.states), bytearray([1] * len(self.states))
+        self._outcomes, self._is_listed = outcomes, not callable(actions)
+        listed = list(Labels("action", actions)) if self._is_listed else []
+        self._actions_in = (lambda _: listed) if self._is_listed else actions
+        self._actions = {action: index for index, action in enumerate(listed)}
+        self._pairs, self._successors, self._endings = array("q"), array("q"), array("q")
+        self._probabilities, self._rewards = array("d"), array("d")
+
+    def run(self, max_states: int) -> None:
+        job, reported = None, 0
+        with contextlib.ExitStack() as stack:
+            for state in self._waiting:  # it grows as the search goes on
+                self._expand(state)
+                if (found := len(self._successors)) - reported >= _REPORTED_EVERY:
+                    job = job or stack.enter_context(tracked_job("Listing outcomes", None, None))
+                    job.report(found - reported)
+                    reported = found
+                    whole_number("The number of outcomes", found, most=MAX_OUTCOMES)
+                if len(self.states) > max_states:
+                    raise InputError(
+                        f"The model has over {max_states:,} states, the last being "
+                        f"{next(reversed(self.states))!r}. If a part of the state grows without "
+                        "end, cap it. Otherwise raise max_states."
+                    )
+
+    def _expand(self, state: Any) -> None:
+        index = self.states[state]
+        for action in self._actions_in(state):
+            try:
+                listed = self._outcomes(state, action)
+                listed = None if listed is None else list(listed)
+            except Exception as error:
+                error.add_note(f"This came from outcomes({state!r}, {action!r}).")
+                raise
+            before = len(self._successors)
+            try:
+                self._add(listed)
+                choice = self._actions.setdefault(action, len(self._actions))
+            except (TypeError, ValueError) as error:
+                raise InputError(
+                    f"outcomes({state!r}, {action!r}) must give tuples (probability, next state, "
+                    f"reward) and perhaps terminated, with hashable states and actions: {error}."
+                ) from None
+            if listed and len(self._successors) == before:
+                raise InputError(f"The probabilities of state {state!r}, action {action!r} are 0.")
+            self._pairs.extend((index, choice, len(self._successors) - before))
+
+    def _add(self, listed: Any) -> None:
+        states, is_queued = self.states, self._is_queued
+        for outcome in listed:
+            if len(outcome) == 3:
+                (probability, state, reward), ends = outcome, False
+            else:
+                probability, state, reward, ends = outcome
+            if probability == 0:
+                continue
+            if (index := states.get(state)) is None:
+                index = states[state] = len(states)
+                is_queued.append(0)
+            if ends:
+                self._endings.append(len(self._successors))
+            elif not is_queued[index]:
+                is_queued[index] = 1
+                self._waiting.append(state)
+            self._probabilities.append(probability)
+            self._rewards.append(reward)
+            self._successors.append(index)
+
+    def listed(self) -> tuple[Outcomes, list[Any]]:
+        """The outcomes found, and the labels of their actions."""
+        if not self._successors:
+            raise InputError("The start has no action with an outcome, so there is no model.")
+        origins, choices, counts = np.asarray(self._pairs).reshape(-1, 3).T
+        names = list(self._actions)
+        if not self._is_listed:
+            with contextlib.suppress(TypeError):  # labels of mixed kinds keep their order
+                names = sorted(names)
+            choices = np.argsort([self._actions[name] for name in names])[choices]
+        successors = np.asarray(self._successors)
+        ends = (np.bincount(origins, counts, len(self.states)) == 0)[successors]
+        ends[np.asarray(self._endings)] = True
+        pairs = origins.repeat(counts), choices.repeat(counts)
+        numbers = np.asarray(self._probabilities), np.asarray(self._rewards)
+        return Outcomes(*pairs, successors, *numbers, ends), names
