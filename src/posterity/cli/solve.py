@@ -7,7 +7,7 @@ import typer
 
 from posterity.cli import flags
 from posterity.cli.output import note, print_json, print_table, say
-from posterity.mdp.objectives import AverageReward, Horizon, Objective, horizon_of
+from posterity.mdp.objectives import AverageReward, Horizon, Objective, horizon_of, objective_text
 
 if TYPE_CHECKING:
     from posterity.mdp.game import Game
@@ -76,7 +76,8 @@ def _print_solution(solution: "Solution") -> None:
     measure = "cost" if mdp.costs else "value"
     if isinstance(objective, AverageReward):
         measure = "cost per step" if mdp.costs else "reward per step"
-    say(f"Optimal {measure} from {origin}: {solution.value:.6g} ({objective})")
+    goal = objective_text(objective, mdp.costs)
+    say(f"Optimal {measure} from {origin}: {solution.value:.6g} ({goal})")
     say()
     columns = solution.columns(steps=1)
     states, actions, *numbers = (list(column[:_STATES_SHOWN]) for column in columns.values())

@@ -11,7 +11,7 @@ import numpy as np
 from posterity.inference.estimates import mean_band, mean_over_runs
 from posterity.io.files import PathLike
 from posterity.io.results import write_results
-from posterity.mdp.objectives import Objective
+from posterity.mdp.objectives import Objective, objective_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -71,7 +71,8 @@ class Comparison:
     def title(self) -> str:
         """The environment and the objective."""
         is_named = f"({self.objective})" in self.environment  # as in a grid of objectives
-        return self.environment if is_named else f"{self.environment}, {self.objective}"
+        goal = objective_text(self.objective, self.costs)
+        return self.environment if is_named else f"{self.environment}, {goal}"
 
     @property
     def steps(self) -> int:

@@ -88,5 +88,5 @@ def infer(
         return infer_by_rollouts(posterior.copy(), objective, policy, **options, **shared)
     if isinstance(posterior, MixedPosterior):
         return infer_mixed(posterior.copy(), objective, policy, draws=draws, **shared)
-    draws = GAME_DRAWS if draws is None else draws
-    return infer_game(posterior, objective, **shared | {"policies": policy, "draws": draws})
+    shared |= {"policies": policy, "draws": GAME_DRAWS if draws is None else draws}
+    return infer_game(posterior, objective, **shared)

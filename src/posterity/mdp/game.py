@@ -84,7 +84,7 @@ class Game:
         self.objective = None if objective is None else game_objective(objective)
 
     @classmethod
-    def of(cls, space: GameSpace, matrix: Any, payoffs: np.ndarray, start: np.ndarray) -> "Game":
+    def of(cls, space: GameSpace, matrix: Matrix, payoffs: np.ndarray, start: np.ndarray) -> "Game":
         """From parts that need no checks: a matrix (S·J, S), and payoffs `[k, s, j]`."""
         game = cls.__new__(cls)
         game.space, game.matrix, game.payoffs, game.start = space, matrix, payoffs, start

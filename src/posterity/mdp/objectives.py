@@ -109,6 +109,10 @@ def checked_objective(objective: object) -> Objective:
     return objective
 
 
+def objective_text(objective: Objective, costs: bool) -> str:
+    return "average cost" if costs and isinstance(objective, AverageReward) else str(objective)
+
+
 def discount_of(objective: Objective) -> float:
     """The weight of each step beside the one before. A horizon may have one below 1 too."""
     return objective.discount if isinstance(objective, Discounted | Horizon) else 1.0

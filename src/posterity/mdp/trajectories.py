@@ -3,10 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 from typing_extensions import TypeVar
+
+if TYPE_CHECKING:
+    from posterity.mdp.spaces import StateSpace
 
 MAX_REWARD = 1e100  # so that sums of squares stay finite
 
@@ -87,9 +91,11 @@ class Trajectories(Generic[Space]):
         return cls(parts[0].space, **columns)
 
     @classmethod
-    def from_arrays(cls, space: Any, arrays: dict[str, np.ndarray], prefix: str = "") -> Self:
+    def from_arrays(
+        cls, space: "StateSpace", arrays: dict[str, np.ndarray], prefix: str = ""
+    ) -> Self:
         """What `to_arrays` stored."""
-        return cls(space, *(arrays[prefix + name] for name in _TRANSITION))
+        return cls(cast(Any, space), *(arrays[prefix + name] for name in _TRANSITION))
 
     def to_arrays(self, prefix: str = "") -> dict[str, np.ndarray]:
         """The columns that a posterior learns from, under the names that files give them."""
@@ -99,9 +105,11 @@ class Trajectories(Generic[Space]):
         """Those that are known."""
         return {name: known for name in _COLUMNS if (known := getattr(self, name)) is not None}
 
-    def rows(self, chosen: Any) -> Self:
+    def rows(self, chosen: slice | ArrayLike) -> Self:
         """Those that a slice, a mask or indices pick."""
-        picked: dict[str, Any] = {name: column[chosen] for name, column in self.columns().items()}
+        picked: dict[str, Any] = {
+            name: column[cast(Any, chosen)] for name, column in self.columns().items()
+        }
         return replace(self, **picked)
 
     @property

@@ -41,7 +41,7 @@ def solution_figure(
         image = _draw_grid(left, axes, choices, cmap=colours, vmin=-0.5, vmax=len(labels) - 0.5)
         _name_ticks(figure.colorbar(image, label="action").ax.yaxis, labels, _ACTIONS_NAMED)
         figure.colorbar(_draw_grid(right, axes, values, cmap="cividis"), label=measure)
-        names = [tuple(places.columns)] * 2
+        names = [(places.columns[0], places.columns[1])] * 2
     for panel, (x, y), heading in zip((left, right), names, ("policy", measure), strict=True):
         style.label(panel, x, y, f"Optimal {heading}")
     figure.suptitle(style.plain(title), fontsize="medium")
@@ -67,7 +67,10 @@ def _draw_lines(
 ) -> None:
     order, are_numbers = places.argsort(), all(isinstance(s, numbers.Real) for s in states)
     x = np.array(states)[places[order]] if are_numbers else places[order]
-    look = style.line_style(0) | {"marker": "o" if len(x) <= 60 else "", "markersize": 3}
+    look: dict[str, Any] = style.line_style(0) | {
+        "marker": "o" if len(x) <= 60 else "",
+        "markersize": 3,
+    }
     look["linestyle"] = "-" if are_numbers else ""
     left.plot(x, choices[order], drawstyle="steps-mid", **look)
     right.plot(x, values[order], **look)

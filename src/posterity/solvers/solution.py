@@ -11,7 +11,14 @@ from posterity._core.errors import InputError, whole_number
 from posterity._core.types import Columns, Label, Seed
 from posterity.mdp.finite import MDP
 from posterity.mdp.labels import Labels, as_list
-from posterity.mdp.objectives import AverageReward, Horizon, Objective, discount_of, horizon_of
+from posterity.mdp.objectives import (
+    AverageReward,
+    Horizon,
+    Objective,
+    discount_of,
+    horizon_of,
+    objective_text,
+)
 from posterity.mdp.paths import long_run_distribution, simulated_paths
 from posterity.mdp.spaces import AddedEnd
 
@@ -160,7 +167,7 @@ class Solution(Evaluation):
         measure = "cost" if mdp.costs else "value"
         measure = measure if self.gains is None else f"relative {measure} (bias)"
         when = f"step {step}" if self._horizon else ""
-        title = ", ".join(filter(None, [str(self.objective), where, when]))
+        title = ", ".join(filter(None, [objective_text(self.objective, mdp.costs), where, when]))
         actions, values = self._policy_at(step)[rows], self.values_at(step)[rows]
         return solution_figure(parts.loc[rows, shown], actions, mdp.actions, values, measure, title)
 
@@ -208,7 +215,7 @@ class Solution(Evaluation):
         self._one_model("to_dict")
         policies = [self._labelled_policy(policy) for policy in np.atleast_2d(self.policy)]
         document = {
-            "objective": str(self.objective),
+            "objective": objective_text(self.objective, self.mdp.costs),
             "value": float(self.value),
             "values": self._by_state(self.values.tolist()),
             "policy": policies[0],
