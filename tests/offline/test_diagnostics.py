@@ -158,6 +158,19 @@ def test_a_trial_that_assigns_each_subject_once_is_balanced():
     assert po.fit(log, po.Horizon(5), draws=0).diagnostics["balance"]["passed"]
 
 
+def test_stages_with_different_actions_are_balanced_and_explain_nothing():
+    rng = np.random.default_rng(5)
+    wide = pd.DataFrame({"x": rng.normal(size=800), "A1": rng.choice(["a", "b"], 800)})
+    wide["A2"] = rng.choice(["c", "d"], 800)
+    wide["mid"], wide["y"] = 5 + rng.normal(size=800), 30 + rng.normal((wide.A2 == "d") * 1.0)
+    stages = [{"state": ["x"], "action": "A1", "reward": "mid"}, {"action": "A2", "reward": "y"}]
+    found = po.fit(wide, stages=stages).diagnostics
+    assert found["balance"]["passed"]
+    assert found["overlap"]["passed"]
+    assert found["sensitivity"]["state_explains_action"] < 0.02
+    assert found["sensitivity"]["state_explains_reward"] < 0.02
+
+
 def test_a_log_with_no_choice_has_nothing_to_check():
     fit = po.fit(uneven_log().assign(free=False), po.Horizon(1), available="free", draws=0)
     assert fit.diagnostics["effective_sample_size"]["rows"] == 0

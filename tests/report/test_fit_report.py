@@ -145,6 +145,24 @@ def test_users_text_stays_text(log):
     assert "\x1b" not in str(fit)
 
 
+def test_a_fit_with_covariates_shows_its_rule_and_no_row(log):
+    rng = np.random.default_rng(1)
+    log["age"], log["weight"] = rng.uniform(20, 80, 600), rng.normal(70, 10, 600)
+    log["pain"] += 4 * (log.arm == "drug") * (log.age > 50)
+    options = OPTIONS | {"state": ["age", "site"], "adjust": "weight"}
+    fit = po.fit(log, po.Horizon(1), costs=True, **options)
+    fit.save("out")
+    question = fit.rule.tree["question"]
+    assert question.startswith("age >= ")
+    assert f"{question}? yes placebo" in visible()
+    assert f"if {question}:" in str(fit)
+    assert "adjusted for weight" in visible()
+    assert "Nie X, Wager S" in visible()
+    assert "MRN" not in page()
+    balance = fit.diagnostics["balance"]["columns"]
+    assert [column["column"] for column in balance] == ["age", "site", "weight"]
+
+
 def test_a_log_that_supports_no_number_still_has_a_page(log):
     fit = po.fit(log[10:16], po.Horizon(1), draws=0, **OPTIONS)
     fit.save("out")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
+from posterity.io.logs.covariates import CovariateLog
 from posterity.io.logs.labels import text_of
 from posterity.mdp.objectives import horizon_of
 from posterity.mdp.spaces import FiniteSpace
@@ -57,6 +58,8 @@ def diagnose(estimator: Estimator, gain: Estimate, is_better: bool) -> Diagnosti
     learned = _learned_probabilities(estimator, choices)
     if horizon_of(estimator.objective) == 1:
         memory = markov.untested("A single step does not rest on it.")
+    elif estimator.method().get("markov") is False:
+        memory = markov.untested("These estimates do not rest on it.")
     else:
         memory = markov.markov_test(steps.rows(_sample(steps, estimator.seed)), estimator.seed)
     return Diagnostics(
@@ -219,9 +222,10 @@ def _balance(estimator: Estimator, choices: _Choices) -> dict[str, Any]:
         variances = np.maximum(by_unit, np.bincount(actions, weights**2)) / totals**2
         return np.ptp(means[is_compared]), np.abs(means / np.sqrt(variances))[is_compared].max()
 
-    found = {}
+    found, stages = {}, _stages(estimator)[rows]
     for name, features in _covariates(estimator, rows) if is_compared.sum() > 1 else ():
-        if scaled := [x for x in map(markov.standardised, features) if x.any()]:
+        within = (markov.standardised(_within(stages, values)) for values in features)
+        if scaled := [values for values in within if values.any()]:
             before = max(gaps(values, np.ones(len(rows)))[0] for values in scaled)
             found[name] = before, np.array([gaps(values, weights) for values in scaled])
     tests = is_compared.sum() * sum(len(after) for _, after in found.values())
@@ -240,10 +244,10 @@ def _balance(estimator: Estimator, choices: _Choices) -> dict[str, Any]:
 
 
 def _covariates(estimator: Estimator, rows: np.ndarray) -> list[tuple[str, list[np.ndarray]]]:
-    """The state's columns and the last reward. A category is an indicator for each level."""
+    """The state's columns, those adjusted for, and the last reward. Categories are indicators."""
     steps = as_read(estimator.data).trajectories
     if isinstance(space := steps.space, FiniteSpace):
-        names = estimator.data.reading.state
+        names = list(estimator.data.reading.state)
         columns = [
             (name, _part(space, at)[steps.states[rows]], True) for at, name in enumerate(names)
         ]
@@ -252,8 +256,14 @@ def _covariates(estimator: Estimator, rows: np.ndarray) -> list[tuple[str, list[
             (name, steps.states[rows, at], name in space.categories)
             for at, name in enumerate(space.variables.columns)
         ]
+    if isinstance(data := estimator.data, CovariateLog):
+        names = [name for name in data.reading.adjust if name not in data.reading.state]
+        columns += [
+            (name, one.values[data.is_whole][rows], one.levels is not None)
+            for name, one in zip(names, data.adjust, strict=True)
+        ]
     if horizon_of(estimator.objective) != 1:
-        last = np.where(markov.follows(steps)[rows], _beside_action(steps)[rows - 1], np.nan)
+        last = np.where(markov.follows(steps)[rows], _beside_action(estimator)[rows - 1], np.nan)
         columns.append(("the last reward", last, False))
     covariates = []
     for name, values, has_levels in columns:
@@ -264,10 +274,30 @@ def _covariates(estimator: Estimator, rows: np.ndarray) -> list[tuple[str, list[
     return covariates
 
 
-def _beside_action(steps: Trajectories) -> np.ndarray:
-    """Each reward, less the mean of its action."""
-    means = np.bincount(steps.actions, steps.rewards) / np.maximum(np.bincount(steps.actions), 1)
-    return steps.rewards - means[steps.actions]
+def _stages(estimator: Estimator) -> np.ndarray:
+    """Each step's stage, if stages may offer different actions, and otherwise 0."""
+    steps = estimator.steps.steps
+    assert steps is not None
+    return steps * (
+        isinstance(estimator.data, CovariateLog) and horizon_of(estimator.objective) > 1
+    )
+
+
+def _within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Each value less the mean of its group. What is missing stays so."""
+    is_known = ~np.isnan(values)
+    means = np.bincount(groups, np.nan_to_num(values)) / np.maximum(
+        np.bincount(groups, is_known), 1
+    )
+    return np.where(
+        np.isclose(values, means[groups], rtol=1e-12, atol=0), 0, values - means[groups]
+    )
+
+
+def _beside_action(estimator: Estimator) -> np.ndarray:
+    """Each reward, less the mean for its action and stage."""
+    steps = estimator.steps
+    return _within(_stages(estimator) * len(steps.space.actions) + steps.actions, steps.rewards)
 
 
 def _part(space: FiniteSpace, column: int) -> np.ndarray:
@@ -313,12 +343,14 @@ def _sensitivity(
 
 def _explained_by_state(estimator: Estimator) -> tuple[float, float]:
     """For comparison: the held-out R² of the state for the action and, beside it, the reward."""
-    steps = estimator.data.choices()
-    steps = steps.rows(_sample(steps, estimator.seed))
-    taken = np.column_stack(markov.indicators(steps.actions, _MOST_LEVELS, every=True))
+    sample = _sample(estimator.data.choices(), estimator.seed)
+    rows = np.flatnonzero(estimator.data.is_choice)[sample]
+    steps, stages = estimator.steps.rows(rows), _stages(estimator)[rows]
+    chosen = markov.indicators(steps.actions, _MOST_LEVELS, every=True)
+    taken = np.column_stack([_within(stages, column) for column in chosen])
     return (
         markov.explained_share(steps, taken, estimator.seed, by_action=False),
         markov.explained_share(
-            steps, _beside_action(steps)[:, None], estimator.seed, by_action=True
+            steps, _beside_action(estimator)[rows, None], estimator.seed, by_action=True
         ),
     )

@@ -311,6 +311,7 @@ class Fit:
             "objective": str(self.objective),
             "objective_fields": objective_to_json(self.objective),
             "columns": _columns(estimator.data.reading),
+            "stages": len(estimator.data.reading.stages or ()),
             "transitions": steps.size,
             "subjects": int(np.count_nonzero(np.bincount(steps.subjects))),
             "episodes": len(steps.starts),

@@ -29,6 +29,8 @@ def fit_text(document: Document) -> str:
 def _rule(document: Document) -> list[str]:
     if not document.get("rule") or document["method"].get("thresholds"):
         return []
+    if "question" not in document["rule"]["tree"]:
+        return wrapped([f"Simple rule: always {document['rule']['text']}."])
     tree = (f"  {printable(line)}" for line in document["rule"]["text"].split("\n"))
     return ["Simple rule:", *tree, *wrapped(wording.importance(document))]
 

@@ -163,6 +163,8 @@ def measure(document: Document) -> str:
     reward = outcome(document)
     if survival := document["method"].get("survival"):
         return f"the mean of {reward} without an event (up to {survival['restricted_to']:,g})"
+    if document["stages"]:
+        return f"the mean of {reward}"
     match objective_from_json(document["objective_fields"]):
         case Horizon(steps=1):
             return (
@@ -270,7 +272,9 @@ def rule_value(rule: dict[str, Any]) -> str:
 def importance(document: Document) -> list[str]:
     shares = list(document.get("importance", {}).items())[:_COLUMNS_SHOWN]
     listed = ", ".join(f"{name} ({share:.0%})" for name, share in shares)
-    return [f"The learned policy leans most on {listed}. That is no test of them."] * bool(shares)
+    return [
+        f"The learned policy leans most on {listed}. That does not show that they matter."
+    ] * bool(shares)
 
 
 def model_findings(document: Document) -> list[str]:
@@ -301,7 +305,17 @@ def rows_used(document: Document) -> list[str]:
         f"Used {rows['used']:,} of {rows['read']:,} rows, from {whose}.",
         *(f"{count:,} not used: {reason}." for reason, count in rows["unused"].items()),
         *_losses(document["losses"]),
+        *_censoring(document["method"].get("survival")),
         *document["notes"],
+    ]
+
+
+def _censoring(survival: dict[str, Any] | None) -> list[str]:
+    if not survival:
+        return []
+    return [
+        f"Follow-up ended without an event before {survival['restricted_to']:,g} in "
+        f"{survival['censored']:.1%} of rows."
     ]
 
 
