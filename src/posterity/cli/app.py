@@ -31,8 +31,8 @@ for command in (compare, suite, fit, recommend, effects, solve, contraction, che
     app.command()(command)
 app.command("run")(run_file)
 app.command()(report)
-for command in (study_analysis.simulate, study_analysis.report, study_analysis.effects):
-    study.command()(command)
+for analysis in (study_analysis.simulate, study_analysis.report, study_analysis.effects):
+    study.command()(analysis)
 app.add_typer(study)
 
 

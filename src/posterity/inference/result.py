@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 GAME_REGRETS = ("unilateral_regret", "joint_regret", "shared_regret")
-_SUMMARISED = ("optimal_value", "value", "regret", "exploitability", "equilibrium_value")
+_SUMMARISED = ("optimal_value", "value", "regret", "equilibrium_value", "exploitability")
 _BY_STATE = {"optimal_values": ["state"], "values": ["state"], "q": ["state", "action"]}
 # A user's parameter may not take these names, which our documents and ArviZ's axes use.
 _RESERVED = {*_SUMMARISED, *_BY_STATE, "objective", "draws", "draw", "chain", "state", "action"}
