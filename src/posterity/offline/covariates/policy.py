@@ -62,12 +62,12 @@ class StatePolicy(Policy):
     """The policy for subjects with no earlier rows. It gives None for current practice."""
 
     def __init__(self, space: ColumnSpace, policy: HistoryPolicy) -> None:
-        self.space, self._policy = space, policy
+        self.space, self.with_history = space, policy
 
     def choose(self, states: np.ndarray, stage: int) -> np.ndarray:
         ones = np.ones(len(states), int)
         rows = Episodes(states, -ones, np.nan * ones, stage * ones, ones > 0)
-        return self._policy.choose(rows, ones > 0)
+        return self.with_history.choose(rows, ones > 0)
 
     def __call__(self, state: Any, stage: int = 0) -> Any:
         chosen = self.choose(self.space.encode_choice(state), stage)
