@@ -5,7 +5,8 @@
 
 Each log's result is appended to the file, and those already there are not run again, so start a
 new file after changing the estimator. Seeds from 1000 are for tuning, and those below are not.
-The first `--thorough` logs of each family also check the tree. The peer "econml" needs that package.
+The first `--thorough` logs of each family also check the tree.
+The peer "econml" needs that package.
 """
 
 import argparse

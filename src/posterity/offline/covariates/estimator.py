@@ -155,7 +155,7 @@ class DoublyRobust(Estimator):
             is_fixed = isinstance(side, np.ndarray) and (side >= 0).all()
             if is_fixed and (self._scored(side).actions < 0).all():
                 return Estimate.withheld("The log never offers this policy's actions as a choice.")
-        return interval(*map(self._scored, sides))
+        return interval(self._panel, *map(self._scored, sides))
 
     def doubts(self, policy: Target, baseline: Target) -> list[str]:
         """Whether outcomes that some actions lose more often could account for the difference."""

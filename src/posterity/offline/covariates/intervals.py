@@ -9,7 +9,14 @@ two policies that were learned on disjoint halves of the clusters.
 That error is lopsided. A fold that looks good for a rule has, by being left out, made the rule
 less likely to be learned, so the estimate has a long lower tail; and the final policy learns from
 more rows than any fold's. The upper end therefore gets more of the term than the lower end.
-This is an argument checked by simulation, in benchmarks/covariates.py, and no theorem.
+
+The same correlation arises through the value function, and can at most double the variance. Without
+a horizon the estimate leans on that function most, so the variance is doubled there.
+
+Estimated propensities and values miss some of the same detail, which leaves a share of the
+confounding that they removed. So one limit moves by such a share, against that confounding.
+
+These are arguments checked by simulation, in benchmarks/covariates.py, and no theorems.
 """
 
 import numpy as np
@@ -22,6 +29,7 @@ from posterity.offline.estimator import Estimate
 LEAST_CLUSTERS = 10
 LEAST_EVENTS = 10  # rewards that differ from the commonest
 MOST_UNSUPPORTED = 0.1
+CONFOUNDING_LEFT = 0.1
 INSTABILITY_BELOW, INSTABILITY_ABOVE = 0.5, 0.65
 
 
@@ -31,7 +39,7 @@ def variance(totals: np.ndarray, episodes: np.ndarray) -> float:
     return float(residuals @ residuals / episodes.sum() ** 2 * len(totals) / (len(totals) - 1))
 
 
-def interval(scores: Scores, baseline: Scores | None = None) -> Estimate:
+def interval(panel: Panel, scores: Scores, baseline: Scores | None = None) -> Estimate:
     """The interval for a policy's value, or for its gain over a baseline."""
     sides = [scores] if baseline is None else [scores, baseline]
     for side in sides:
@@ -47,8 +55,11 @@ def interval(scores: Scores, baseline: Scores | None = None) -> Estimate:
     estimate = float(totals.sum() / scores.episodes.sum())
     fixed, chosen = variance(totals, scores.episodes), variance(instability, scores.episodes)
     t = float(stdtrit(min(side.effective_clusters for side in sides) - 1, 0.975))
-    low = estimate - t * (fixed + below * chosen) ** 0.5
-    return Estimate(estimate, low, estimate + t * (fixed + above * chosen) ** 0.5)
+    if panel.horizon is None:
+        fixed *= 2
+    bias = CONFOUNDING_LEFT * (scores.confounding - (baseline.confounding if baseline else 0))
+    low = estimate - t * (fixed + below * chosen) ** 0.5 - max(bias, 0)
+    return Estimate(estimate, low, estimate + t * (fixed + above * chosen) ** 0.5 - min(bias, 0))
 
 
 def reason_against_log(panel: Panel) -> str | None:

@@ -60,14 +60,10 @@ class Terms(NamedTuple):
 class SparseRegression:
     """A weighted regression that can be fitted to one target after another.
 
-    Parameters
-    ----------
-    basis, x
-        The features, and their values [feature, row].
-    z
-        The contrasts [contrast, row].
-    weights
-        [row]: in proportion to the precision of each row.
+    Args:
+        basis, x: the features, and their values `[feature, row]`.
+        z: the contrasts `[contrast, row]`.
+        weights: `[row]`, in proportion to the precision of each row.
     """
 
     def __init__(

@@ -37,24 +37,18 @@ MOST_SHAPES = 4  # actions whose advantages become features of V
 class Scores:
     """A policy's scores, and what they rest on.
 
-    Attributes
-    ----------
-    totals, episodes
-        [cluster]: the sum of the scores, and the number of episodes.
-    instability
-        [cluster]: for a policy chosen from the data, the difference in `totals` between two that
-        were chosen from disjoint halves of it. It is 0 for a policy fixed in advance.
-    weights, errors
-        [row]: the importance weight ω ρ times the row's own weight, and the temporal difference.
-        The linear correction can make a few weights negative.
-    actions
-        [row]: the policy's, or −1 where it leaves the choice to the behaviour policy.
-    unsupported
-        The share of choices in which the policy does what the log almost never did.
-    memory
-        1 if ω holds the whole product of earlier ratios, down to 0 if it holds none of it.
-    effective_clusters
-        Kish's effective sample size, from each cluster's total weight.
+    Attributes:
+        totals, episodes: `[cluster]`, the sum of the scores, and the number of episodes.
+        instability: `[cluster]`. For a policy chosen from the data, the difference in `totals`
+            between two that were chosen from disjoint halves of it. For any other, 0.
+        weights: `[row]`, the importance weight ω ρ times the row's own weight. The linear
+            correction can make a few negative.
+        errors: `[row]`, the temporal differences.
+        actions: `[row]`, the policy's, or −1 where it leaves the choice to the behaviour policy.
+        unsupported: the share of choices in which the policy does what the log almost never did.
+        confounding: how much higher its value would look, were estimated propensities ignored.
+        memory: 1 if ω holds the whole product of earlier ratios, down to 0 if it holds none of it.
+        effective_clusters: Kish's effective sample size, from each cluster's total weight.
     """
 
     totals: np.ndarray
@@ -64,12 +58,9 @@ class Scores:
     errors: np.ndarray
     actions: np.ndarray
     unsupported: float
+    confounding: float
     memory: float
     effective_clusters: float
-
-    @property
-    def value(self) -> float:
-        return float(self.totals.sum() / self.episodes.sum())
 
 
 def score_policy(
@@ -129,6 +120,7 @@ def score_policy(
         errors=fit.errors,
         actions=np.where(deferred > 0, -1, policy),
         unsupported=float(unsupported),
+        confounding=_confounding(panel, nuisances, chosen),
         memory=memory,
         effective_clusters=_effective_clusters(panel, balanced),
     )
@@ -142,13 +134,14 @@ def join_folds(
     by_cluster[panel.clusters] = folds
     totals, (weights, errors) = np.empty(len(by_cluster)), np.empty((2, len(by_row)))
     actions = np.empty(len(by_row), int)
-    unsupported, memory = [], []
+    unsupported, confounding, memory = [], [], []
     for fold, part in enumerate(parts):
         np.copyto(totals, part.totals, where=by_cluster == fold)
         np.copyto(actions, part.actions, where=by_row == fold)
         np.copyto(errors, part.errors, where=by_row == fold)
         np.copyto(weights, part.weights, where=by_row == fold)
         unsupported.append(part.unsupported)
+        confounding.append(part.confounding)
         memory.append(part.memory)
     return Scores(
         totals=totals,
@@ -158,9 +151,23 @@ def join_folds(
         errors=errors,
         actions=actions,
         unsupported=float(np.mean(unsupported)),
+        confounding=float(np.mean(confounding)),
         memory=min(memory),
         effective_clusters=_effective_clusters(panel, weights),
     )
+
+
+def _confounding(panel: Panel, nuisances: Nuisances, chosen: np.ndarray) -> float:
+    """The covariance of a state's value with the propensity of the action that is `chosen`."""
+    if panel.probabilities is not None:
+        return 0.0
+    offered = panel.allowed & panel.choice[:, None]
+    shares = (nuisances.propensities * offered).sum(axis=0) / offered.sum(axis=0).clip(1)
+    excess = (chosen * (nuisances.propensities / shares.clip(0.01) - 1)).sum(axis=1)
+    stages = panel.steps * bool(panel.horizon)
+    typical = np.bincount(stages, nuisances.values) / np.bincount(stages).clip(1)
+    surplus = panel.occupancy * (nuisances.values - typical[stages])
+    return float(excess @ surplus / panel.first.sum())
 
 
 def _effective_clusters(panel: Panel, weights: np.ndarray) -> float:
