@@ -129,8 +129,10 @@ def test_effects_find_the_moderator(study):
     assert study.effects(cluster="clinic").summary()["se"].item() > 0
 
 
-def test_a_fit_finds_where_to_treat_and_what_that_gains(study):
-    fit = study.fit(state="place", baseline="wait")
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [{}, {"state": "place"}, {"state": "place", "adjust": "steps"}])
+def test_a_fit_finds_where_to_treat_and_what_that_gains(study, columns):
+    fit = study.fit(baseline="wait", **columns)
     assert fit.verdict == "better"
     # Half of the decisions are at home, and nine in ten have a choice.
     assert fit.gain.low < 2 * 0.5 * 0.9 < fit.gain.high
