@@ -62,6 +62,7 @@ def diagnose(estimator: Estimator, gain: Estimate, is_better: bool) -> Diagnosti
         memory = markov.untested("These estimates do not rest on it.")
     else:
         memory = markov.markov_test(steps.rows(_sample(steps, estimator.seed)), estimator.seed)
+    memory["is_partly_modelled"] = bool(estimator.method().get("history"))
     return Diagnostics(
         overlap=_overlap(choices, learned, labels, steps.probabilities is not None),
         effective_sample_size=_effective_sizes(choices, learned, labels),

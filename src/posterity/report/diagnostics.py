@@ -85,6 +85,8 @@ def _markov(test: dict[str, Any]) -> str:
     )
     if test["passed"]:
         return f"{found} That is slight."
+    if test["is_partly_modelled"]:
+        return f"{found} The estimates use a summary of earlier rows, which may not hold all of it."
     return f"{found} Values over several steps may be off; try adding it to the state."
 
 
