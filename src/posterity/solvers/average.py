@@ -56,7 +56,7 @@ def multichain_iteration(
         gains_differ = False
         for state in range(len(policy)):
             gains_differ |= _difference(gains[state], gains[0]) != 0
-        if gains_differ and _raise_gains(model, policy, gains):
+        if gains_differ and raise_gains(model, policy, gains):
             continue
         changed, resolved = _raise_bias_closely(model, policy, gains, gains_differ, bias)
         if not changed:
@@ -85,7 +85,7 @@ def _gain_drift(model: Tabular, state: int, action: int, gains: np.ndarray) -> f
 
 
 @kernel
-def _raise_gains(model: Tabular, policy: np.ndarray, gains: np.ndarray) -> bool:
+def raise_gains(model: Tabular, policy: np.ndarray, gains: np.ndarray) -> bool:
     changed = False
     for state in range(len(policy)):
         best, current = 0.0, policy[state]
@@ -107,7 +107,7 @@ def _raise_bias_closely(
     fill(unclear, True)
     for state in range(states):
         sizes[state] = abs(bias[state])
-    changed, resolved = _raise_bias(model, policy, gains, gains_differ, bias, sizes, unclear)
+    changed, resolved = raise_bias(model, policy, gains, gains_differ, bias, sizes, unclear)
     if changed or resolved:
         return changed, resolved
 
@@ -117,14 +117,14 @@ def _raise_bias_closely(
     factors, local = elimination.empty_factors(envelope), np.empty(states)
     for origin in range(states):
         _relative_bias(model, policy, factors, origin, gains, bias, local, sizes)
-        changed, resolved = _raise_bias(model, policy, gains, gains_differ, local, sizes, unclear)
+        changed, resolved = raise_bias(model, policy, gains, gains_differ, local, sizes, unclear)
         if changed or resolved:
             break
     return changed, resolved
 
 
 @kernel
-def _raise_bias(
+def raise_bias(
     model: Tabular,
     policy: np.ndarray,
     gains: np.ndarray,

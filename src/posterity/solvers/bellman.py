@@ -57,17 +57,35 @@ def backup(
     `earlier` holds the values of the last backup. Returns the new rise, and whether any action
     changed. `improved` may be `policy` itself.
     """
-    states, actions = model.rewards.shape
-    climb, size = -np.inf, 0.0
+    states, climb, size = len(values), -np.inf, 0.0
     for state in range(states):
         climb = max(climb, values[state] - earlier[state])
         size = max(size, abs(values[state]))
     rise += discount * climb
-    tie = TIE * size
     model.rows.prepare(values)
+    switched = backup_states(
+        model, discount, values, rise, TIE * size, ceilings, policy, improved, backed_up, 0, states
+    )
+    return rise, switched > 0
 
-    changed = False
-    for state in range(states):
+
+@kernel(inline=True)
+def backup_states(
+    model: Tabular,
+    discount: float,
+    values: np.ndarray,
+    rise: float,
+    tie: float,
+    ceilings: np.ndarray,
+    policy: np.ndarray,
+    improved: np.ndarray,
+    backed_up: np.ndarray,
+    first: int,
+    stop: int,
+) -> int:
+    """`backup` for the states from `first` up to `stop`. Count those whose action changes."""
+    actions, switched = model.rewards.shape[1], 0
+    for state in range(max(first, 0), stop):  # known not to be negative, it indexes faster
         current = choice = policy[state]
         best = 0.0
         if current >= 0:
@@ -81,9 +99,10 @@ def backup(
                     q += discount * model.rows.expect(row + action, values)
                     ceilings[state, action] = q - rise
                     if q > best + tie:
-                        best, choice, changed = q, action, True
+                        best, choice = q, action
         improved[state], backed_up[state] = choice, best
-    return rise, changed
+        switched += choice != current
+    return switched
 
 
 class HorizonPlanner(NamedTuple):

@@ -1,37 +1,66 @@
 """`solve` and `evaluate`: exact answers for a known model, or an error."""
 
-from collections.abc import Sequence
-from typing import overload
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, overload
 
 import numpy as np
+from scipy import sparse
 
-from posterity._core.arrays import thawed
-from posterity._core.errors import ConvergenceError, InputError
+from posterity._core.arrays import frozen, thawed
+from posterity._core.errors import ConvergenceError, InputError, positive_number
 from posterity._core.jit import kernel
 from posterity._core.loops import copy_rows
 from posterity._core.types import PolicyLike
-from posterity._core.work import Job
+from posterity._core.work import Job, job_count, tracked_job
 from posterity.mdp.finite import MDP, checked_model
 from posterity.mdp.game import Game
-from posterity.mdp.objectives import Horizon, Objective, horizon_of
+from posterity.mdp.objectives import Discounted, Horizon, Objective, horizon_of
 from posterity.mdp.policies import policy_probabilities
-from posterity.mdp.tabular import DenseRows, Tabular
+from posterity.mdp.tabular import DenseRows, Tabular, rows_of
+from posterity.solvers import small
 from posterity.solvers.games.equilibria import evaluate_game, solve_game
 from posterity.solvers.games.profile import Equilibrium, Profile
 from posterity.solvers.planners import Planner, evaluator_for, planner_for, solve_afresh
 from posterity.solvers.solution import Evaluation, Solution
 
-_LONG_SOLVE = 10_000  # state-action pairs
+if TYPE_CHECKING:
+    from posterity.solvers.large.discounted import Answer
+
+_LARGE = 1000  # states, from which a sparse model goes to `solvers.large`
+_LARGE_STAGE = 20_000  # state-action pairs, likewise for a horizon
+_MOSTLY_ZERO = 0.05  # a large dense model with at most this share of entries is made sparse
+_ENTRIES_IN_A_TASK = 2**20  # of a batch, or from which one model's solve shows a bar
+_QUICK = 10_000  # state-action pairs, below which Ctrl-C can wait
+_NEVER_SETTLES = "gains and losses go on for ever and their total never settles"
 
 
-@overload
-def solve(mdp: MDP, objective: Objective | None = None) -> Solution: ...
 @overload
 def solve(
-    mdp: Game, objective: Objective | None = None, *, near: Profile | None = None
+    mdp: MDP,
+    objective: Objective | None = None,
+    *,
+    tolerance: float | None = None,
+    jobs: int | None = None,
+    progress: bool | None = None,
+) -> Solution: ...
+@overload
+def solve(
+    mdp: Game,
+    objective: Objective | None = None,
+    *,
+    near: Profile | None = None,
+    progress: bool | None = None,
 ) -> Equilibrium: ...
 def solve(
-    mdp: MDP | Game, objective: Objective | None = None, *, near: Profile | None = None
+    mdp: MDP | Game,
+    objective: Objective | None = None,
+    *,
+    tolerance: float | None = None,
+    near: Profile | None = None,
+    jobs: int | None = None,
+    progress: bool | None = None,
 ) -> Solution | Equilibrium:
     """Find an optimal policy and its values or, for a game, a Nash equilibrium.
 
@@ -40,13 +69,18 @@ def solve(
     Args:
         mdp: a model, a batch of models, or a game.
         objective: by default, the model's own.
+        tolerance: lets the solve of a large model stop early, once its values, and those of its
+            policy, are certain to be this near the optimal ones. For average reward it bounds the
+            gain. The solution's `error_bound` is what was certified.
         near: for a game, an equilibrium of a similar game, from which to search.
+        jobs: the threads for a long solve. By default, one for each core. No result depends on it.
+        progress: whether a long solve shows a bar. By default, at a terminal or in a notebook.
 
     Returns:
         A `Solution`, or for a game an `Equilibrium`.
 
     Raises:
-        ConvergenceError: if rounding, or the size of the model, leaves the answer uncertified.
+        ConvergenceError: if rounding leaves the answer uncertified.
         InputError: if the best total until a terminal state is not finite from the start.
 
     Example:
@@ -60,17 +94,24 @@ def solve(
     References:
         Puterman (1994), Markov Decision Processes, chapters 4, 6, 7 and 9.
     """
+    tolerance = 0.0 if tolerance is None else positive_number("tolerance", tolerance)
     if isinstance(mdp, Game):
-        return solve_game(mdp, objective, near, progress=None)
+        return solve_game(mdp, objective, near, progress)
     if near is not None:
         raise InputError("near chooses among a game's equilibria. An MDP has no use for it.")
     objective = checked_model(mdp).objective_or_own(objective)
-    policy, values = _run(planner_for(objective, *mdp.space.shape), mdp)
+    if (matrix := _large_sparse_matrix(mdp, objective)) is not None:
+        model = Tabular(rows_of(matrix), thawed(mdp.mean_rewards), mdp.allowed)
+        policy, values, error_bound = _run_large(model, objective, tolerance, jobs, progress)
+    else:
+        new_planner, error_bound = partial(_planner, objective, *mdp.space.shape), 0.0
+        policy, values = _run(new_planner, mdp, jobs, progress)
+    _refuse(mdp, np.isnan(values), _NEVER_SETTLES)
     _refuse(mdp, values == np.inf, "a policy can earn reward for ever without ending")
     _refuse(mdp, (values == -np.inf) & (mdp.start > 0), "every policy may lose reward for ever")
     policy = np.maximum(policy, 0, dtype=np.intp)
     staged = isinstance(objective, Horizon)
-    return Solution(mdp, objective, values, policy if staged else policy[..., 0, :])
+    return Solution(mdp, objective, values, policy if staged else policy[..., 0, :], error_bound)
 
 
 @overload
@@ -105,38 +146,127 @@ def evaluate(
         return evaluate_game(mdp, policy, objective)
     objective = checked_model(mdp).objective_or_own(objective)
     probabilities = policy_probabilities(policy, mdp.space, horizon_of(objective))
-    first = mdp if mdp.batch_size is None else mdp[0]
-    _, values = _run(evaluator_for(objective, first.tabular(), probabilities), mdp)
+    matrix = None if isinstance(objective, Horizon) else _large_sparse_matrix(mdp, objective)
+    if matrix is not None:
+        values = _run_large(_chain(mdp, matrix, probabilities[0]), objective).values
+    else:
+        first = (mdp if mdp.batch_size is None else mdp[0]).tabular()
+        _, values = _run(partial(evaluator_for, objective, first, probabilities), mdp)
+    _refuse(mdp, np.isnan(values), _NEVER_SETTLES)
     return Evaluation(mdp, objective, values)
 
 
-def _run(planner: Planner, mdp: MDP) -> tuple[np.ndarray, np.ndarray]:
-    models = mdp.batch_size or 1
-    policies = np.empty((models, *planner.policy.shape), np.int32)
-    values = np.empty((models, *planner.values.shape))
+def _planner(objective: Objective, states: int, actions: int) -> Planner:
+    if isinstance(objective, Discounted) and states <= small.MAX_STATES:
+        return small.small_planner(objective.discount, states, actions)
+    return planner_for(objective, states, actions)
 
-    def run(_: int) -> None:
+
+def _run(
+    new_planner: Callable[[], Planner],
+    mdp: MDP,
+    jobs: int | None = None,
+    progress: bool | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Solve a model, or each of a batch, in compiled code. Return the policies and the values."""
+    idle, models, jobs = [new_planner()], mdp.batch_size or 1, job_count(jobs)
+    policies = np.empty((models, *idle[0].policy.shape), np.int32)
+    values = np.empty((models, *idle[0].values.shape))
+    size = max(_ENTRIES_IN_A_TASK // (mdp.allowed.size * len(mdp.states)), 1)
+
+    def run(task: int) -> None:
+        try:
+            planner = idle.pop()
+        except IndexError:
+            planner = new_planner()
+        part = slice(task * size, min((task + 1) * size, models))
         if mdp.is_sparse:
             solved = int(_solve_one(planner, mdp.tabular(), policies[0], values[0]))
         else:
-            matrices = thawed(mdp.matrix).reshape(models, mdp.allowed.size, -1)
-            rewards = thawed(mdp.mean_rewards).reshape(models, *mdp.space.shape)
-            solved = _solve_each(planner, matrices, rewards, mdp.allowed, policies, values)
-        if solved < models:
-            which = "this model" if mdp.batch_size is None else f"model {solved}"
-            raise ConvergenceError(
-                f"Could not certify an answer for {which}: some of its states take too long to "
-                "reach one another. Use a horizon, or a discount further from 1."
+            matrices = thawed(mdp.matrix).reshape(models, mdp.allowed.size, -1)[part]
+            rewards = thawed(mdp.mean_rewards).reshape(models, *mdp.space.shape)[part]
+            solved = _solve_each(
+                planner, matrices, rewards, mdp.allowed, policies[part], values[part]
             )
+        if (failed := part.start + solved) < part.stop:
+            raise _uncertified("this model" if mdp.batch_size is None else f"model {failed}")
+        idle.append(planner)
+        job.report(solved / models)
 
-    if models * mdp.allowed.size < _LONG_SOLVE:
-        run(0)
-    else:
-        Job().run(run, 1, 1)  # on a thread, to hear Ctrl-C
-    if mdp.batch_size is None:
-        policies, values = policies[0], values[0]
-    _refuse(mdp, np.isnan(values), "gains and losses go on for ever and their total never settles")
-    return policies, values
+    tasks = -(-models // size)
+    with _job(progress, is_long=tasks > 20) as job:
+        if tasks == 1 and models * mdp.allowed.size < _QUICK:
+            run(0)
+        else:
+            job.run(run, tasks, jobs)
+    return (policies[0], values[0]) if mdp.batch_size is None else (policies, values)
+
+
+def _large_sparse_matrix(mdp: MDP, objective: Objective) -> sparse.csr_array | None:
+    """The transitions, if they are those of one large model and are mostly 0."""
+    if mdp.batch_size is not None or len(mdp.states) < _LARGE:
+        return None
+    if isinstance(objective, Horizon) and mdp.allowed.size < _LARGE_STAGE:
+        return None
+    if mdp.is_sparse:
+        return mdp.matrix
+    sample = mdp.matrix[np.flatnonzero(mdp.allowed)[:: mdp.allowed.sum() // 20 | 1]]
+    is_sparse = np.count_nonzero(sample) <= _MOSTLY_ZERO * sample.size
+    return sparse.csr_array(mdp.matrix) if is_sparse else None
+
+
+def _chain(mdp: MDP, matrix: sparse.csr_array, policy: np.ndarray) -> Tabular:
+    """The model of one action that follows `policy[s, a]`."""
+    pairs = np.flatnonzero(policy)
+    at = pairs // policy.shape[1], pairs
+    mixing = sparse.csr_array((policy.ravel()[pairs], at), (len(policy), policy.size))
+    rewards = mixing @ mdp.mean_rewards.reshape(-1, 1)
+    return Tabular(rows_of(mixing @ matrix), rewards, frozen(~mdp.terminal[:, None]))
+
+
+def _run_large(
+    model: Tabular,
+    objective: Objective,
+    tolerance: float = 0.0,
+    jobs: int | None = None,
+    progress: bool | None = None,
+) -> "Answer":
+    from posterity.solvers.large.discounted import Answer
+    from posterity.solvers.large.strategy import solve_large
+    from posterity.solvers.large.workers import Workers
+
+    def eliminate(model: Tabular) -> Answer:
+        planner = planner_for(objective, *model.rewards.shape)
+        answer = Answer(planner.policy.copy(), planner.values.copy())
+        if not _solve_one(planner, model, answer.policy, answer.values):
+            raise ConvergenceError
+        return answer
+
+    def run(_: int) -> None:
+        answers.append(solve_large(model, objective, tolerance, workers, eliminate))
+        workers.report(1)
+
+    answers: list[Answer] = []
+    work = len(model.rows.successors) * max(horizon_of(objective) // 100, 1)
+    with _job(progress, work > _ENTRIES_IN_A_TASK) as job, Workers(job, job_count(jobs)) as workers:
+        try:
+            job.run(run, 1, 1)  # on a thread, to hear Ctrl-C
+        except ConvergenceError:
+            raise _uncertified("this model") from None
+    return answers[0]
+
+
+def _job(progress: bool | None, is_long: bool) -> AbstractContextManager[Job]:
+    if progress or (progress is None and is_long):
+        return tracked_job("Solving", 1, progress)
+    return nullcontext(Job())
+
+
+def _uncertified(which: str) -> ConvergenceError:
+    return ConvergenceError(
+        f"Could not certify an answer for {which}: some of its states take so long to reach one "
+        "another that rounding hides the answer. Use a horizon, or a discount further from 1."
+    )
 
 
 def _refuse(mdp: MDP, faulty: np.ndarray, fault: str) -> None:

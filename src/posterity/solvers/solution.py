@@ -107,6 +107,10 @@ class Solution(Evaluation):
     policy: np.ndarray = field(repr=False)
     """Action indices `[s]`, or `[t, s]` for a horizon. 0 in a terminal state."""
 
+    error_bound: float = field(default=0.0, repr=False)
+    """How far the values or gains, and the policy's own, may be from optimal. Unless `tolerance`
+    ended the solve early it is 0, and they are exact up to rounding."""
+
     def action(self, state: Label, step: int = 0) -> Any:
         """The label of the best action in a state, after `step` steps. None if it is terminal."""
         index = self._one_model("action").states.find(state)

@@ -32,8 +32,8 @@ def _maximise_total(model: Tabular, policy: np.ndarray, totals: np.ndarray) -> b
     gains, covered = np.empty(states), np.empty(states)
     starts_anywhere = actions > 1 and _has_no_negative_reward(model)
     if not (starts_anywhere and policy_iteration(model, NEARLY_UNDISCOUNTED, policy, totals)):
-        _stay_in_free_loops(model, policy, covered)
-        _extend_to_predecessors(model, policy, covered)
+        stay_in_free_loops(model, policy, covered)
+        extend_to_predecessors(model, policy, covered)
     ended, _ = multichain_iteration(model, policy, gains, totals)
     if not ended:
         return False
@@ -66,7 +66,7 @@ def _has_no_negative_reward(model: Tabular) -> bool:
 
 
 @kernel
-def _stay_in_free_loops(model: Tabular, policy: np.ndarray, covered: np.ndarray) -> None:
+def stay_in_free_loops(model: Tabular, policy: np.ndarray, covered: np.ndarray) -> None:
     """Mark with 1 the largest set that actions of zero reward never leave, and choose those."""
     states, actions = model.rewards.shape
     excluded = covered  # until the end, the mask is its complement
@@ -93,7 +93,7 @@ def _stay_in_free_loops(model: Tabular, policy: np.ndarray, covered: np.ndarray)
 
 
 @kernel
-def _extend_to_predecessors(model: Tabular, policy: np.ndarray, covered: np.ndarray) -> None:
+def extend_to_predecessors(model: Tabular, policy: np.ndarray, covered: np.ndarray) -> None:
     """Grow the `covered` set, giving each new state the action most likely to enter it."""
     states, actions = model.rewards.shape
     lap, grew = 0, True
