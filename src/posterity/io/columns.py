@@ -173,6 +173,7 @@ def _are_codes(
     for text, value in values.items():
         spellings[value].append(text)
     twins = [pair for texts in spellings.values() for pair in itertools.pairwise(texts)]
+    twins = [(one, other) for one, other in twins if one.lstrip("-") != other.lstrip("-")]  # −0
     within = [(one, other) for one, other in twins if sources[one] & sources[other]]
     if any(map(table.is_categorical, names)):
         return bool(within) or any(map(_PADDED.fullmatch, values))

@@ -259,7 +259,7 @@ def _negated(data: Dataset) -> Dataset:
         if isinstance(rows, Trajectories)
     }
     rule = rule and rule._replace(reward=negative(rule.reward))
-    return dataclasses.replace(data, **tables, reading=reading, reward_rule=rule)
+    return dataclasses.replace(data, **tables, reading=reading, reward_rule=rule, costs=True)
 
 
 def _reading_options(arguments: dict[str, Any]) -> dict[str, Any]:

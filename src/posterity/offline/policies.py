@@ -75,6 +75,7 @@ def _actions_by_row(policy: Any, data: CovariateLog) -> np.ndarray:
     import pandas as pd
 
     rows, space = data.rows, data.rows.space
+    assert rows.steps is not None
     if isinstance(policy, Policy):
         choose, chosen = chooser(space, policy), np.empty(rows.size, int)
         for step in np.unique(rows.steps).tolist():
@@ -94,15 +95,25 @@ def _actions_by_row(policy: Any, data: CovariateLog) -> np.ndarray:
         return chosen
     if not (isinstance(policy, Mapping) or is_table(policy)):
         raise InputError("With covariates, a policy is an action, a function, a dict or a table.")
-    finder, stated = Finder(space.actions), {}
+    finder, stated = Finder(space.actions), dict[Any, int]()
     for state, action, share in stated_shares(policy, data.reading):
         if share not in (0, 1):
             raise InputError("With covariates, a policy names one action for each state.")
         stated |= {key_of(state): finder.find(action)} if share else {}
     chosen = np.array([stated.get(key_of(row), -1) for row in frame.itertuples(False, None)])
     if (chosen < 0).all():
-        raise InputError(f"The policy names no state of the log, which has {', '.join(frame)}.")
+        raise InputError(
+            f"The policy names no state of the log, which has {', '.join(data.reading.state)}."
+        )
     return chosen
+
+
+def action_labels(actions: Labels, chosen: np.ndarray) -> "pd.Series":
+    """With None for −1, which leaves the choice to current practice."""
+    import pandas as pd
+
+    found = pd.Series(np.fromiter([*actions, None], object)[chosen], dtype=object, name="action")
+    return found if (chosen < 0).any() else found.infer_objects()
 
 
 def state_frame(rows: Trajectories) -> "pd.DataFrame":
@@ -111,7 +122,8 @@ def state_frame(rows: Trajectories) -> "pd.DataFrame":
 
     frame = pd.DataFrame(rows.states, columns=list(rows.space.variables.columns))
     for name, levels in rows.space.categories.items():
-        frame[name] = pd.Categorical.from_codes(frame[name].fillna(-1).astype(int), list(levels))
+        codes = frame[name].fillna(-1).to_numpy(int)
+        frame[name] = pd.Categorical.from_codes(codes, pd.Index(list(levels)))
     return frame
 
 
@@ -180,9 +192,7 @@ def policy_table(estimator: Estimator, summary: "Summary") -> "pd.DataFrame":
     steps = estimator.steps
     if isinstance(steps.space, ColumnSpace):
         labels, chosen = steps.space.labels, first_choices(estimator)
-        learned = (
-            labels[chosen] if (chosen >= 0).all() else np.where(chosen < 0, None, labels[chosen])
-        )
+        learned = action_labels(steps.space.actions, chosen)
         return state_frame(steps).assign(logged_action=labels[steps.actions], action=learned)
     is_staged = isinstance(estimator.objective, Horizon)
     rows = [

@@ -27,7 +27,7 @@ from posterity.offline.covariates.features import Episodes
 from posterity.offline.covariates.panel import last_choices
 from posterity.offline.covariates.policy import HistoryPolicy
 from posterity.offline.estimator import Estimator
-from posterity.offline.policies import is_listed
+from posterity.offline.policies import action_labels, is_listed
 from posterity.offline.state_columns import state_columns
 
 if TYPE_CHECKING:
@@ -72,14 +72,14 @@ class Recommender:
         self._choose = choose or _CHOOSERS[policy["kind"]](policy)
 
     @classmethod
-    def of(cls, estimator: Estimator, costs: bool, verdict: str) -> "Recommender":
+    def of(cls, estimator: Estimator, verdict: str) -> "Recommender":
         space, reading = estimator.steps.space, estimator.data.reading
         horizon, choose = horizon_of(estimator.objective), None
         columns: list[dict[str, Any]] = [{"name": name} for name in reading.state]
         if isinstance(space, ColumnSpace):
             for column in columns:
-                levels = space.categories.get(column["name"])
-                column |= {"levels": list(levels)} if levels else {}
+                labels = space.categories.get(column["name"])
+                column |= {"levels": list(labels)} if labels else {}
             if (policy := estimator.saved_policy()) is None:
                 choose, needs = _planned(estimator), ["action"] * bool(space.variables.lags)
             else:
@@ -97,7 +97,7 @@ class Recommender:
             "reading": options | {"reward": next(iter(reading.reward_columns), None)},
             "clock": estimator.data.clock._asdict(),
             "horizon": horizon,
-            "costs": costs,
+            "costs": estimator.data.costs,
             "verdict": verdict,
             "columns": columns,
             "actions": list(space.actions),
@@ -121,10 +121,16 @@ class Recommender:
             elif saved["policy"] is None:
                 problem = "is from a model whose policy is not data. Use fit.recommend in Python"
             else:
-                return cls(saved)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                return cls(saved)._tried()
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             problem = "is damaged. Fit the log again, with --out"
         raise InputError(f"{file} {problem}.")
+
+    def _tried(self) -> "Recommender":
+        """Damage shows on one made-up row, before it can be blamed on the user's."""
+        zero, states = np.zeros(1, int), np.zeros((1, max(len(self.columns), 1)))
+        self._choose(Episodes(states, zero, 1.0 * zero, zero, zero == 0), zero == 0)
+        return self
 
     def recommend(self, rows: TableLike, stage: int | None, sheet: str | int | None) -> "pd.Series":
         import pandas as pd
@@ -132,7 +138,6 @@ class Recommender:
         if stage is not None and not self.reading["stages"]:
             raise InputError("stage is for a fit with stages. Here each row has its own time.")
         index = rows.index if isinstance(rows, pd.DataFrame) else None
-        labels = np.append(self.actions.take(np.arange(len(self.actions))), None)
         if index is not None and not len(index):
             return pd.Series([], index, object, "action")
         listed = (self.reading[name] for name in ("categorical", "missing", "not_missing"))
@@ -143,8 +148,8 @@ class Recommender:
             places, chosen = self._for_long_rows(rows, options)
         actions = np.full(getattr(rows, "shape", [places.max() + 1])[0], -1)
         actions[places] = chosen
-        found = pd.Series(labels[actions], index, object, "action")
-        return found if (actions < 0).any() else found.infer_objects()
+        found = action_labels(self.actions, actions)
+        return found if index is None else found.set_axis(index)
 
     def labelled(
         self, rows: TableLike, actions: "pd.Series", sheet: str | int | None

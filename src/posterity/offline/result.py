@@ -369,7 +369,7 @@ class Fit:
     def _recommender(self) -> "Recommender":
         from posterity.offline.recommend import Recommender
 
-        return Recommender.of(self.estimator, self._costs, self.verdict)
+        return Recommender.of(self.estimator, self.verdict)
 
     @cached_property
     def _found_rule(self) -> FoundRule | None:

@@ -24,6 +24,9 @@ class Column(NamedTuple):
     levels: Sequence[Any] | None = None
 
 
+STEP = Column("step")  # of an episode, counted from 0
+
+
 class Question(NamedTuple):
     column: int
     kind: Literal["is", "at least", "missing"]
@@ -158,6 +161,7 @@ def _candidates(
     columns: Sequence[np.ndarray], kinds: Sequence[Column]
 ) -> Iterator[tuple[Question, np.ndarray]]:
     """What may be asked, each with numbers to split on. A missing number goes with the median."""
+    steps = [values for values, kind in zip(columns, kinds, strict=True) if kind == STEP]
     for at, (values, kind) in enumerate(zip(columns, kinds, strict=True)):
         seen = values[~np.isnan(values)]
         if len(seen) and kind.levels is None:
@@ -166,8 +170,11 @@ def _candidates(
             codes, sizes = np.unique(seen, return_counts=True)
             for code in codes[np.argsort(-sizes, kind="stable")[:_MOST_LEVELS]].tolist():
                 yield Question(at, "is", code), values == code
-        if 0 < len(seen) < len(values):
-            yield Question(at, "missing"), np.isnan(values)
+        is_missing = np.isnan(values)
+        # What is missing only because it is not yet known is better asked as the step.
+        is_later = any(np.all(x[is_missing].max(initial=-1) < x[~is_missing]) for x in steps)
+        if 0 < len(seen) < len(values) and not is_later:
+            yield Question(at, "missing"), is_missing
 
 
 def _rounded(threshold: float, distinct: np.ndarray, values: np.ndarray) -> float:

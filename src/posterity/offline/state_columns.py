@@ -8,7 +8,7 @@ import numpy as np
 from posterity.io.logs.labels import Finder, binned, key_of, text_of
 from posterity.io.logs.reader import Dataset
 from posterity.mdp.labels import Labels, folded
-from posterity.offline.rules import Column, Tree, as_shares, grow_tree
+from posterity.offline.rules import STEP, Column, Tree, as_shares, grow_tree
 from posterity.offline.sequences import WithLastAction, as_read
 
 _MOST_CELLS = 200_000  # pairs of a step and a state that a tree is grown on
@@ -78,7 +78,7 @@ class StateTrees:
         if last is not None:
             self.kinds.append(Column("last action", list(self.actions)))
             by_state.append(np.where(last < 0, np.nan, last))
-        self.kinds.append(Column("step"))
+        self.kinds.append(STEP)
         steps = np.repeat(np.arange(len(counts), dtype=float), counts.shape[1])
         self.columns = [*(np.tile(values, len(counts)) for values in by_state), steps]
         self.cells = np.flatnonzero(self.counts)

@@ -119,6 +119,7 @@ class Tabular(Estimator):
         }
 
     def rule(self) -> FoundRule:
+        assert self.keeps_current is not None
         tree = self._trees.grow(np.where(self.keeps_current, -1, self.policy.argmax(axis=2)))
         return FoundRule(tree, self._trees.kinds, self._trees.importance(tree))
 

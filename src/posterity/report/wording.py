@@ -28,6 +28,10 @@ _SELECTION_BIAS = (
 )
 _CENSORING = "Given the action, when follow-up ended says nothing of when the event would come."
 _MARKOV = "holds all of the past that matters, and its rules do not change over time."
+_ESTIMATORS = {
+    "tabular": "Estimator: tabular, which counts each state on its own.",
+    "covariates": "Estimator: covariates, which learns from the state's columns by regression.",
+}
 _ACTIONS_SHOWN = 8
 _COLUMNS_SHOWN = 6
 _SIMULATED = "The best possible is the best policy that the planner found, so it may be low."
@@ -303,6 +307,7 @@ def rows_used(document: Document) -> list[str]:
     whose = f"{subjects:,}{f' of {read:,}' * (read > subjects)} subject{'s' * (read != 1)}"
     return [
         f"Used {rows['used']:,} of {rows['read']:,} rows, from {whose}.",
+        *filter(None, [_ESTIMATORS.get(document["method"].get("estimator"))]),
         *(f"{count:,} not used: {reason}." for reason, count in rows["unused"].items()),
         *_losses(document["losses"]),
         *_censoring(document["method"].get("survival")),

@@ -245,7 +245,9 @@ def _within_episodes(
         is_beyond = steps >= horizon + reading.reward_on_arrival
         kept = account.set_aside(kept, is_beyond, "it comes after the horizon's last step")
     is_last = line.is_last | ~np.roll(kept, -1)
-    line = Timeline(*(x[kept] for x in (line.rows, line.subject, is_last, *line[3:5])))
+    line = Timeline(
+        line.rows[kept], line.subject[kept], is_last[kept], line.before_gap[kept], line.is_cut[kept]
+    )
     index, steps = np.flatnonzero(kept), steps[kept]
     rows, used = find_steps(rows.rows(kept), line, reading, account, steps == horizon - 1)
 

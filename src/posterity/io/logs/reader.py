@@ -67,6 +67,7 @@ class Dataset:
         subjects_read: how many subjects the log has, with or without a whole step.
         reward_rule: with finite states, the rewards if the user stated them apart from the log.
         clock: how its times turn into steps.
+        costs: whether the rewards are the log's costs, negated.
     """
 
     trajectories: Trajectories
@@ -78,6 +79,7 @@ class Dataset:
     subjects_read: int
     reward_rule: RewardRule | None = None
     clock: Clock = field(default_factory=Clock)
+    costs: bool = False
 
     def choices(self) -> Trajectories:
         """The steps in which there was a choice."""

@@ -46,7 +46,7 @@ def checked_stages(stages: Any) -> list[Stage]:
                 f"Stage {number} needs an action, and may have a state, reward, probability and "
                 f"available, as in {example}. It is {stage!r}."
             )
-        checked.append(Stage(**dict(stage) | {"state": as_list(stage.get("state"))}))
+        checked.append(Stage(**stage)._replace(state=as_list(stage.get("state"))))
         if not all(isinstance(name, str) for name in checked[-1].columns):
             raise InputError(f"A column's name is text, but stage {number} is {stage!r}.")
     if not any(stage.reward for stage in checked):
@@ -138,7 +138,7 @@ def _long_table(
         "time": stage,
         "action": _decoded(labels, np.where(chosen < 0, np.nan, chosen)),
         "reward": rewards[stage, row],
-        "available": available[stage, row] & ((chosen >= 0) | (stage == 0)),
+        "available": available[stage, row],
         "terminated": stage == len(stages) - 1,
     }
     own |= {"cluster": clusters[row]} if reading.cluster else {}

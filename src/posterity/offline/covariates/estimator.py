@@ -125,7 +125,9 @@ class DoublyRobust(Estimator):
         self._survival = None
         if self.data.events is not None:
             limit = self.data.reading.restricted_to
-            panel, self._survival = restricted_survival(panel, self.data.events, limit)
+            panel, self._survival = restricted_survival(
+                panel, self.data.events, limit, self.data.costs
+            )
         self._panel, rng = panel, stream(self.seed, 4)
         count = min(self._fold_count, int(panel.clusters.max()) + 1)
         self._folds, halves = (assign_folds(panel.clusters, parts, rng) for parts in (count, 2))
@@ -177,7 +179,7 @@ class DoublyRobust(Estimator):
         """Those of the state and, over several steps, summaries of the episode so far."""
         space, history = self.steps.space, self._design.history
         own = [Column(name, space.categories.get(name)) for name in space.variables.names]
-        return own + (history.kinds(space.actions) if history else [])
+        return own + (history.kinds(space.actions, self.data.costs) if history else [])
 
     def rule(self) -> FoundRule:
         """A small tree that stands in for the learned policy."""
@@ -225,7 +227,7 @@ class DoublyRobust(Estimator):
             "logged_probabilities": panel.probabilities is not None,
             "history": panel.sequential,
             "markov": bool(is_markov),
-            "weighted_for_losses": bool((panel.weights[self.data.is_whole] != 1).any()),
+            "weighted_for_losses": bool(((panel.weights > 0) & (panel.weights != 1)).any()),
             "learners": {
                 name: None if learner is None else type(learner).__name__
                 for name, learner in self._learners.items()

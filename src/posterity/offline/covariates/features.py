@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from posterity.offline.covariates.panel import Panel, accumulate, previous, training_rows
-from posterity.offline.rules import Column
+from posterity.offline.rules import STEP, Column
 
 MOST_LEVELS = 40  # the commonest categories of a column get an indicator each
 ACTION_DECAY = 0.7  # of the weight that an earlier action has among the recent ones
@@ -119,11 +119,14 @@ class History:
     action_effects: np.ndarray  # [action]
     timed: bool  # whether the step is a column, as it is under a horizon
 
-    def kinds(self, actions: Sequence[Any]) -> list[Column]:
-        """What the columns are, given the labels of the actions."""
-        recent = [f"recent use of {action}" for action in list(actions)[1:]]
-        numeric = ["last reward", *recent, *["step"] * self.timed, "subject's usual reward"]
-        return [Column("last action", list(actions)), *map(Column, numeric)]
+    def kinds(self, actions: Sequence[Any], costs: bool) -> list[Column]:
+        """What the columns are, given the labels of the actions. Costs are held negated."""
+        last, usual = "last reward", "subject's usual reward"
+        if costs:
+            last, usual = "-(last cost)", "-(subject's usual cost)"
+        recent = [Column(f"recent use of {action}") for action in list(actions)[1:]]
+        past = [Column("last action", list(actions)), Column(last), *recent]
+        return [*past, *[STEP] * self.timed, Column(usual)]
 
     @property
     def levels(self) -> list[int]:

@@ -33,13 +33,24 @@ def loss_weights(panel: Panel, design: Design, ends: np.ndarray) -> np.ndarray:
     """
     is_whole, acted = panel.weights > 0, panel.actions >= 0
     leaves = np.roll(panel.first, -1) & ~ends & ~is_whole
-    staying = _inverse_probabilities(panel, design, acted & ~ends, ~leaves)
-    weights = is_whole * staying * _inverse_probabilities(panel, design, ~leaves, is_whole)
+    counted = np.ones(len(panel), bool) if panel.horizon else _before_the_end(panel, ends, leaves)
+    staying = _inverse_probabilities(panel, design, counted & acted & ~ends, ~leaves)
+    seeing = _inverse_probabilities(panel, design, counted & ~leaves, is_whole)
+    weights = (counted & is_whole) * staying * seeing
     if panel.horizon is None:  # the steps that remain are evidence on the same process
         return weights
     earlier = accumulate(1.0 * panel.first, previous(staying, panel.first))
     since_last = np.where(panel.first | ends, 1, np.diff(panel.steps, prepend=0))
     return weights * np.minimum(earlier, _LEAST_SEEN**-2) * since_last
+
+
+def _before_the_end(panel: Panel, ends: np.ndarray, leaves: np.ndarray) -> np.ndarray:
+    """Where follow-up stops for all, only endings are whole steps, so they are left out too."""
+    goes_on = (panel.weights > 0) & ~ends
+    is_late = panel.steps > panel.steps[goes_on].max(initial=-1)
+    if not (is_late.any() and goes_on.any()) or leaves[is_late].mean() < goes_on.mean() / 2:
+        return np.ones(len(panel), bool)
+    return ~is_late
 
 
 def _inverse_probabilities(
@@ -76,7 +87,7 @@ def doubts_from_losses(
 
 
 def restricted_survival(
-    panel: Panel, events: np.ndarray, limit: float | None
+    panel: Panel, events: np.ndarray, limit: float | None, costs: bool
 ) -> tuple[Panel, dict[str, Any]]:
     """The panel with min(time, limit) as its reward, whose mean is the restricted mean survival.
 
@@ -85,7 +96,7 @@ def restricted_survival(
     2014). With costs the times come negated, and so does the reward.
     """
     is_timed = panel.weights > 0
-    sign = -1.0 if (panel.outcomes[is_timed] <= 0).all() else 1.0
+    sign = -1.0 if costs else 1.0
     times = sign * panel.outcomes
     if (times[is_timed] < 0).any():
         raise InputError("With an event, the reward is the time to it, which cannot be negative.")

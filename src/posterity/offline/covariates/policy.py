@@ -71,7 +71,7 @@ class StatePolicy(Policy):
 
     def __call__(self, state: Any, stage: int = 0) -> Any:
         chosen = self.choose(self.space.encode_choice(state), stage)
-        labels = np.append(self.space.actions.take(np.arange(len(self.space.actions))), None)
+        labels = np.fromiter([*self.space.actions, None], object)
         return labels[chosen[0]] if self.space.is_one_state(state) else labels[chosen]
 
 
