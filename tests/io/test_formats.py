@@ -15,6 +15,7 @@ import pandas as pd
 import polars as pl
 import pyreadstat
 import pytest
+import xlwt
 
 import posterity as po
 from posterity import InputError
@@ -22,6 +23,7 @@ from posterity.io import formats
 from posterity.io.loading import open_table
 from posterity.io.logs.reader import read_log
 from posterity.io.logs.reading import Reading
+from posterity.io.sources import resolve_model
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 STATES = ["low", "très haut", "None", "a, b"]
@@ -100,6 +102,22 @@ def with_value_labels(write):
     return write_coded
 
 
+def write_xls(frame, path):
+    book, date = xlwt.Workbook(), xlwt.easyxf(num_format_str="DD/MM/YYYY")
+    book.add_sheet("Empty")
+    sheet = book.add_sheet("Log")
+    for row, cells in enumerate([frame.columns, *frame.to_numpy()]):
+        for column, cell in enumerate(cells):
+            if not pd.isna(cell):
+                sheet.write(row, column, cell, *[date] * isinstance(cell, datetime.date))
+    book.save(path)
+
+
+def write_xport_in_windows_1252(frame, path):
+    pyreadstat.write_xport(frame, path)
+    path.write_bytes(path.read_bytes().replace("très haut".encode(), b"tr\xe8s haut "))
+
+
 def packed(compress):
     return lambda frame, path: path.write_bytes(compress(frame.to_csv().encode()))
 
@@ -115,6 +133,9 @@ WRITERS = {
     "log.csv.xz": packed(lzma.compress),
     "log.zip": write_zip,
     "log.xlsx": lambda frame, path: frame.to_excel(path, startrow=2, startcol=1),
+    "log.xls": write_xls,
+    "log.ods": lambda frame, path: frame.to_excel(path, startrow=2),
+    "windows.xpt": write_xport_in_windows_1252,
     "log.dta": with_value_labels(pyreadstat.write_dta),
     "log.sav": with_value_labels(pyreadstat.write_sav),
     "log.xpt": pyreadstat.write_xport,
@@ -132,6 +153,66 @@ def test_a_random_log_comes_back_from_every_format(tmp_path, name, seed):
     frame = random_log([seed, *name.encode()])
     WRITERS[name](frame.sample(frac=1, random_state=seed), tmp_path / name)
     assert read_steps(tmp_path / name) == listed_steps(frame)
+
+
+@pytest.mark.parametrize("separator", ", ")
+def test_the_header_that_savetxt_writes(tmp_path, separator):
+    header = separator.join(["subject", "time", "state", "action", "reward", "age"])
+    rows = [[1, 0, 5, 0, 7, 60], [1, 1, 6, 0, 8, 60], [2, 0, 6, 1, 9, 70], [2, 1, 5, 1, 3, 70]]
+    np.savetxt(tmp_path / "log.txt", rows, "%d", separator, header=header)
+    assert read_steps(tmp_path / "log.txt") == [(5, 0, 7, 6), (6, 1, 9, 5)]
+
+
+def test_a_number_in_a_sheet_never_has_a_mark_for_thousands(tmp_path):
+    frame = pd.DataFrame({"time": [1, 2], "state": "s", "action": "a", "reward": [1.234, "2,5"]})
+    frame.to_excel(tmp_path / "log.xlsx")
+    with pytest.raises(InputError, match="one decimal mark"):
+        read_steps(tmp_path / "log.xlsx")
+
+
+def labelled(path, **labels):
+    frame = pd.DataFrame({"time": [1, 2, 3], "state": [8, 9, 8], "action": 0, "reward": [1, 2, 1]})
+    pyreadstat.write_sav(frame, path / "log.sav", variable_value_labels=labels)
+    return path / "log.sav"
+
+
+def test_codes_that_share_a_value_label_stay_apart(tmp_path):
+    steps = read_steps(labelled(tmp_path, state={8: "other", 9: "other"}))
+    assert [state for state, *_ in steps] == ["other (8)", "other (9)"]
+
+
+def test_no_is_not_a_greater_reward_than_yes(tmp_path):
+    with pytest.raises(InputError, match="code for no is not 0"):
+        read_steps(labelled(tmp_path, reward={1: "Yes", 2: "No"}))
+
+
+def test_a_transport_file_that_is_cut_short_is_refused(tmp_path):
+    pyreadstat.write_xport(random_log(0), path := tmp_path / "log.xpt")
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match="cut short"):
+        read_steps(path)
+
+
+def test_rows_that_stray_quotes_have_joined_are_not_quoted(tmp_path):
+    (tmp_path / "log.csv").write_text('state,action,reward,name\nx,a,"1,Ann\nx,b,2",Bob\n')
+    with pytest.raises(InputError, match=r"row 2 \(a cell of several lines\)"):
+        read_steps(tmp_path / "log.csv")
+
+
+def test_the_columns_that_an_error_lists_are_not_the_title(tmp_path):
+    (tmp_path / "log.csv").write_text("A trial\narm,y\na,1\n")
+    with pytest.raises(InputError, match="its columns are: 'arm', 'y'"):
+        read_steps(tmp_path / "log.csv")
+
+
+@pytest.mark.parametrize("suffix", ["dta", "json", "SAV", "csv.xz", "zip", "xls", "pq", "rds"])
+def test_a_missing_data_file_imports_nothing(tmp_path, monkeypatch, suffix):
+    (tmp_path / "trial.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="Cannot read trial"):
+        resolve_model(f"trial.{suffix}")
+    with pytest.raises(InputError, match="Cannot read"):
+        po.run_experiment({"environments": [f"trial.{suffix}"], "agents": ["psrl"], "horizon": 2})
 
 
 def test_a_glob_of_parts_and_a_packed_parquet_file(tmp_path):
@@ -297,11 +378,12 @@ def test_a_record_in_place_of_the_header_is_not_quoted(tmp_path):
         read_steps(tmp_path / "log.csv")
 
 
-def test_ctrl_c_within_a_query_is_a_keyboard_interrupt():
+@pytest.mark.parametrize("condition", ["true", "hash(i) = 1"], ids=["rows", "no rows"])
+def test_ctrl_c_within_a_query_is_a_keyboard_interrupt(condition):
     def query_at_length():
         with open_table(random_log(0), ["state"]) as table:
             threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-            table.database.execute("SELECT max(hash(i)) FROM range(5000000000) AS r(i)")
+            table.database.rows(f"SELECT max(hash(i)) FROM range({10**15}) r(i) WHERE {condition}")
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
     try:

@@ -107,6 +107,17 @@ def test_rules_tell_codes_apart_too():
         ["2022-W51", "2022-W52", "2023-W01"],
         [f"Week {week}" for week in range(1, 13)],
         ["Day -1", "Day 0", "day 1"],
+        ["Baseline", "Week 4", "Week 8"],
+        ["2020.11", "2020.12", "2021.1", "2021.2"],
+        ["4Q2023", "1Q2024"],
+        ["2023:Q4", "2024:Q1"],
+        ["Sept 3, 2024", "Oct 3, 2024"],
+        ["11:30 a.m.", "1:00 p.m."],
+        ["20231105T013000-0400", "20231105T010000-0500"],
+        ["Sun Nov  5 01:30:00 EDT 2023", "Sun Nov  5 01:00:00 EST 2023"],
+        ["05/Nov/2023:01:30:00 -0400", "05/Nov/2023:01:00:00 -0500"],
+        ["2023-11-05 01:30 -0400 EDT", "2023-11-05T01:00-05:00[America/New_York]"],
+        ["2023-11-05 01:30 (EDT)", "2023-11-05 01:00 (EST)"],
         ["visit-9", "visit-10", "visit-11"],
         ["1 month", "2 months", "3 months"],
         [20231231.0, 20240101.0, 20240102.0],
@@ -144,6 +155,11 @@ def test_a_missed_month_shows_in_any_spelling():
         ([2020.9, 2020.10, 2020.11], "may not be a decimal"),
         (["2023-01-01 01:00 IST", "2023-01-01 02:00 CST"], "zone is .* ambiguous"),
         (["2023-01-01 01:00 -0500", "2023-01-01 02:00"], "zone is lacking"),
+        (["24-01-31", "24-02-01"], "may start with the year"),
+        (["Visit 1.9", "Visit 1.10"], "may not be a decimal"),
+        (["T-2", "T-1"], "cannot be read"),
+        (["3 days pre", "2 days pre"], "cannot be read"),
+        (["Baseline", "Week 0"], "cannot be read"),
         (["Week 1", "Day 9"], "cannot be read"),
         (["2 days ago", "1 day ago"], "cannot be read"),
         (["2023-02-28", "2023-02-30"], r"cannot be read in row 1 \('2023-02-30'\)"),
@@ -152,6 +168,10 @@ def test_a_missed_month_shows_in_any_spelling():
 def test_times_of_unclear_order_are_refused(times, message):
     with pytest.raises(InputError, match=message):
         in_order(times)
+
+
+def test_a_short_year_may_come_first():
+    assert in_order(["24-01-31", "24-02-01", "24-02-02"], date_order="ymd") == [(0, 1), (1, 2)]
 
 
 EPISODES = pd.DataFrame(
@@ -248,6 +268,8 @@ NAMES = [f"person {at}" for at in range(60)]
     [
         ({"id": NAMES}, {}),
         ({"id": range(60)}, {}),
+        ({"id": NAMES[:15] * 40}, {}),
+        ({"id": (NAMES[:58] + NAMES[:2]) * 9, "subject": list(range(60)) * 9}, {}),
         ({"id": NAMES[:5] * 12, "time": range(60)}, {"subject": "id"}),
         ({"id": NAMES[:12] * 5, "time": range(60), "subject": list(range(12)) * 5}, {}),
     ],
@@ -256,3 +278,10 @@ def test_identifiers_are_no_states_or_actions(role, columns, options):
     with pytest.raises(InputError, match=r"^id .*identifie") as refusal:
         read(1, options | {role: "id"}, **columns)
     assert "person" not in str(refusal.value)
+
+
+def test_subjects_show_by_having_one_row_at_each_time():
+    visits = {"state": NAMES * 10, "time": np.arange(10).repeat(60)}
+    with pytest.raises(InputError, match="identifies the subjects"):
+        read(1, **visits)
+    assert len(read(1, {"states": NAMES}, **visits).trajectories.space.states) == 60

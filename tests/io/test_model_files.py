@@ -157,3 +157,10 @@ def test_names_resolve_to_built_ins_files_and_gymnasium(tmp_path):
     ]:
         with pytest.raises(po.InputError, match=message):
             resolve_model(text)
+
+
+def test_arrays_may_state_their_layout(tmp_path):
+    transitions = [[[0, 1], [0, 1]], [[1, 0], [1, 0]]]  # each action leads to one state
+    path = tmp_path / "own.npz"
+    np.savez(path, transitions=transitions, rewards=[[0, 0], [1, 0]], layout="action-first")
+    assert po.solve(po.read_model(path), po.Horizon(3)).values.tolist()[:2] == [2, 3]

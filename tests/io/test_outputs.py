@@ -282,3 +282,23 @@ def test_deeply_nested_toml_is_refused(text):
 def test_toml_is_read_as_any_editor_saves_it(encoding, line_end):
     Path("grid.toml").write_text('a = "é"\nb = 1\n', encoding, newline=line_end)
     assert read_toml("grid.toml") == {"a": "é", "b": 1}
+
+
+@pytest.mark.slow
+def test_the_fit_of_a_study_takes_its_permissions(tmp_path):
+    study = po.Study.create(
+        tmp_path / "t.db",
+        states=1,
+        actions=2,
+        objective=po.Horizon(1),
+        reward_range=(0, 1),
+        update_every="manual",
+        seed=0,
+    )
+    for at in range(20):
+        study.decide(f"k{at}", at, 0)
+        study.record(f"k{at}", at % 2, 0)
+    study.fit(draws=0).save(tmp_path / "fit")
+    assert {file.stat().st_mode for file in (tmp_path / "fit").iterdir()} == {
+        study.path.stat().st_mode
+    }

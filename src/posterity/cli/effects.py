@@ -39,7 +39,9 @@ def effects(
     categorical: flags.CategoricalFlag = None,
     missing: Annotated[str | None, option("X,Y", "What stands for an empty cell.")] = None,
     not_missing: flags.NotMissingFlag = None,
-    date_order: Annotated[str | None, option("dmy|mdy", "For dates such as 01/02/2024.")] = None,
+    date_order: Annotated[
+        str | None, option("dmy|mdy|ymd", "For dates such as 01/02/2024.")
+    ] = None,
     sheet: flags.SheetFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:

@@ -83,7 +83,9 @@ def fit(
     max_gap: Annotated[
         float | None, option("T", "The longest time, or days, between rows that is one step.")
     ] = None,
-    date_order: Annotated[str | None, option("dmy|mdy", "For dates such as 01/02/2024.")] = None,
+    date_order: Annotated[
+        str | None, option("dmy|mdy|ymd", "For dates such as 01/02/2024.")
+    ] = None,
     missing: Annotated[str | None, option("X,Y", "What stands for an empty cell.")] = None,
     not_missing: flags.NotMissingFlag = None,
     categorical: flags.CategoricalFlag = None,

@@ -18,9 +18,10 @@ from posterity.experiments.compare import AgentLike, ClientLike, run_comparisons
 from posterity.experiments.comparison import Comparisons
 from posterity.experiments.runs import ComparisonSpec, comparison_spec
 from posterity.io.files import PathLike, read_toml, readable_file, user_path
+from posterity.io.formats import has_data_suffix
 from posterity.io.loading import split_options
 from posterity.io.models import starting_from
-from posterity.io.sources import MODEL_FILES, imported, is_dotted, resolve_environment, users_object
+from posterity.io.sources import imported, is_dotted, resolve_environment, users_object
 from posterity.mdp.finite import MDP
 from posterity.mdp.settings import ObjectiveSettings
 
@@ -209,7 +210,7 @@ def _named_environment(text: str, options: Mapping[str, Any], folder: Path) -> A
     if not is_built_in(text):
         file, name = folder / user_path(text), text.partition(":")[0]
         path = Path(str(split_options(file)[0]))
-        if path.exists() or path.suffix.lower() in MODEL_FILES:
+        if path.exists() or has_data_suffix(path.name):
             if options:
                 raise InputError(f"{text} is a file, so it takes no options.")
             return resolve_environment(str(file))

@@ -131,16 +131,14 @@ def labels(
         f"SELECT {table.column(name)}::VARCHAR AS text, {at}::BIGINT AS source, position FROM cells"
         for at, name in enumerate(names)
     )
-    [(count,)] = table.database.execute(
+    [(count,)] = table.database.rows(
         f"""CREATE OR REPLACE TABLE spellings AS
         SELECT text, count(*) AS uses, bit_or(1 << source) AS sources,
             row_number() OVER (ORDER BY min((source << 40) + position)) - 1 AS id
         FROM ({stacked}) WHERE text IS NOT NULL GROUP BY text"""
-    ).fetchall()
+    )
     whole_number(f"The number of labels in {names[0]!r}", count, least=0, most=MAX_LABELS)
-    rows = table.database.execute(
-        "SELECT text, uses, sources FROM spellings ORDER BY id"
-    ).fetchall()
+    rows = table.database.rows("SELECT text, uses, sources FROM spellings ORDER BY id")
     uses = {text: count for text, count, _ in rows}
     values = {text: value for text in uses if (value := number_in(text)) is not None}
     if _are_codes(table, names, values, {text: sources for text, _, sources in rows}):
@@ -227,7 +225,7 @@ def ranks(table: Table, *names: str) -> np.ndarray:
         for name, text in zip(names, spaced, strict=True)
     ]
     order = ", ".join(f"length({key}), {key}" for key in keys)
-    table.database.execute(
+    table.database.rows(
         f"""CREATE OR REPLACE TABLE ranked AS SELECT *, dense_rank() OVER (ORDER BY {order}) AS rank
         FROM (SELECT DISTINCT {", ".join(f"{text} AS t{at}" for at, text in enumerate(texts))}
             FROM cells)"""

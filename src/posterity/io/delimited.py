@@ -12,16 +12,23 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 from posterity._core.errors import InputError
-from posterity.io.scans import MAX_TITLE_ROWS, Content, Database, Header, Scan, find_header, quoted
+from posterity.io.scans import (
+    MAX_TITLE_ROWS,
+    Content,
+    Database,
+    Header,
+    Scan,
+    find_header,
+    name_key,
+    quoted,
+)
 
 _SEPARATORS = ",;\t| "
 _ENCODINGS = ("utf_16", "utf_8", "cp1252")  # the first needs a byte-order mark
 _BLOCK = 2**22
 _MAX_ROW_BYTES = 2**24
 _MAX_COLUMNS = 20_000
-_NON_ASCII_LINE = re.compile(
-    rb"[\x80-\xff][^\r\n]{0,999}[\x80-\xbf]*"
-)  # ends with a whole character
+_NON_ASCII_LINE = re.compile(rb"[\x80-\xff][^\r\n]{0,999}[\x80-\xbf]*")  # in whole characters
 _NOT_CLOSED = (
     "{} has a quote in row {} that does not close at the end of its cell. Close it, or remove it."
 )
@@ -36,6 +43,7 @@ def scan_text(database: Database, content: Content, name: str, known: Sequence[s
         with content.open() as file:
             content = Content(b"".join(map(_single_spaced, file)))
         header, separator, width = _header(database, content, known)
+    header = _uncommented(database, content, header, separator, width, known)
 
     def select(positions: Sequence[int]) -> str:
         body = _without_quoted_title(database, content, header, separator, width)
@@ -97,6 +105,23 @@ def _first_rows(
         f"FROM {_read_csv(path, separator, width, 'strict_mode = false')} LIMIT {count}"
     )
     return [[cell for cell in row if cell is not None] for row in rows]
+
+
+def _uncommented(
+    database: Database,
+    content: Content,
+    header: Header,
+    separator: str,
+    width: int,
+    known: Sequence[str],
+) -> Header:
+    """Without the "# " that numpy.savetxt puts before the header."""
+    first, *others = header.names or [""]
+    if first == "#" and separator == " ":  # unless it names a column of row numbers
+        rows = _first_rows(database, database.path_of(content), " ", width, header.rows_above + 2)
+        return header._replace(names=others) if len(rows[-1]) == len(others) else header
+    is_commented = first.startswith("# ") and name_key(first) not in map(name_key, known)
+    return header._replace(names=[first[2:], *others]) if is_commented else header
 
 
 def _has_row_names(

@@ -20,7 +20,7 @@ import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from posterity._core.errors import InputError
 from posterity.io.columns import natural_order
@@ -29,9 +29,6 @@ from posterity.io.files import readable_file, user_path
 from posterity.io.frames import scan_statistical
 from posterity.io.scans import Content, Database, Scan, quoted, unless_damaged
 from posterity.io.workbooks import check_extents, scan_workbook
-
-if TYPE_CHECKING:
-    pass
 
 MAX_UNPACKED = 2**30  # bytes
 
@@ -52,13 +49,15 @@ _STATISTICAL_SUFFIXES = {".dta": "dta", ".por": "por"}
 _UNREADABLE = {
     b"ARROW1": "an Arrow or Feather file",
     b"\x89HDF": "an HDF5 file",
-    b"MATLAB": "a MATLAB file",
+    b"MATLAB 5.0 MAT": "a MATLAB file",
+    b"MATLAB 7.3 MAT": "a MATLAB file",
     b"SQLite format": "an SQLite database",
     b"%PDF": "a PDF",
     b"\x93NUMPY": "a NumPy array",
     b"\x80\x04\x95": "a pickle",
     b"\x80\x05\x95": "a pickle",
-    b"RDX": "an R data file",
+    b"RDX2\n": "an R data file",
+    b"RDX3\n": "an R data file",
     b"X\n\0\0": "an R data file",
     b"\x28\xb5\x2f\xfd": "a Zstandard archive",
     b"7z\xbc\xaf": "a 7-Zip archive",
@@ -68,8 +67,12 @@ _UNREADABLE = {
     b"<html": "an HTML page",
     b"<table": "an HTML page",
 }
-_TABLE_NAME = re.compile(
-    r"\.([ct]sv|xls[xmb]?|ods|dta|z?sav|por|xpt|sas7bdat|parquet|jsonl|ndjson)(\.gz)?$", re.I
+_TABLE_SUFFIXES = r"[ct]sv|xls[xmb]?|ods|dta|z?sav|por|xpt|sas7bdat|parquet|parq|pqt?|jsonl|ndjson"
+_TABLE_NAME = re.compile(rf"\.({_TABLE_SUFFIXES})(\.gz)?$", re.I)
+_DATA_FILE_NAME = re.compile(
+    rf"\.({_TABLE_SUFFIXES}|txt|text|dat|tab|psv|json|gz|bz2|xz|zip|np[yz]"
+    r"|feather|arrow|h5|hdf5|mat|pkl|pickle|rds|rdata|db|sqlite|toml)$",
+    re.I,
 )
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 _MAX_PACKINGS = 2
@@ -116,6 +119,11 @@ def scan_path(
     ):
         return _scan_json(database, content, name)
     return scan_text(database, content, name, [*required, *optional])
+
+
+def has_data_suffix(name: str) -> bool:
+    """Whether it ends as a data file does, and so is not the `module.name` of a Python object."""
+    return bool(_DATA_FILE_NAME.search(name))
 
 
 def _by_first_bytes(kinds: Mapping[bytes, Any], start: bytes) -> Any:

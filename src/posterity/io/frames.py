@@ -1,8 +1,10 @@
 """Data frames: a user's own, and those that pyreadstat makes of Stata, SPSS and SAS files."""
 
+import contextlib
 import io
 import sys
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -10,9 +12,12 @@ from typing import TYPE_CHECKING, Any
 from posterity._core.errors import InputError
 from posterity.io.delimited import encoding_of
 from posterity.io.scans import Content, Database, Scan, unless_damaged
+from posterity.mdp.labels import folded
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_XPORT_RECORD_BYTES = 80
 
 
 def scan_frame(database: Database, frame: Any) -> Scan:
@@ -88,6 +93,13 @@ def scan_statistical(database: Database, content: Content, name: str, kind: str)
 
     def read(**options: Any) -> tuple["pd.DataFrame", Any]:
         with unless_damaged(name, "a Stata, SPSS or SAS file"), content.open() as file:
+            if kind == "xport":  # it records neither its encoding nor its length
+                if file.seek(0, io.SEEK_END) % _XPORT_RECORD_BYTES:
+                    raise EOFError
+                with contextlib.suppress(UnicodeDecodeError), content.open() as again:
+                    return pyreadstat.read_xport(again, **options)
+                file.seek(0)
+                options["encoding"] = "WINDOWS-1252"
             return getattr(pyreadstat, f"read_{kind}")(file, **options)
 
     _, metadata = read(metadataonly=True)
@@ -100,13 +112,21 @@ def scan_statistical(database: Database, content: Content, name: str, kind: str)
         for place, column in enumerate(names):
             if labels := value_labels.get(column):
                 codes = frame[column]
-                texts = {
-                    code: labels.get(code) or as_text(code) for code in codes.dropna().unique()
-                }
+                texts = _distinct_labels(codes.dropna().unique(), labels)
                 columns |= {f"c{place}": codes.map(texts).astype(object), f"c{place}_codes": codes}
         return select_frame(database, columns)
 
     return Scan(metadata.column_names, select)
+
+
+def _distinct_labels(codes: Iterable[Any], labels: Mapping[Any, str]) -> dict[Any, str]:
+    """Codes that share a value label stay apart, as "other (8)" and "other (9)"."""
+    texts = {code: labels.get(code) or as_text(code) for code in codes}
+    uses = Counter(map(folded, texts.values()))
+    return {
+        code: text if uses[folded(text)] == 1 else f"{text} ({as_text(code)})"
+        for code, text in texts.items()
+    }
 
 
 def _sas_labels(content: Content, metadata: Any, name: str) -> dict[str, dict[Any, str]]:

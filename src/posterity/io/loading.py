@@ -74,17 +74,10 @@ def _open_scan(
         else:
             scan = scan_frame(database, source)
         yield database, name, scan
-    except RuntimeError as error:
-        if str(error) == "Query interrupted":  # as DuckDB reports Ctrl-C
-            raise KeyboardInterrupt from None
-        raise
     except duckdb.Error as error:
-        if isinstance(error, duckdb.InterruptException) or "KeyboardInterrupt" in str(error):
-            raise KeyboardInterrupt from None
         if isinstance(error, duckdb.OutOfMemoryException):
             raise InputError(f"{name} is too large for this computer's memory.") from None
         cause = database.explain(str(error))
         raise InputError(cause or f"{name} is damaged or cut short. Save it again.") from None
     finally:
-        database.connection.interrupt()  # or closing would wait for an abandoned query
-        database.connection.close()
+        database.close()

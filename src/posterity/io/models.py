@@ -36,6 +36,7 @@ _MODEL_ARRAYS = (
     "actions",
     "reward_noise",
     "reward_range",
+    "layout",
 )
 _GAME_ARRAYS = ("start", "terminal", "states", "players")
 _SPARSE_PARTS = ("data", "indices", "indptr")

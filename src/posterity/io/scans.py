@@ -9,12 +9,18 @@ import glob
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from posterity._core.errors import InputError
 
+Result = TypeVar("Result")
+
 MAX_TITLE_ROWS = 100
+_SECONDS_BETWEEN_CHECKS = 0.1
 _OFFLINE: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -44,9 +50,32 @@ class Database:
         self.connection.execute("SET enable_progress_bar = false")
         # It would work out for every cell what a CASE asks of only a few.
         self.connection.execute("SET disabled_optimizers = 'common_subexpressions'")
+        self._worker = ThreadPoolExecutor(1)
 
-    def rows(self, query: str) -> list[tuple[Any, ...]]:
-        return self.connection.execute(query).fetchall()
+    def rows(self, query: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
+        return self._run(lambda: self.connection.execute(query, parameters).fetchall())
+
+    def array(self, query: str) -> np.ndarray:
+        """The only column of a query's result."""
+        [column] = self._run(lambda: self.connection.execute(query).fetchnumpy()).values()
+        return np.asarray(column)
+
+    def _run(self, query: Callable[[], Result]) -> Result:
+        """In another thread, since DuckDB looks for Ctrl-C only between batches of rows."""
+        running = self._worker.submit(query)
+        try:
+            while not wait([running], _SECONDS_BETWEEN_CHECKS).done:  # Windows needs a timeout
+                pass
+        finally:
+            while not running.done():
+                self.connection.interrupt()
+                wait([running], _SECONDS_BETWEEN_CHECKS)
+        return running.result()
+
+    def close(self) -> None:
+        self.connection.interrupt()
+        self._worker.shutdown()
+        self.connection.close()
 
     def path_of(self, content: Content) -> str:
         """SQL for the path by which DuckDB reads this content."""
@@ -93,8 +122,9 @@ class Header(NamedTuple):
     matches: int  # how many of the wanted names it holds
 
     @property
-    def rank(self) -> tuple[int, int, int]:
-        return self.matches, -self.rows_above, len(self.names)
+    def rank(self) -> tuple[int, bool, int, int]:
+        is_title = sum(bool(name.strip()) for name in self.names) < 2
+        return self.matches, not is_title, -self.rows_above, len(self.names)
 
 
 def find_header(rows: Iterable[Sequence[Any]], known: Sequence[str]) -> Header:

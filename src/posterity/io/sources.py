@@ -17,6 +17,7 @@ from posterity._core.errors import InputError
 from posterity._core.options import parse_options
 from posterity.environments.builtins import BUILT_IN, environment, environment_per_run, is_built_in
 from posterity.environments.games import built_in_game
+from posterity.io.formats import has_data_suffix
 from posterity.io.loading import split_options
 from posterity.io.models import holds_game, read_game, read_model
 from posterity.mdp.continuous import ContinuousMDP
@@ -26,7 +27,6 @@ from posterity.mdp.game import Game
 if TYPE_CHECKING:
     from posterity.environments.gym import EnvCopier
 
-MODEL_FILES = (".csv", ".tsv", ".txt", ".xlsx", ".gz", ".parquet", ".npz")
 # An ending such as .csv before any options, or a start that only a path has.
 _FILE_NAME = re.compile(r"[^=]*\.[A-Za-z]\w*|([./~\\]|[A-Za-z]:[/\\]).*")
 
@@ -62,7 +62,7 @@ def resolve_game(text: str) -> Game | None:
 def _names_object(text: str) -> bool:
     """Whether it is module.name, for a module here or on Python's path. A file comes first."""
     name = text.partition(":")[0]
-    if not is_dotted(name) or Path(name).exists() or Path(name).suffix.lower() in MODEL_FILES:
+    if not is_dotted(name) or Path(name).exists() or has_data_suffix(name):
         return False
     places, module = [*sys.path, str(Path.cwd())], name.partition(".")[0]
     is_found = importlib.machinery.PathFinder.find_spec(module, places) is not None

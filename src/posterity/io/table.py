@@ -16,8 +16,10 @@ _ROWS_NAMED = 5
 _SPACES = "' \t\r\n\u00a0\u200b\ufeff'"
 # How R, spreadsheets, databases, pandas, SAS and Stata write a missing value. "None" is a label.
 _MISSING = (
-    *("NA", "<NA>", "NaN", "-NaN", "nan", "-nan", "NAN", "NaT", "N/A", "n/a", "N/a", "n.a.", "#NA"),
-    *("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!", "#NV"),
+    *("NA", "<NA>", "NaN", "-NaN", "nan", "-nan", "Nan", "NAN", "NaT", "<missing>", "<undefined>"),
+    *("N/A", "n/a", "N/a", "n.a.", "N.A.", "#NA", "#N/A", "#n/a", "#N/A N/A", "(blank)"),
+    *("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"),
+    *("#NV", "#N/D", "#N/B", "#WERT!", "#VALEUR!", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
     *("NULL", "Null", "null", "(null)", "(NULL)", "<null>", "[NULL]", "\\N"),
     *("__HIVE_DEFAULT_PARTITION__", ".", "._", *(f".{letter}" for letter in string.ascii_letters)),
 )
@@ -64,7 +66,7 @@ class Table:
         positions: dict[str, int],
         options: TableOptions,
     ) -> None:
-        self.database = database.connection
+        self.database = database
         self.name = name
         self.separator = scan.separator
         self.header = scan.names
@@ -77,7 +79,7 @@ class Table:
         kinds = {column: kind for column, kind, *_ in database.rows(f"DESCRIBE {query}")}
         cells = ", ".join(f"{_cleaned(column, kind)} AS {column}" for column, kind in kinds.items())
         filled = " OR ".join(f"{column} IS NOT NULL" for column in self._columns.values())
-        self.database.execute(
+        self.database.rows(
             f"""CREATE TABLE cells AS
             FROM (SELECT row_number() OVER () - 1 AS position, {cells} FROM ({query}))
             WHERE {filled}"""
@@ -111,13 +113,13 @@ class Table:
             f"regexp_full_match({c}::VARCHAR, '(?i)(grand )?totals?:?')" for c in columns
         )
         lacks = " OR ".join(f"{column} IS NULL" for column in columns)
-        [(last,)] = self.database.execute("SELECT coalesce(max(position), 0) FROM cells").fetchall()
+        [(last,)] = self.database.rows("SELECT coalesce(max(position), 0) FROM cells")
         is_units = f"position = 0 AND {' AND '.join(units)} AND ({lacks})"
         if self.any(is_units):
-            self.database.execute(f"DELETE FROM cells WHERE {is_units}")
+            self.database.rows(f"DELETE FROM cells WHERE {is_units}")
         is_total = f"position = {last} AND ({says}) AND ({lacks})"
         if self.any(is_total) and self.count(says) == 1:
-            self.database.execute(f"DELETE FROM cells WHERE {is_total}")
+            self.database.rows(f"DELETE FROM cells WHERE {is_total}")
 
     def _empty_missing_cells(self, name: str, options: TableOptions) -> None:
         columns = dict.fromkeys([self.column(name), self._columns.get(f"{name} (as a code)")])
@@ -137,7 +139,7 @@ class Table:
                 ]
         if conditions:
             emptied = ", ".join(f"{column} = NULL" for column in columns)
-            self.database.execute(f"UPDATE cells SET {emptied} WHERE {' OR '.join(conditions)}")
+            self.database.rows(f"UPDATE cells SET {emptied} WHERE {' OR '.join(conditions)}")
 
     def __len__(self) -> int:
         return self.count("true")
@@ -160,7 +162,17 @@ class Table:
         is_word = (
             f"{self.column(name)} IS NOT NULL AND try_cast({self.column(name)} AS DOUBLE) IS NULL"
         )
-        return codes if codes in self and self.any(is_word) else name
+        if not (codes in self and self.any(is_word)):
+            return name
+        is_odd_no = (
+            f"lower({self.column(name)}) = 'no' AND {self.column(codes)}::VARCHAR NOT LIKE '0%'"
+        )
+        if self.all_match(name, "(?i)yes|no") and self.any(is_odd_no):
+            raise InputError(
+                f"{self.name} has a {name} of yes or no, whose code for no is not 0. Recode it "
+                "as 1 for yes and 0 for no."
+            )
+        return codes
 
     def is_numeric(self, name: str) -> bool:
         kind = self._types[self.column(name)]
@@ -186,11 +198,11 @@ class Table:
         """The texts in a column, sorted."""
         query = f"""SELECT DISTINCT {self.column(name)}::VARCHAR AS text FROM cells
             WHERE {condition} AND {self.column(name)} IS NOT NULL ORDER BY text"""
-        return [text for (text,) in self.database.execute(query).fetchall()]
+        return [text for (text,) in self.database.rows(query)]
 
     def count(self, condition: str) -> int:
         query = f"SELECT count(*) FROM cells WHERE {condition}"
-        return self.database.execute(query).fetchall()[0][0]
+        return self.database.rows(query)[0][0]
 
     def counts(self, name: str) -> tuple[int, int]:
         """How many of a column's cells are filled, and how many of those differ."""
@@ -198,17 +210,17 @@ class Table:
             query = (
                 f"SELECT count({self.column(name)}), count(DISTINCT {self.column(name)}) FROM cells"
             )
-            [self._counts[name]] = self.database.execute(query).fetchall()
+            [self._counts[name]] = self.database.rows(query)
         return self._counts[name]
 
     def any(self, condition: str) -> bool:
-        return bool(self.database.execute(f"FROM cells WHERE {condition} LIMIT 1").fetchall())
+        return bool(self.database.rows(f"FROM cells WHERE {condition} LIMIT 1"))
 
     def array(self, expression: str, joined: str = "") -> np.ndarray:
         """An expression that is never NULL, for each row in the source's order."""
         order = "ORDER BY position" if joined else ""  # only a join disturbs it
-        query = f"SELECT {expression} AS value FROM cells {joined} {order}"
-        return np.asarray(self.database.execute(query).fetchnumpy()["value"])
+        query = f"SELECT {expression} FROM cells {joined} {order}"
+        return self.database.array(query)
 
     def require(self, *names: str) -> None:
         """Refuse empty cells in these columns."""
@@ -231,11 +243,11 @@ class Table:
         count = self.count(condition)
         if not count:
             return
-        cell = "NULL" if show is None else f"left({self.column(show)}::VARCHAR, 40)"
+        cell = "NULL" if show is None else f"{self.column(show)}::VARCHAR"
         query = f"SELECT position, {cell} FROM cells WHERE {condition} ORDER BY 1 LIMIT ?"
-        cells = dict(self.database.execute(query, [_ROWS_NAMED]).fetchall())
+        cells = dict(self.database.rows(query, [_ROWS_NAMED]))
         rows = ", ".join(
-            f"{self._first_row + position}" + ("" if show is None else f" ({text!r})")
+            f"{self._first_row + position}" + ("" if show is None else f" ({_shown(text)})")
             for position, text in cells.items()
         )
         more = f" and {count - len(cells):,} more" if count > len(cells) else ""
@@ -248,8 +260,13 @@ class Table:
     ) -> None:
         """Like `refuse`, for indices into this table's arrays."""
         if len(rows):
-            self.database.register("faulty", {"place": self.array("position")[rows]})
+            self.database.connection.register("faulty", {"place": self.array("position")[rows]})
             self.refuse("position IN (SELECT place FROM faulty)", fault, remedy, show)
+
+
+def _shown(cell: str | None) -> str:
+    """A stray quote may have joined other cells, and whole rows, to one of several lines."""
+    return "a cell of several lines" if cell and "\n" in cell else repr(cell and cell[:40])
 
 
 def _cleaned(column: str, kind: str) -> str:

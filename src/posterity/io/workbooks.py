@@ -45,16 +45,15 @@ def scan_workbook(
 
     found = []
     with unless_damaged(name, "a workbook"), content.open() as file:
-        is_excel = not (
-            zipfile.is_zipfile(file) and "content.xml" in zipfile.ZipFile(file).namelist()
-        )
+        parts = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+        shows_merges = not {"content.xml", "xl/workbook.bin"} & set(parts)  # not .ods or .xlsb
         file.seek(0)
         workbook = CalamineWorkbook.from_filelike(file)
         sheets = [one for one in workbook.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet]
         if sheet is not None:
             sheets = [sheets[_sheet_index([one.name for one in sheets], sheet, name)]]
         for one in sheets:
-            cells = workbook.get_sheet_by_name(one.name, load_merged_cells=is_excel)
+            cells = workbook.get_sheet_by_name(one.name, load_merged_cells=shows_merges)
             first = cells.to_python(skip_empty_area=False, nrows=MAX_TITLE_ROWS + 1)
             header = find_header(first, [*required, *optional])
             # Other columns count only among sheets, such as those of rules, that need just one.
@@ -72,7 +71,7 @@ def scan_workbook(
 
     def select(positions: Sequence[int]) -> str:
         rows = cells.to_python(skip_empty_area=False)
-        for (top, left), (bottom, _) in cells.merged_cell_ranges or ():
+        for (top, left), (bottom, _) in (shows_merges and cells.merged_cell_ranges) or ():
             if top > header.rows_above and left in positions:
                 for row in rows[top + 1 : bottom + 1]:
                     row[left] = rows[top][left]
@@ -102,4 +101,11 @@ def _sheet_column(cells: list[Any]) -> "pd.Series":
         return pd.Series([None if cell == "" else cell for cell in cells], dtype=float)
     if kinds == {datetime.timedelta}:
         return pd.Series(pd.to_timedelta(cells))
-    return pd.Series(list(map(as_text, cells)), dtype=object)
+    texts = list(map(as_text, cells))
+    if any(re.fullmatch(r"-?[\d.]+,\d+", text) for text in set(texts)):
+        # Beside text with decimal commas, the number 1.234 would be taken for 1234.
+        texts = [
+            f"{text}0" if isinstance(cell, float) and text[-4:-3] == "." else text
+            for cell, text in zip(cells, texts, strict=True)
+        ]
+    return pd.Series(texts, dtype=object)

@@ -84,7 +84,7 @@ def effects(
     categorical: Columns = (),
     missing: Label | Sequence[Label] = (),
     not_missing: Columns = (),
-    date_order: Literal["dmy", "mdy"] | None = None,
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None,
     sheet: str | int | None = None,
 ) -> Effects:
     """Estimate each action's effect on the outcome that follows it, in a randomised log.

@@ -69,6 +69,7 @@ class Fit:
     """
 
     origin: Origin | None = None
+    _study_file: PathLike | None = None  # whose permissions the saved files take
 
     def __init__(
         self,
@@ -358,8 +359,9 @@ class Fit:
         document = self.to_dict()
         pages = {"report": fit_page(document, self.origin)}
         document["saved_policy"] = self._recommender.saved
+        tables = {"policy": self.policy_table()}
         write_results(
-            folder, settings, document, {"policy": self.policy_table()}, {}, pages, force=force
+            folder, settings, document, tables, {}, pages, force=force, like=self._study_file
         )
 
     def __repr__(self) -> str:

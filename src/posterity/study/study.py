@@ -464,7 +464,9 @@ class Study:
 
         del given["self"]
         table = analysis.table_to_analyse(self.export())
-        return fit(table, **analysis.fit_options(self._design, table, given))
+        result = fit(table, **analysis.fit_options(self._design, table, given))
+        result._study_file = self.path
+        return result
 
     def audit(self) -> Audit:
         """Verify that each action follows from the seed and the design, and no record has changed.

@@ -2,6 +2,7 @@
 
 import itertools
 import numbers as abstract
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from posterity._core.arrays import numeric
 from posterity._core.errors import InputError, whole_number
 from posterity.io.columns import labels, loosely, natural_order, number_in, numbers
 from posterity.io.logs.reading import Reading
+from posterity.io.scans import name_key
 from posterity.io.table import Table
 from posterity.mdp.labels import Labels, folded
 
@@ -20,6 +22,11 @@ MAX_BINS = 10_000
 ONLY_STATE = "all"  # of a log that has no column for one
 _ROWS_SAMPLED = 100_000
 _MANY_SUBJECTS = 10  # too many to have a label each by chance
+_FEW_LABELS = 20
+_NAME_FOR_SUBJECTS = re.compile(
+    r"(u?subj(ect)?|patient|participant|person|user|customer|client|student)(id|name|no|number)?"
+    r"|(first|last|full|sur)?name|p?id|mrn|ssn|email"
+)
 
 
 def text_of(label: Any) -> str:
@@ -185,7 +192,7 @@ def refuse_continuous(table: Table, name: str, remedy: str) -> None:
     """Measurements seldom repeat, so each would be a label with nothing to learn from."""
     value = f"try_cast(replace({table.column(name)}::VARCHAR, ',', '.') AS DOUBLE)"
     rows, distinct = table.counts(name)
-    if table.is_categorical(name) or distinct <= max(20, rows / 30):
+    if table.is_categorical(name) or distinct <= max(_FEW_LABELS, rows / 30):
         return
     if table.count(f"{value} IS NOT NULL") < rows / 2:
         return
@@ -199,7 +206,7 @@ def refuse_continuous(table: Table, name: str, remedy: str) -> None:
 def refuse_identifiers(table: Table, name: str, most: float = np.inf) -> None:
     """Labels that hardly repeat may be people's names, which a report would list."""
     rows, distinct = table.counts(name)
-    if distinct > min(max(20, 0.75 * rows), max(500, rows / 2), max(most, rows / 30)):
+    if distinct > min(max(_FEW_LABELS, 0.75 * rows), max(500, rows / 2), max(most, rows / 30)):
         raise InputError(
             f"{name} looks like identifiers: it has {distinct:,} values in {rows:,} rows, too many "
             "to learn from. If it says whose row it is, name it as the subject. Otherwise group "
@@ -208,21 +215,48 @@ def refuse_identifiers(table: Table, name: str, most: float = np.inf) -> None:
 
 
 def refuse_subjects(table: Table, name: str, reading: Reading) -> None:
-    """Refuse the subjects' column as a state or an action, and any that renames it, one to one."""
-    if not reading.subject:
-        return
-    column, subject = table.column(name), f"row({', '.join(map(table.column, reading.subject))})"
-    [(labels, subjects, pairs)] = table.database.execute(
-        f"""SELECT count(DISTINCT label), count(DISTINCT subject), count(DISTINCT (label, subject))
-        FROM (SELECT {column} AS label, {subject} AS subject FROM cells
-            WHERE label IS NOT NULL LIMIT {_ROWS_SAMPLED})"""
-    ).fetchall()
-    is_subject = [folded(name)] == list(map(folded, reading.subject))
-    if is_subject or labels == subjects == pairs >= _MANY_SUBJECTS:
+    """Refuse, as a state or an action, a column that says whose row it is."""
+    if reading.subject:
+        is_subject = _renames_subjects(table, name, reading.subject)
+    else:
+        is_listed = (reading.states if name in reading.state else reading.actions) is not None
+        is_subject = not is_listed and _seems_subjects(table, name, reading.time)
+    if is_subject:
+        remedy = "" if reading.subject else " If it does not, list its values as states or actions."
         raise InputError(
             f"{name} identifies the subjects, so it cannot be a state or an action: nothing "
-            "learned would apply to anyone else, and the report would list them."
+            f"learned would apply to anyone else, and the report would list them.{remedy}"
         )
+
+
+def _renames_subjects(table: Table, name: str, subject: Sequence[str]) -> bool:
+    """Whether each subject has a label of their own. A few may share one, as namesakes do."""
+    if [folded(name)] == list(map(folded, subject)):
+        return True
+    labels, subjects, pairs, _ = _distinct_pairs(table, name, subject)
+    least = 0.8 * subjects if labels > _FEW_LABELS else subjects
+    return subjects == pairs >= _MANY_SUBJECTS and labels >= least
+
+
+def _seems_subjects(table: Table, name: str, time: str | None) -> bool:
+    """By its name; or since it has words that share the times, and none has two rows at once."""
+    if _NAME_FOR_SUBJECTS.fullmatch(name_key(name)):
+        return table.counts(name)[1] >= _MANY_SUBJECTS
+    if time is None or table.all_match(name, r"[-+.,\d]+"):
+        return False
+    labels, times, pairs, rows = _distinct_pairs(table, name, [time])
+    return labels > _FEW_LABELS and pairs == rows >= _MANY_SUBJECTS * times
+
+
+def _distinct_pairs(table: Table, name: str, others: Sequence[str]) -> tuple[int, ...]:
+    """In a sample of rows: how many labels, values of the `others`, pairs of those, and rows."""
+    other = f"row({', '.join(map(table.column, others))})"
+    return table.database.rows(
+        f"""SELECT count(DISTINCT label), count(DISTINCT other), count(DISTINCT (label, other)),
+            count(*)
+        FROM (SELECT {table.column(name)} AS label, {other} AS other FROM cells
+            WHERE label IS NOT NULL LIMIT {_ROWS_SAMPLED})"""
+    )[0]
 
 
 def _combined(parts: list[_Part], reading: Reading) -> _Part:

@@ -19,7 +19,7 @@ from posterity.mdp.spaces import by_player
 # What Gymnasium, D4RL and Minari call the columns that mark an episode's end.
 _MARKS = {
     "terminated": ("terminated", "terminals", "terminations"),
-    "truncated": ("truncated", "timeouts", "truncations"),
+    "truncated": ("truncated", "timeouts", "truncations", "TimeLimit.truncated"),
 }
 
 

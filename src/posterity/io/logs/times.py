@@ -13,6 +13,7 @@ _YEAR = 365.25  # days
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S %n", " %I %p", " %I:%M %p", " %I:%M:%S %p")
 # Two-digit years come first, since %Y would read 24 as the year 24.
 _ORDERS = {"dmy": ("%d %m %y", "%d %m %Y"), "mdy": ("%m %d %y", "%m %d %Y")}
+_SHORT_YEAR_FIRST = {"ymd": ("%y %m %d",)}  # only if the user says so
 _YEAR_FIRST = ("%Y %m %d", "%Y %m", "%Y %b %d", "%Y %b", "%Y %B", "%Y%m%d", "%Y%m")
 _NAMED_MONTHS = tuple(
     f"{weekday}{start} {year}"
@@ -27,10 +28,29 @@ _DOTTED_DATE = r"\d\d?[.]\d\d?[.]\d+|\d{4}([.]\d\d?){2}"
 _NUMBER = r"[-+−]?([\d ,']*[.]?\d*|[\d .']*,\d*)([eE][-+]?\d+)?"
 _PER_YEAR = {"h": 2, "s": 2, "q": 4, "m": 12, "w": _YEAR / 7}
 _PARTS_OF_A_YEAR = (
-    re.compile(r"(?P<year>\d{4})[ /-]?(?P<unit>[hsqmw])(?P<part>\d\d?)"),
-    re.compile(r"(?P<unit>[hsqmw])(?P<part>\d\d?)[ /-]+(?P<year>\d{4})"),
+    re.compile(r"(?:fy ?)?(?P<year>\d{4})[ /:_-]?(?P<unit>[hsqmw])(?P<part>\d\d?)"),
+    re.compile(r"(?P<unit>[hsqmw])(?P<part>\d\d?)[ /_-]+(?:fy ?)?(?P<year>\d{4})"),
+    re.compile(r"(?P<part>\d)(?P<unit>[hq]) ?(?P<year>\d{4})"),
 )
 _COUNTED = re.compile(r"(\D*?)((?:(?<![^ ])-)?\d+(?:\.\d+)?)(?:st|nd|rd|th)?(\D*?)s?")
+_NOT_COUNTING_UP = re.compile(r"\b([ap]\.?m|bce?)\b|(ago|before|pre|prior|left)\b|^[td]-\|")
+# Other ways to write a date and time, as patterns and their replacements.
+_REWRITTEN = (
+    (r"^(\d{4})(\d\d)(\d\d)T(\d\d)(\d\d)(\d\d)", r"\1-\2-\3 \4:\5:\6"),
+    (r"^(\D+\d\d?) (\d\d:.*) (\d{4})$", r"\1 \3 \2"),  # Sun Nov 5 01:30:00 EDT 2023
+    (r"([-+]\d\d:?\d\d) ?(\(.*\)|\[.*\]|[A-Z]{3,4})$", r"\1"),  # a zone's name after its offset
+    (r"\(([A-Z]+)\)$", r"\1"),
+    (r"(?i)\b([ap])\.m\.", r"\1m"),
+    (r"(?i)\b(sep)t\b", r"\1"),
+    ("−", "-"),
+)
+_INTO_WORDS = (
+    (r"^(\d{6,8})\.0$|(\d)(?:st|nd|rd|th)\b", r"\1\2"),
+    (r"([A-Za-z]{3}/?\d{2,4}):|(\d)T", r"\1\2 "),  # SAS's 03JAN2024:10:30:00
+    (r"(\d)([A-Za-z])", r"\1 \2"),
+    (r"([A-Za-z])(\d)", r"\1 \2"),
+    (r"[-/., ]+", " "),
+)
 # A time of day, and then its zone: an abbreviation, an offset from UTC, or both, as in GMT-0400.
 _ZONED = r"^(.*?\d:\d\d[\d:.,]*(?: ?[AaPp][Mm])?) ?([A-Z]{1,5})? ?(?:([-+])(\d\d?):?(\d\d)?)?$"
 _ZONED_PARTS = ["clock", "zone", "sign", "hours", "minutes"]
@@ -43,7 +63,9 @@ _SEASONAL_PAIRS = ({"CST": -6, "CDT": -5}, {"PST": -8, "PDT": -7}, {"GMT": 0, "B
 
 def time_readings(table: Table, name: str, date_order: str | None) -> list[np.ndarray]:
     """The times, NaN where empty: twice if both day-first and month-first fit, and differ."""
-    orders = [one_of("date order", date_order, _ORDERS)] if date_order else [*_ORDERS.values()]
+    orders = list(_ORDERS.values())
+    if date_order:
+        orders = [one_of("date order", date_order, _ORDERS | _SHORT_YEAR_FIRST)]
     name = table.as_quantity(name)
     cell = f"{table.column(name)}::VARCHAR"
     if table.is_date(name):
@@ -56,7 +78,7 @@ def time_readings(table: Table, name: str, date_order: str | None) -> list[np.nd
         return _dates(table, name, orders)
     if table.all_match(name, r"(19|20)\d\d[.,]\d\d?") and (times := _dotted_years(table, name)):
         return [_looked_up(table, name, times)]
-    if table.is_text(name) and table.all_match(name, r"\d+[.,]\d+"):
+    if table.is_text(name) and table.all_match(name, r"\D*\d+[.,]\d+\D*"):
         _refuse_false_decimals(table, name)
     is_other = f"try_cast({cell} AS DOUBLE) IS NULL AND {cell} IS NOT NULL"
     is_date = f"regexp_full_match({cell}, '{_DOTTED_DATE}')"
@@ -64,15 +86,36 @@ def time_readings(table: Table, name: str, date_order: str | None) -> list[np.nd
         f"{is_other} AND ({is_date} OR NOT regexp_full_match({cell}, $${_NUMBER}$$))"
     ):
         return numbers(table, name)
-    if table.all_match(name, r"[^\d:]*\d+([^\d:]+\d+)?[^\d:]*"):
+    if table.all_match(name, r"(?i)baseline|[^\d:]*\d+(:?[^\d:]+\d+)?[^\d:]*"):
         texts = table.distinct(name)
         if times := _parts_of_years(texts) or _counted(texts):
             return [_looked_up(table, name, times)]
+    if not date_order:
+        _refuse_short_year_first(table, name)
     return _dates(table, name, orders)
 
 
+def _refuse_short_year_first(table: Table, name: str) -> None:
+    """Read as day-first, 24-01-31 and 24-02-01 would be thirty years apart, and out of order."""
+    if not table.all_match(name, r"\d\d[-/.]\d\d?[-/.](0[1-9]|[12]\d|3[01])( .*)?"):
+        return
+    first, last = (
+        rf"regexp_extract({table.column(name)}, '{field}', 1)::INT"
+        for field in (r"^(\d+)", r"^\d+.\d+\D(\d+)")
+    )
+    query = f"SELECT max({first}) - min({first}), max({last}) - min({last}) FROM cells"
+    [(range_of_first, range_of_last)] = table.database.rows(query)
+    if range_of_last > range_of_first + 10:
+        table.refuse(
+            f"{table.column(name)} IS NOT NULL",
+            "dates that may start with the year",
+            "Give their order, with --date-order (date_order in Python): ymd, dmy or mdy.",
+            show=name,
+        )
+
+
 def _looked_up(table: Table, name: str, times: dict[str, float]) -> np.ndarray:
-    table.database.execute(
+    table.database.rows(
         "CREATE OR REPLACE TABLE times AS SELECT unnest(?) AS text, unnest(?::DOUBLE[]) AS time",
         [list(times), list(times.values())],
     )
@@ -92,7 +135,9 @@ def _dotted_years(table: Table, name: str) -> dict[str, float] | None:
     is_one_year = len({year for year, _ in pairs.values()}) == 1
     if min(counts) == 0 or max(counts) > most or (is_one_year and max(map(len, parts)) == 1):
         return None
-    if 1 in counts and 10 not in counts and max(counts) > 10 and "1" in parts:
+    late_years = {year for year, part in pairs.values() if int(part) >= 9}
+    could_be_october = any(part == "1" and year in late_years for year, part in pairs.values())
+    if could_be_october and 10 not in counts and max(counts) > 10:
         _refuse_as_decimals(table, name, r"[.,]1\d?$")  # saved as a number, October became January
     per_year = next(count for count in (2, 4, 12, 53) if count >= max(counts))
     return {
@@ -107,7 +152,7 @@ def _refuse_false_decimals(table: Table, name: str) -> None:
     if table.all_match(name, day_and_month) and table.any(f"{column} LIKE '0%'"):
         _refuse_as_decimals(table, name, "^0")
     # A program that writes .10 for a decimal writes .90 too, and not .9.
-    for tenth, shorter in ((r"[.,]10$", r"[.,][1-9]$"), (r"[.,]100$", r"[.,][1-9]\d$")):
+    for tenth, shorter in ((r"[.,]10\b", r"[.,][1-9]\b"), (r"[.,]100\b", r"[.,][1-9]\d\b")):
         if all(table.any(f"regexp_matches({column}, '{end}')") for end in (tenth, shorter)):
             _refuse_as_decimals(table, name, tenth)
 
@@ -137,42 +182,41 @@ def _parts_of_years(texts: list[str]) -> dict[str, float] | None:
 
 
 def _counted(texts: list[str]) -> dict[str, float] | None:
-    """Week 1 to Week 12: a number, with the same words throughout."""
+    """Week 1 to Week 12: a number, with the same words throughout. A baseline comes before them."""
+    baselines = [text for text in texts if text.lower() == "baseline"]
+    texts = [text for text in texts if text not in baselines]
     matches = {text: match for text in texts if (match := _COUNTED.fullmatch(text.lower()))}
     words = {re.sub(r"[\s_]", "", f"{match[1]}|{match[3]}") for match in matches.values()}
-    if len(matches) < len(texts) or len(words) > 1:
+    if len(matches) < len(texts) or len(words) != 1:
         return None
-    if re.search(r"\b([ap]\.?m|ago|before|bce?)\b|(ago|before)$", words.pop()):  # not in that order
+    times = {text: float(match[2]) for text, match in matches.items()}
+    if _NOT_COUNTING_UP.search(words.pop()) or (baselines and min(times.values()) <= 0):
         return None
-    return {text: float(match[2]) for text, match in matches.items()}
+    return times | dict.fromkeys(baselines, 0.0)
 
 
 def _dates(table: Table, name: str, orders: Sequence[tuple[str, ...]]) -> list[np.ndarray]:
     cell = f"{table.column(name)}::VARCHAR"
-    table.database.execute(
+    table.database.rows(
         f"""SET TimeZone = 'UTC';
         CREATE OR REPLACE TABLE zoned AS
-        SELECT text, coalesce(nullif(part.clock, ''), text) AS clock, nullif(part.zone, '') AS zone,
+        SELECT text, coalesce(nullif(part.clock, ''), usual) AS clock,
+            nullif(part.zone, '') AS zone,
             try_cast(part.sign || '1' AS INT)
                 * (try_cast(part.hours AS INT) + coalesce(try_cast(part.minutes AS INT), 0) / 60)
                 AS hours
         FROM (
-            SELECT text, regexp_extract(text, '{_ZONED}', {_ZONED_PARTS}) AS part
-            FROM (SELECT DISTINCT {cell} AS text FROM cells) WHERE text IS NOT NULL
+            SELECT *, regexp_extract(usual, '{_ZONED}', {_ZONED_PARTS}) AS part
+            FROM (
+                SELECT text, {_replaced("text", _REWRITTEN)} AS usual
+                FROM (SELECT DISTINCT {cell} AS text FROM cells) WHERE text IS NOT NULL
+            )
         )"""
     )
     shift = f"{_hours_from_utc(table, name)} / 24"
     columns = ", ".join(f"{_days(order)} - {shift} AS days{at}" for at, order in enumerate(orders))
-    words = "clock"
-    for pattern, replacement in (
-        (r"^(\d{6,8})\.0$|(\d)(?:st|nd|rd|th)\b", r"\1\2"),
-        (r"([A-Za-z]{3}\d{2,4}):|(\d)T", r"\1\2 "),  # SAS's 03JAN2024:10:30:00
-        (r"(\d)([A-Za-z])", r"\1 \2"),
-        (r"([A-Za-z])(\d)", r"\1 \2"),
-        (r"[-/., ]+", " "),
-    ):
-        words = f"regexp_replace({words}, '{pattern}', '{replacement}', 'g')"
-    table.database.execute(
+    words = _replaced("clock", _INTO_WORDS)
+    table.database.rows(
         f"""CREATE OR REPLACE TABLE dates AS
         SELECT text, {columns} FROM (SELECT *, {words} AS words FROM zoned)"""
     )
@@ -188,21 +232,24 @@ def _dates(table: Table, name: str, orders: Sequence[tuple[str, ...]]) -> list[n
     return [table.array(f"coalesce(days{at}, 'NaN')", join) for at in fitting]
 
 
+def _replaced(text: str, rules: Sequence[tuple[str, str]]) -> str:
+    for pattern, replacement in rules:
+        text = f"regexp_replace({text}, '{pattern}', '{replacement}', 'g')"
+    return text
+
+
 def _refuse_unread(table: Table, name: str, condition: str) -> None:
     remedy = "Write numbers throughout, or dates such as 2024-01-31."
     cell = f"{table.column(name)}::VARCHAR"
-    if (
-        0
-        < table.count(no_number := f"NOT regexp_full_match({cell}, $${_NUMBER}$$)")
-        < table.count(condition)
-    ):
+    no_number = f"NOT regexp_full_match({cell}, $${_NUMBER}$$)"
+    if 0 < table.count(no_number) < table.count(condition):  # a few words among numbers
         condition = no_number
     table.refuse(condition, f"a {name} that cannot be read", remedy, show=name)
 
 
 def _hours_from_utc(table: Table, name: str) -> str:
     """SQL for the offset of each row of `zoned`. A zone that all rows share changes no order."""
-    zones = table.database.execute("SELECT DISTINCT zone, hours FROM zoned").fetchall()
+    zones = table.database.rows("SELECT DISTINCT zone, hours FROM zoned")
     if len(zones) == 1:
         return "0"
     known = _HOURS_FROM_UTC.copy()
