@@ -102,10 +102,29 @@ def test_each_objective_counts_delayed_effects(episodes, length, objective, endi
     assert fit.recommend(log[log.time == 0]).mean() > 0.9  # the action costs now and pays later
 
 
-def test_follow_up_that_stops_early_does_not_overstate_the_risk_of_ending():
-    log = chain(5000, 2, ending=0.25).assign(reward=lambda log: log.reward * 0.01 + 1)
-    near(po.fit(log, po.UntilTerminal(), probability="p").current, 4, 0.6)
-    near(po.fit(log, po.UntilTerminal(), probability="p", next_state="after").current, 4, 0.6)
+@pytest.mark.parametrize("length", [2, 3])
+def test_follow_up_that_stops_early_does_not_overstate_the_risk_of_ending(length):
+    log = chain(3000, length, ending=0.25).assign(reward=lambda log: log.reward * 0.01 + 1)
+    log["state"] = np.random.default_rng(1).normal(size=len(log))
+    fit = po.fit(log, po.UntilTerminal(), probability="p")
+    near(fit.current, 4, 0.6)
+    near(fit.gain, 0, 0.6)
+
+
+def test_steps_that_stand_alone_are_linked_by_their_next_states():
+    steps = chain(600, 12).query("time >= 2").drop(columns=["subject", "time"])
+    fit = po.fit(steps, po.Discounted(0.5), probability="p", next_state="after")
+    near(fit.contrast(1), 1 / 6, 0.25)  # (4/3 · 1/2 − 1/2) · 1/2 at each of 2 discounted steps
+
+
+def test_a_terminal_category_is_read_as_a_marked_ending():
+    log = chain(100, 6, ending=0.1).assign(status="alive")
+    dead = log[log.terminated].assign(time=log.time + 1, action=None, reward=None, status="dead")
+    named = pd.concat([log, dead.astype({"action": float, "reward": float})], ignore_index=True)
+    options = {"objective": po.Horizon(6), "state": ["state", "status"]}
+    fit = po.fit(named.drop(columns="terminated"), terminal_states="dead", **options)
+    assert fit.gain == pytest.approx(po.fit(log, **options).gain)
+    assert (fit.recommend(named).isna() == (named.status == "dead")).all()
 
 
 def test_adjust_removes_confounding_and_is_hidden_from_the_policy():
@@ -197,7 +216,9 @@ def test_a_trial_that_assigns_once_is_never_told_to_switch():
     [
         (trial(6).rename(columns={"x": "state"}), ONE, "at least 10"),
         (trial(100).rename(columns={"x": "state"}).assign(reward=0), ONE, "equal"),
+        (chain(99, 1).assign(reward=lambda x: x.after.mask(x.action == 1)), ONE, "no outcome"),
         (chain(50, 5), po.UntilTerminal(), "seen to end"),
+        (chain(50, 2), po.Discounted(0.9), "beyond the range"),
         (chain(50, 5), po.Horizon(9), "at most 5"),
     ],
 )

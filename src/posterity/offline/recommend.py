@@ -15,6 +15,7 @@ from posterity._core.types import TableLike
 from posterity.io.columns import flags, numbers, ranks
 from posterity.io.files import PathLike, user_path
 from posterity.io.loading import column_names, open_table
+from posterity.io.logs.covariates import terminal_codes
 from posterity.io.logs.labels import Finder, sorted_labels
 from posterity.io.logs.stages import Stage, checked_stages, first_known
 from posterity.io.logs.timeline import Clock
@@ -78,8 +79,9 @@ class Recommender:
         columns: list[dict[str, Any]] = [{"name": name} for name in reading.state]
         if isinstance(space, ColumnSpace):
             for column in columns:
-                labels = space.categories.get(column["name"])
-                column |= {"levels": list(labels)} if labels else {}
+                if labels := space.categories.get(column["name"]):
+                    ends = terminal_codes(column["name"], labels, reading.terminal_states)
+                    column |= {"levels": list(labels), "terminal": ends}
             if (policy := estimator.saved_policy()) is None:
                 choose, needs = _planned(estimator), ["action"] * bool(space.variables.lags)
             else:
@@ -194,6 +196,8 @@ class Recommender:
                 rewards = np.roll(rewards, -1) if reading["reward_on_arrival"] else rewards
             available = _available(table, reading["available"])[order]
             states, places = self._states(table)[order], table.array("position")[order]
+        for values, column in zip(states.T, self.columns, strict=False):
+            available &= ~np.isin(values, column.get("terminal", []))
         chosen = self._choose(Episodes(states, actions, rewards, steps, first), available)
         return [places, np.where(available, chosen, -1)]
 

@@ -257,7 +257,7 @@ class Fit:
                 it.
             sheet: for a table in a workbook, its sheet.
         """
-        target, _ = self._encoded(policy if sheet is None else f"{policy}:sheet={sheet}")
+        target, _ = self._encoded(policy if sheet is None else f"{policy!s}:sheet={sheet}")
         comparison = self._compare(target, self._baseline)
         found = {"value": self._value(target), "gain": comparison.gain}
         return {

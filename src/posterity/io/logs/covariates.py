@@ -3,6 +3,7 @@
 A subject's history matters here, so the rows that are not whole steps are kept in their places.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -191,13 +192,18 @@ def _linked(
     return rows, line
 
 
+def terminal_codes(column: str, levels: Sequence[Any], named: Sequence[Any]) -> list[int]:
+    """The categories of a column that are named as terminal, by `label` or `column=label`."""
+    keys = set(map(key_of, named))
+    return [at for at, x in enumerate(levels) if keys & {key_of(x), key_of(f"{column}={x}")}]
+
+
 def _terminal_values(space: ColumnSpace, values: np.ndarray, named: tuple[Any, ...]) -> np.ndarray:
-    """Whether each row of `values` has a category that is named, as `label` or `column=label`."""
+    """Whether each row of `values` has a category that is named."""
     is_terminal = np.zeros(len(values), bool)
     for at, column in enumerate(space.variables.names):
-        for code, label in enumerate(space.categories.get(column, ()) if named else ()):
-            if {key_of(label), key_of(f"{column}={label}")} & set(map(key_of, named)):
-                is_terminal |= values[:, at] == code
+        if codes := terminal_codes(column, space.categories.get(column, ()), named):
+            is_terminal |= np.isin(values[:, at], codes)
     if named and not is_terminal.any():
         raise InputError(
             f"The terminal state {named[0]!r} is in no categorical column of the state. Check it, "

@@ -18,12 +18,13 @@ from posterity._core.memory import require_memory
 from posterity._core.randomness import stream
 from posterity._core.types import Range, Seed, TableLike
 from posterity.io.logs.covariates import Covariate, CovariateLog, read_covariate_log
+from posterity.io.logs.labels import text_of
 from posterity.io.logs.reading import Reading
 from posterity.io.logs.stages import read_stages
 from posterity.mdp.continuous import Policy
 from posterity.mdp.objectives import AverageReward, Objective, horizon_of
 from posterity.offline.covariates.features import make_design, running_mean
-from posterity.offline.covariates.intervals import interval, reason_against_log
+from posterity.offline.covariates.intervals import MOST_UNSUPPORTED, interval, reason_against_log
 from posterity.offline.covariates.learning import LearnedPolicy, learn_policy
 from posterity.offline.covariates.losses import (
     doubts_from_losses,
@@ -153,10 +154,8 @@ class DoublyRobust(Estimator):
         if self._reason:
             return Estimate.withheld(self._reason)
         sides = [side for side in (policy, baseline) if side is not None]
-        for side in sides:
-            is_fixed = isinstance(side, np.ndarray) and (side >= 0).all()
-            if is_fixed and (self._scored(side).actions < 0).all():
-                return Estimate.withheld("The log never offers this policy's actions as a choice.")
+        if reason := next(filter(None, map(self._reason_against, sides)), None):
+            return Estimate.withheld(reason)
         return interval(self._panel, *map(self._scored, sides))
 
     def doubts(self, policy: Target, baseline: Target) -> list[str]:
@@ -225,7 +224,7 @@ class DoublyRobust(Estimator):
             "units": int(panel.clusters.max()) + 1,
             "unit": "clusters" if reading.cluster else unit,
             "logged_probabilities": panel.probabilities is not None,
-            "history": panel.sequential,
+            "history": self._design.history is not None,
             "markov": bool(is_markov),
             "weighted_for_losses": bool(((panel.weights > 0) & (panel.weights != 1)).any()),
             "learners": {
@@ -250,6 +249,17 @@ class DoublyRobust(Estimator):
         return covariate_agent(
             self.data, self.propensities(), self.objective, name, reward_range, rng, options
         )
+
+    def _reason_against(self, policy: Target) -> str | None:
+        panel, actions = self._panel, self._scored(policy).actions
+        if isinstance(policy, np.ndarray) and (policy >= 0).all() and (actions < 0).all():
+            return "The log never offers this policy's actions as a choice."
+        taken = np.where(actions < 0, panel.actions, actions)[panel.choice]
+        is_unseen = ~np.isin(taken, panel.actions[panel.weights > 0])
+        if is_unseen.sum() > MOST_UNSUPPORTED * len(taken):
+            action = text_of(self.steps.space.actions[taken[is_unseen][0]])
+            return f"The log shows no outcome of the action {action}."
+        return None
 
     def _laid_out(self) -> Panel:
         data = self.data

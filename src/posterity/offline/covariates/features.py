@@ -13,6 +13,7 @@ from posterity.offline.covariates.panel import Panel, accumulate, previous, trai
 from posterity.offline.rules import STEP, Column
 
 MOST_LEVELS = 40  # the commonest categories of a column get an indicator each
+LEAST_FOLLOW_UP = 4  # earlier steps
 ACTION_DECAY = 0.7  # of the weight that an earlier action has among the recent ones
 
 Kind = Literal["constant", "linear", "level", "missing", "above", "below", "step", "hinge"]
@@ -214,9 +215,20 @@ class Design:
         return np.flatnonzero([f.column < 0 or f.column in columns for f in self.basis])
 
 
+def _shows_history(panel: Panel) -> bool:
+    """Whether the log can show what a history is worth.
+
+    Without a horizon, a short follow-up ends in histories that are longer than any it goes on from.
+    """
+    is_last = np.roll(panel.first, -1)
+    if panel.horizon or not (is_last & (panel.weights == 0)).any():
+        return panel.sequential
+    return bool(panel.steps[~is_last].max(initial=0) >= LEAST_FOLLOW_UP)
+
+
 def make_design(panel: Panel) -> Design:
     columns, levels = [*panel.states.T], [*panel.levels]
-    history = fit_history(panel) if panel.sequential else None
+    history = fit_history(panel) if _shows_history(panel) else None
     rewards = panel.outcomes
     if history is not None:
         rows = Episodes(panel.states, panel.actions, rewards, panel.steps, panel.first)

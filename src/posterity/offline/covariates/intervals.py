@@ -82,6 +82,11 @@ def reason_against_log(panel: Panel) -> str | None:
             f"Only {endings} episodes are seen to end, so the log cannot show the total reward "
             "until the end. Use a horizon or a discount."
         )
+    if horizon is None and (chance := _chance_of_leaving(panel)) > MOST_UNSUPPORTED:
+        return (
+            f"There is a {chance:.0%} chance that follow-up stops in a state beyond the range of "
+            "all that it goes on from, so the log cannot show what follows. Use a horizon."
+        )
     if horizon is not None and (longest := panel.steps[observed].max() + 1) < horizon:
         is_cut = np.roll(panel.first, -1) & ~observed
         if (panel.steps[is_cut] >= longest).any():
@@ -90,6 +95,14 @@ def reason_against_log(panel: Panel) -> str | None:
                 f"{horizon}. Use a horizon of at most {longest + 1}."
             )
     return None
+
+
+def _chance_of_leaving(panel: Panel) -> float:
+    """The discounted share of episodes cut short outside the range of the whole steps' states."""
+    seen, is_cut = panel.states[panel.weights > 0], np.roll(panel.first, -1) & (panel.weights == 0)
+    last = panel.states[is_cut]
+    is_outside = ((last < np.fmin.reduce(seen)) | (last > np.fmax.reduce(seen))).any(axis=1)
+    return float(is_outside @ panel.discount ** panel.steps[is_cut] / panel.first.sum())
 
 
 def reason_against_policy(scores: Scores) -> str | None:
