@@ -144,15 +144,44 @@ def mark_as_made_by(folder, versions):
         np.savez(chunk, **arrays)
 
 
+def assert_same_fit(found, expected):
+    """The intervals have another method now, and are narrower. All else is as it was."""
+    of_the_method = {"headline", "method", "more_data", "own_policy", "current", "learned", "gain"}
+    assert_same(found, {key: expected[key] for key in expected.keys() - of_the_method})
+    assert found["current"]["estimate"] == pytest.approx(expected["current"]["estimate"])
+    for name in ("current", "learned", "gain"):
+        now, before = found[name], expected[name]
+        assert now["estimate"] == pytest.approx(before["estimate"], abs=0.01)
+        assert before["low"] < now["low"] < before["estimate"] < now["high"] < before["high"]
+
+
+def value_in_the_logs_own_model(policy):
+    log = pd.read_csv("fit/log.csv")
+    taken = log[log["action"] == log["state"].map(policy)]
+    moves = pd.crosstab(taken["state"], taken["next_state"], normalize="index")
+    moves = moves.reindex(columns=moves.index, fill_value=0)
+    rewards = taken.groupby("state")["reward"].mean()
+    values = pd.Series(np.linalg.solve(np.eye(len(moves)) - 0.8 * moves, rewards), moves.index)
+    return values[log["state"][log["time"] == 0]].mean()
+
+
 def test_the_policy_that_a_fit_wrote_is_read_back():
-    assert_same(json.loads(posterity(EXPECTED["fit"]["line"])), EXPECTED["fit"]["document"])
+    found, expected = json.loads(posterity(EXPECTED["fit"]["line"])), EXPECTED["fit"]["document"]
+    assert_same_fit(found, expected)
+    own, written = found["own_policy"], pd.read_csv("fit/out/policy.csv", index_col="state")
+    assert own["verdict"] == expected["own_policy"]["verdict"]
+    assert own["value"]["estimate"] == pytest.approx(found["learned"]["estimate"])
+    value = value_in_the_logs_own_model(written["action"])
+    assert own["value"]["estimate"] == pytest.approx(value, abs=0.01)
 
 
 def test_repeating_a_fit_may_write_over_its_own_folder():
     before = json.loads(Path("fit/out/result.json").read_text())
     del before["posterity"]
     posterity("fit fit/log.csv --discount 0.8 --draws 0 --out fit/out")
-    assert_same(json.loads(Path("fit/out/result.json").read_text()), before)
+    after = json.loads(Path("fit/out/result.json").read_text())
+    assert "input_checksums" in after["settings"]
+    assert_same_fit(after, before)
 
 
 def test_a_fit_of_another_log_of_the_same_name_leaves_the_folder_alone():

@@ -113,7 +113,8 @@ def write_results(
         results = {
             key: earlier[key] for key in earlier.keys() - {"format", "posterity", "settings"}
         }
-        if not _has_same_numbers(json.loads(to_json(document)), results):
+        is_same = _is_from_same_log if "transitions" in results else _has_same_numbers
+        if not is_same(json.loads(to_json(document)), results):
             raise _from_another_input(path / _INDEX)
     with contextlib.ExitStack() as drafts:  # none takes its place until all are written
 
@@ -154,6 +155,20 @@ def _from_another_input(index: Path) -> InputError:
         f"{index.parent} already holds {index.name}, from another input or other settings. Choose "
         "another folder, or replace the results with --force (in Python, force=True)."
     )
+
+
+def _is_from_same_log(new: dict[str, Any], old: dict[str, Any]) -> bool:
+    """Whether a fit of version 0.1.0 counted the same rows, and found practice worth the same.
+
+    Its other numbers came from another method.
+    """
+    counts = {key: old.get(key) for key in ("rows", "transitions", "subjects")}
+    now, before = new.get("current"), old.get("current")
+    if not (now and before):
+        return _has_same_numbers(new, counts)
+    leeway = 0.05 * (before["high"] - before["low"])
+    is_close = math.isclose(now["estimate"], before["estimate"], rel_tol=1e-6, abs_tol=leeway)
+    return is_close and _has_same_numbers(new, counts)
 
 
 def _has_same_numbers(new: Any, old: Any) -> bool:
