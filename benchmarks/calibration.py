@@ -18,37 +18,39 @@ QUANTITIES = ("current", "learned", "gain", "optimal", "regret")
 
 
 def trial(case: Case, **options: Any) -> dict[str, float]:
-    """Fit one log, and judge the document against the model behind it."""
+    """Fit one log, and judge the result against the model behind it."""
     log, mdp, practice, objective, reading = case
-    document = po.fit(log, objective, jobs=1, **reading, **options).to_dict()
-    steps = [_as_array(policy, practice) for policy in document.get("policy_by_step", ())]
-    policy = np.array(steps) if steps else _as_array(document["policy"], practice)
+    fit = po.fit(log, objective, jobs=1, **reading, **options)
+    policy = _learned_policy(fit, practice)
     current, learned = (po.evaluate(mdp, each, objective).value for each in (practice, policy))
     truth = {"current": current, "learned": learned, "gain": learned - current}
-    if document["optimal"]:
+    if fit.optimal:
         optimal = po.solve(mdp, objective).value
         truth |= {"optimal": optimal, "regret": optimal - learned}
     outcome = {
-        name: float(found["low"] - 1e-9 <= truth[name] <= found["high"] + 1e-9) if found else np.nan
+        name: float(found.low - 1e-9 <= truth[name] <= found.high + 1e-9) if found else np.nan
         for name in QUANTITIES
-        for found in [document[name]]
+        for found in [getattr(fit, name)]
     }
-    gain = document["gain"]
+    gain = fit.gain
     return outcome | {
-        "half-width": (gain["high"] - gain["low"]) / 2 if gain else np.nan,
+        "half-width": (gain.high - gain.low) / 2 if gain else np.nan,
         "true gain": truth["gain"],
-        "error": gain["estimate"] - truth["gain"] if gain else np.nan,
-        "better": document["verdict"] == "better",
+        "error": gain.estimate - truth["gain"] if gain else np.nan,
+        "better": fit.verdict == "better",
     }
 
 
-def _as_array(policy: dict[str, dict[str, float]], practice: np.ndarray) -> np.ndarray:
-    """A state that the log never left keeps current practice."""
-    array = practice.copy()
-    for state, shares in policy.items():
-        array[int(state)] = 0
-        array[int(state), list(map(int, shares))] = list(shares.values())
-    return array
+def _learned_policy(fit: po.Fit, practice: np.ndarray) -> np.ndarray:
+    """In the model's indices. A state that the log never left keeps current practice."""
+    space, stages = fit.estimator.steps.space, []
+    for learned in fit.estimator.policy:
+        is_chosen = learned.any(axis=1)
+        states, policy = np.array(space.states, int)[is_chosen], practice.copy()
+        policy[states] = 0
+        policy[np.ix_(states, np.array(space.actions, int))] = learned[is_chosen]
+        stages.append(policy)
+    return np.array(stages) if len(stages) > 1 else stages[0]
 
 
 def trials(family: str, logs: int, seed: int = 0, **options: Any) -> pd.DataFrame:

@@ -56,10 +56,44 @@ def linear_fit(rng: np.random.Generator, effect: float) -> po.Fit:
     return po.fit(rows, po.Horizon(1), prior="linear", draws=100, **columns)
 
 
+def one_step_fit(rows: pd.DataFrame, **options: str) -> po.Fit:
+    return po.fit(rows, po.Horizon(1), state="x", prior="linear", draws=100, **options)
+
+
+def strata_fit(rng: np.random.Generator, effect: float) -> po.Fit:
+    """The frail, whom the state does not mark, are treated less and do worse."""
+    is_frail = rng.random(600) < 0.5
+    chance = np.where(is_frail, 0.2, 0.8)
+    action = 1 * (rng.random(600) < chance)
+    rows = {"x": rng.normal(size=600), "action": action, "p": np.where(action, chance, 1 - chance)}
+    rows["reward"] = rng.normal(effect * action - is_frail)
+    return one_step_fit(pd.DataFrame(rows), probability="p")
+
+
+def subjects_fit(rng: np.random.Generator, effect: float) -> po.Fit:
+    """Each subject has a level of reward and, apart from it, a habit."""
+    subject, time = np.divmod(np.arange(600), 20)
+    action = 1 * (rng.random(600) < rng.uniform(0.1, 0.9, 30)[subject])
+    rows = {"subject": subject, "time": time, "x": rng.normal(size=600), "action": action}
+    rows["reward"] = rng.normal(effect * action + rng.normal(0, 2, 30)[subject])
+    return one_step_fit(pd.DataFrame(rows))
+
+
+def threshold_fit(rng: np.random.Generator, effect: float) -> po.Fit:
+    """Both treatment and the reward jump at one value of the state, which no line can follow."""
+    x = rng.normal(size=600)
+    action = 1 * (rng.random(600) < np.where(x > 0, 0.8, 0.2))
+    reward = rng.normal(effect * action + 2 * (x > 0))
+    return one_step_fit(pd.DataFrame({"x": x, "action": action, "reward": reward}))
+
+
 MODELS: dict[str, tuple[Callable[[np.random.Generator, float], po.Fit], list[float]]] = {
     "Increments": (increments_fit, [0, 0.3, 0.6]),
     "Parametric": (parametric_fit, [0, 0.06, 0.12]),
     "Linear": (linear_fit, [0, 0.4, 0.8]),
+    "Linear, with hidden strata": (strata_fit, [0, 0.3, 0.6]),
+    "Linear, with subjects who differ": (subjects_fit, [0, 0.8, 1.6]),
+    "Linear, where the reward jumps": (threshold_fit, [0, 0.3, 0.6]),
 }
 
 

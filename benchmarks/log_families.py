@@ -88,6 +88,70 @@ def adaptive_case(rng: np.random.Generator, effect: float) -> Case:
     return Case(pd.concat(days), mdp, counts / counts.sum(axis=1, keepdims=True), DISCOUNTED, {})
 
 
+def trial_case(
+    rng: np.random.Generator, states: int, actions: int, rows: int, **options: Any
+) -> Case:
+    """One decision for each subject. By default no action matters."""
+    options = {"effect": 0, "objective": po.Horizon(1)} | options
+    return random_case(rng, states, actions, rows, 1, **options)
+
+
+def heavy_tailed_case(rng: np.random.Generator) -> Case:
+    """Unequal arms, and log-normal losses with a mean of 0."""
+    case = trial_case(rng, 3, 3, 900, skew=1.0)
+    case.log["reward"] -= rng.lognormal(0, 1.2, len(case.log)) - np.exp(0.72)
+    return case
+
+
+def differing_subjects_case(rng: np.random.Generator) -> Case:
+    """Each subject has a level of reward and, apart from it, a habit."""
+    case = random_case(rng, 4, 2, 40, 25, effect=0)
+    subject, habits = case.log["subject"].to_numpy(), rng.uniform(0.1, 0.9, 40)
+    case.log["reward"] += rng.normal(size=40)[subject]
+    case.log["action"] = 1 * (rng.random(len(subject)) < habits[subject])
+    return case
+
+
+def stratified_case(rng: np.random.Generator) -> Case:
+    """The frail, whom the state does not mark, are treated less and do worse."""
+    case, is_frail = trial_case(rng, 20, 2, 1000), rng.random(1000) < 0.5
+    chance = np.where(is_frail, 0.2, 0.8)
+    is_treated = rng.random(1000) < chance
+    case.log["reward"] += 0.5 - is_frail
+    case.log["action"] = 1 * is_treated
+    case.log["probability"] = np.where(is_treated, chance, 1 - chance)
+    return case
+
+
+def lost_outcomes_case(rng: np.random.Generator) -> Case:
+    """One arm loses a third of its worse outcomes, which biases its mean."""
+    case = trial_case(rng, 2, 2, 1000)
+    is_poor = case.log["reward"] < case.log["reward"].median()
+    case.log.loc[is_poor & (case.log["action"] == 1) & (rng.random(1000) < 1 / 3), "reward"] = None
+    return case
+
+
+def dropout_case(rng: np.random.Generator) -> Case:
+    """Subjects leave after 15% of one action's steps, and 3% of the other's."""
+    case = random_case(rng, 4, 2, 400, 4, effect=0, objective=po.Horizon(4))
+    leaves = rng.random(len(case.log)) < np.where(case.log["action"], 0.15, 0.03)
+    log = case.log.assign(reward=case.log["reward"].mask(leaves))
+    has_left = pd.Series(leaves, log.index).groupby(log["subject"]).cumsum() > leaves
+    return case._replace(log=log[~has_left])
+
+
+def two_stage_case(rng: np.random.Generator, effect: float) -> Case:
+    """All start in state 0. The outcome follows a second choice, in state 1 or 2."""
+    transitions, rewards = np.zeros((4, 2, 4)), np.zeros((4, 2))
+    response = 0.4 + effect * rng.uniform(-0.3, 0.3, 2)
+    transitions[0, :, 1], transitions[0, :, 2], transitions[1:, :, 3] = response, 1 - response, 1
+    rewards[1:3] = [[1], [0]] + effect * rng.normal(size=(2, 2))
+    mdp = po.MDP(transitions, rewards, np.eye(4)[0], terminal=[3], reward_noise=1.0)
+    practice = np.full((4, 2), 0.5)
+    log = po.simulate_log(mdp, practice, 400, 2, rng)
+    return Case(log, mdp, practice, po.Horizon(2), {"terminal_states": [3]})
+
+
 def icu_assets() -> Path | None:
     """Where `pip install icu-sepsis` put its model (Choudhary, Gupta and Thomas 2024; MIT)."""
     found = importlib.util.find_spec("icu_sepsis")
@@ -142,6 +206,16 @@ FAMILIES: dict[str, Callable[[np.random.Generator], Case]] = {
     "30 × 4, lopsided, no action matters": _random(30, 4, 100, 20, skew=0.5, effect=0),
     "5 × 2, adaptive": partial(adaptive_case, effect=1),
     "5 × 2, adaptive, no action matters": partial(adaptive_case, effect=0),
+    "1 × 2 trial, no action matters": lambda rng: trial_case(rng, 1, 2, 400),
+    "1 × 4 trial, no action matters": lambda rng: trial_case(rng, 1, 4, 800),
+    "300 × 2 trial, 10 rows a state, no action matters": lambda rng: trial_case(rng, 300, 2, 3000),
+    "3 × 3 trial, unequal arms, heavy tails, no action matters": heavy_tailed_case,
+    "20 × 2 trial, hidden strata, no action matters": stratified_case,
+    "2 × 2 trial, one arm hides failures, no action matters": lost_outcomes_case,
+    "4 × 2, subjects differ, no action matters": differing_subjects_case,
+    "4 × 2, unequal dropout, no action matters": dropout_case,
+    "3 × 2, two stages": partial(two_stage_case, effect=0.3),
+    "3 × 2, two stages, no action matters": partial(two_stage_case, effect=0),
     "ICU-Sepsis, 1,000 stays": partial(icu_case, stays=1000),
     "ICU-Sepsis, 10,000 stays": partial(icu_case, stays=10_000),
     "ICU-Sepsis, untried actions harmful": partial(icu_case, stays=10_000, variant="harmful"),

@@ -20,12 +20,11 @@ from posterity.mdp.objectives import (
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.missing import lost_decisions
 
-FOLDS = 10
+FOLDS = 5  # more would learn a little more in each, but their scores would covary more
 BLOCKS = 50
 MAX_STAGED_ROWS = 1_000_000_000
 MAX_STAGED_PAIRS = 20_000_000
 _LARGEST_SUBJECT = 0.1  # of the rows; beyond it, subjects are too few to give a standard error
-_MOST_FOR_ALL_FOLDS = 500_000  # rows × stages; beyond it, half as many are used
 _ROWS_TO_NORMALISE = 30  # for each action of a state
 _DENSE_UP_TO = 200  # states
 _TOLERANCE = 1e-10
@@ -98,8 +97,7 @@ class EmpiricalMDP:
 
         self.cluster_kind, self.clusters, order = _clusters(data, seed)
         self.cluster_count = len(order)
-        folds = FOLDS if steps.size * self.stages <= _MOST_FOR_ALL_FOLDS else FOLDS // 2
-        self.fold_count = min(folds, self.cluster_count)
+        self.fold_count = min(FOLDS, self.cluster_count)
         self.folds = (order * self.fold_count // len(order)).astype(np.int8)[self.clusters]
         self.fold_rows = [np.flatnonzero(self.folds == fold) for fold in range(self.fold_count)]
         first_rows = steps.episodes.searchsorted(np.arange(len(self.starts)))
@@ -110,6 +108,9 @@ class EmpiricalMDP:
         cells, cell = np.unique(keys, return_inverse=True)
         self.cell = cell.astype(np.int32)
         self.cell_pair, self.cell_outcome = (x.astype(np.int32) for x in np.divmod(cells, width))
+        self._cell_move = (
+            self.cell_pair.astype(np.int64) // self.actions * width + self.cell_outcome
+        )
         self._pair_offsets = self.cell_pair.searchsorted(np.arange(self.visits.size + 1))
 
     def policy_of(self, choices: np.ndarray) -> np.ndarray:
@@ -162,10 +163,12 @@ class EmpiricalMDP:
         return np.bincount(self.steps.states, rows, self.states)
 
     def state_matrix(self, cells: np.ndarray) -> Any:
-        """A number for each cell, as a sparse matrix from states to outcomes."""
+        """A number for each cell, as a matrix from states to outcomes; sparse unless small."""
+        if (size := self.states + 1) <= _DENSE_UP_TO:
+            return np.bincount(self._cell_move, cells, size**2).reshape(size, size)
         offsets = self._pair_offsets[:: self.actions].astype(np.int32)
         parts = cells, self.cell_outcome, np.append(offsets, offsets[-1])
-        return sparse.csr_array(parts, (self.states + 1, self.states + 1))
+        return sparse.csr_array(parts, (size, size))
 
     def value_range(self, stage: int = 0) -> tuple[float, float]:
         """The least and most that a state could be worth, going by the rewards seen."""
@@ -327,7 +330,7 @@ class Sample:
 
     def prior_rows_of_moves(self) -> float:
         """The same for a pair's distribution of next states (Light and Margolin 1971)."""
-        moves = self.chain(self.behaviour).moves.copy()
+        moves = sparse.csr_array(self.chain(self.behaviour).moves, copy=True)
         moves.sum_duplicates()
         total, rows, pairs = (
             self.visits.sum(),
@@ -362,7 +365,7 @@ class Chain:
         """x = right + discount · moves · x."""
         size, scale = len(right), np.abs(right).max()
         if size <= _DENSE_UP_TO:
-            return np.linalg.solve(np.eye(size) - self.discount * moves.toarray(), right)
+            return np.linalg.solve(np.eye(size) - self.discount * moves, right)
         if not scale:
             return np.zeros(size)
         # A chain that mixes quickly suits iteration, and one that does not has sparse factors.

@@ -11,7 +11,6 @@ whether or not the state is Markov. V, an estimated b and a learned π come from
 a learned policy adds to the variance as it does in `tabular`.
 """
 
-import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -28,13 +27,12 @@ from posterity.io.logs.reader import Dataset
 from posterity.mdp.continuous import Chooser
 from posterity.mdp.objectives import Objective, discount_of, horizon_of
 from posterity.mdp.trajectories import Trajectories
-from posterity.offline.empirical import independent_units, ratio
+from posterity.offline.empirical import FOLDS, independent_units, ratio
 from posterity.offline.estimator import Estimate, Target
 from posterity.offline.missing import doubt_from_losses, excess_loss, lost_decisions
-from posterity.offline.tabular import LEAST_CLUSTERS, MOST_UNSUPPORTED
+from posterity.offline.tabular import LEAST_CLUSTERS, MOST_UNSUPPORTED, margin
 from posterity.posteriors.conjugate import Moments
 
-FOLDS = 5
 _LEAST_PROPENSITY = 0.02  # with two actions, one less likely than this counts as never taken
 _MOST_ROWS = 20_000
 _REFITS = 40
@@ -111,12 +109,14 @@ class HeldOutScores:
                 )
                 return Estimate.withheld(reason), []
         shift = self._weights(sides[0]) - self._weights(sides[1])
-        variance = self._variance(shift)
-        if "learned" in (policy, baseline):
-            variance += self._instability
-        gain = float(shift @ self.residuals)
-        margin = float(special.stdtrit(self.count - 1, 0.975)) * math.sqrt(variance)
-        found = Estimate(gain, gain - margin, gain + margin)
+        gain, variance = float(shift @ self.residuals), self._variance(shift)
+        is_chosen, t = (
+            "learned" in (policy, baseline),
+            float(special.stdtrit(self.count - 1, 0.975)),
+        )
+        instability = self._instability if is_chosen else 0.0
+        below, above = (margin(x, variance, t, instability, is_chosen) for x in (-gain, gain))
+        found = Estimate(gain, gain - below, gain + above)
         by_action = np.bincount(self.steps.actions, shift, len(self.excess))
         extremes = self.residuals.min(), self.residuals.max()
         return found, doubt_from_losses(found, by_action, self.excess, extremes)

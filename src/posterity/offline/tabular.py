@@ -11,16 +11,15 @@ own scores are taken off to give the gain. V, d and a learned π come from the o
 row's outcome bears on its own weight. V is shrunk by empirical Bayes: were it not, a policy would
 steer towards states whose values are high by chance, and the errors in V and d would go together.
 
-Scores are summed by cluster for a standard error. Learning the policy adds two terms:
+Scores are summed by cluster for a standard error. A learned policy adds to the variance, since each
+fold's policy depends on the other folds' outcomes, so that the folds' scores covary. Let U be the
+variance that the policy's own randomness gives the scores. Two of K training sets have correlation
+ρ = (K − 2) / (K − 1), and for a choice between tied actions Price's theorem makes the covariances
+sum to U · (2 / π) / √(1 − ρ²), which is 0.96 U with five folds. The scores of two independent
+policies differ with variance 2U, so two more are learned, on disjoint halves of the clusters.
 
-1. Each fold's policy depends on the other folds' outcomes, so the folds' scores covary. To second
-   order in Hoeffding's decomposition, the covariances sum to U, the variance that the policy's own
-   randomness gives the scores.
-2. The policy's true value is random too. A choice is unstable only where its effect is within about
-   a standard error of 0, so this adds about U again.
-
-The scores of two independent policies differ with variance 2U, so two more are learned, on disjoint
-halves of the clusters. The second term is an approximation, which simulation bears out.
+In a lucky log the halves agree, which hides U just where a false gain appears. So each limit is
+that of a score interval: it takes at least the U that there would be were the limit the truth.
 """
 
 import math
@@ -45,6 +44,7 @@ LEAST_ROWS = 20
 LEAST_CLUSTERS = 5
 MOST_UNSUPPORTED = 0.05
 _SPLITS = 4
+_MARGIN_ROUNDS = 30  # each about halves the error
 _MANY_STATES = 100  # over which one split is steady enough
 _BEHAVIOUR_ROWS = 0.1  # mixed into each pair, so that no chain is cut short by a thin one
 
@@ -60,6 +60,7 @@ class Scores(NamedTuple):
     leverage: np.ndarray  # [row]: the steps of an episode for which the row stands
     unsupported: np.ndarray  # [s]: the discounted probability of leaving what the log covers there
     instability: float = 0.0  # the variance that learning the policy adds
+    is_chosen: bool = False  # whether the policy was learned from these rows
     shortfall: float = 0.0  # of the folds' policies, from the one that all rows give
 
 
@@ -178,14 +179,16 @@ class Tabular(Estimator):
             return self._current
         policies = [learn(fold.sample) for fold in self._folds]
         shrunk = Nuisances(self._whole.sample, self._whole)
-        scores = self._cross_fit(policies)._replace(instability=self._instability(learn, shrunk))
+        scores = self._cross_fit(policies)._replace(
+            instability=self._instability(learn, shrunk), is_chosen=True
+        )
         if final is None:
             return scores
         gain, *others = map(shrunk.gain, [_by_stage(final), *policies])
         return scores._replace(shortfall=max(gain - float(np.mean(others)), 0.0))
 
     def _instability(self, learn: Callable[[Sample], Policies], nuisances: "Nuisances") -> float:
-        """The variance that learning adds, averaged over a few ways of halving the folds."""
+        """U, averaged over a few ways of halving the folds."""
         mdp, rng, variances = self.mdp, stream(self.seed, 1), []
         folds, rows = np.arange(mdp.fold_count), np.arange(self.steps.size)
         for split in range(1 if mdp.states > _MANY_STATES else _SPLITS):
@@ -194,7 +197,7 @@ class Tabular(Estimator):
                 policy_scores(self._whole, self._current, [(rows, nuisances, policy)]).by_cluster
                 for policy in (learn(Sample(mdp, h[mdp.folds])) for h in (halves, ~halves))
             )
-            variances.append(_variance(one - other))
+            variances.append(_variance(one - other) / 2)
         return float(np.mean(variances))
 
     def _policy_from(self, sample: Sample) -> Policies:
@@ -429,23 +432,21 @@ def reason_to_withhold(mdp: EmpiricalMDP, scores: Scores) -> str | None:
 def interval(
     mdp: EmpiricalMDP, skew: float, scores: Scores, baseline: Scores | None = None
 ) -> Estimate:
-    """For a value, or for a paired difference. It widens towards rare outcomes.
-
-    If the truth lies d away because the log has too few rare events, each moving the estimate by
-    one jump, then the variance is se² + d · jump, as in a score interval for a count. So each limit
-    solves d = t √(se² + d · jump).
-    """
+    """For a value, or for a paired difference. It widens towards rare outcomes."""
     if baseline is not None:
         difference = Scores(*(one - other for one, other in zip(scores, baseline, strict=True)))  # type: ignore[operator]
-        scores = difference._replace(instability=abs(difference.instability))
+        scores = difference._replace(
+            instability=abs(difference.instability),
+            is_chosen=scores.is_chosen or baseline.is_chosen,
+        )
     t = float(special.stdtrit(mdp.cluster_count - 1, 0.975))
-    error = math.sqrt(_variance(scores.by_cluster) + scores.instability)
+    variance, may_tie = _variance(scores.by_cluster), scores.is_chosen and baseline is not None
     events = [sign * skew * _typical_leverage(mdp, sign * scores.leverage) for sign in (1, -1)]
     low, high = mdp.value_range()
     unknown = np.abs(scores.unsupported).sum() * (high - low) / 2
     below, above = (
-        t**2 * jump / 2 + math.hypot(t**2 * jump / 2, t * error) + unknown
-        for jump in (max(0, -min(events)), max(0, *events))
+        margin(side * scores.value, variance, t, scores.instability, may_tie, jump) + unknown
+        for side, jump in ((-1, max(0, -min(events))), (1, max(0, *events)))
     )
     # The folds' policies saw fewer rows. What the rest add is not taken on trust by the near limit.
     value, gap = scores.value, scores.shortfall
@@ -454,6 +455,24 @@ def interval(
         return Estimate(*found.clip(*mdp.value_limits()).tolist())
     rounding = 1e-9 * max(abs(low), abs(high))
     return Estimate(*(found + np.array([0, -rounding, rounding])).tolist())
+
+
+def margin(
+    estimate: float, variance: float, t: float, instability: float, may_tie: bool, jump: float = 0.0
+) -> float:
+    """The distance d to an estimate's upper limit. For the lower, negate the estimate.
+
+    If the truth lies d away because the log has too few rare events, each moving the estimate by
+    one jump, then the variance is se² + d · jump, as in a score interval for a count. If it is a
+    learned policy's gain, of z standard errors, then the choice was in doubt and adds at least
+    se² · (2 / π) · exp(−z²), the leading term for one choice between two actions.
+    """
+    reach, shift = 0.0, t**2 * jump / 2
+    for _ in range(_MARGIN_ROUNDS):
+        z_squared = (estimate + reach) ** 2 / variance if may_tie and variance else math.inf
+        added = max(instability, variance * 2 / math.pi * math.exp(-z_squared))
+        reach = shift + math.hypot(shift, t * math.sqrt(variance + added))
+    return reach
 
 
 def _variance(by_cluster: np.ndarray) -> float:
