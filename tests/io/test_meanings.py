@@ -285,3 +285,9 @@ def test_subjects_show_by_having_one_row_at_each_time():
     with pytest.raises(InputError, match="identifies the subjects"):
         read(1, **visits)
     assert len(read(1, {"states": NAMES}, **visits).trajectories.space.states) == 60
+
+
+def test_numbered_subjects_are_no_covariate():
+    log = pd.DataFrame({"patient_id": np.arange(300).repeat(3), "action": "a", "reward": 1})
+    with pytest.raises(InputError, match="patient_id identifies the subjects"):
+        po.fit(log, po.Horizon(1), state="patient_id")

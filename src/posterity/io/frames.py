@@ -1,6 +1,5 @@
 """Data frames: a user's own, and those that pyreadstat makes of Stata, SPSS and SAS files."""
 
-import contextlib
 import io
 import sys
 from collections import Counter
@@ -93,14 +92,8 @@ def scan_statistical(database: Database, content: Content, name: str, kind: str)
 
     def read(**options: Any) -> tuple["pd.DataFrame", Any]:
         with unless_damaged(name, "a Stata, SPSS or SAS file"), content.open() as file:
-            if kind == "xport":  # it records neither its encoding nor its length
-                if file.seek(0, io.SEEK_END) % _XPORT_RECORD_BYTES:
-                    raise EOFError
-                with contextlib.suppress(UnicodeDecodeError), content.open() as again:
-                    return pyreadstat.read_xport(again, **options)
-                file.seek(0)
-                options["encoding"] = "WINDOWS-1252"
-            return getattr(pyreadstat, f"read_{kind}")(file, **options)
+            reader = _read_xport if kind == "xport" else getattr(pyreadstat, f"read_{kind}")
+            return reader(file, **options)
 
     _, metadata = read(metadataonly=True)
     value_labels = metadata.variable_value_labels or _sas_labels(content, metadata, name)
@@ -117,6 +110,20 @@ def scan_statistical(database: Database, content: Content, name: str, kind: str)
         return select_frame(database, columns)
 
     return Scan(metadata.column_names, select)
+
+
+def _read_xport(file: Any, **options: Any) -> tuple["pd.DataFrame", Any]:
+    """SAS's transport file records neither its length nor its encoding."""
+    import pyreadstat
+
+    if file.seek(0, io.SEEK_END) % _XPORT_RECORD_BYTES:
+        raise EOFError
+    try:
+        file.seek(0)
+        return pyreadstat.read_xport(file, **options)
+    except UnicodeDecodeError:
+        file.seek(0)
+        return pyreadstat.read_xport(file, encoding="WINDOWS-1252", **options)
 
 
 def _distinct_labels(codes: Iterable[Any], labels: Mapping[Any, str]) -> dict[Any, str]:

@@ -245,7 +245,6 @@ def players_named(columns: Sequence[str]) -> dict[str, dict[str, str]]:
 
 
 def _game_from_table(source: TableLike, options: TableOptions) -> Game:
-
     players = players_named(column_names(source, _GAME_COLUMNS, options))
     if not players:
         raise InputError("A game's table needs action_NAME and reward_NAME for each player.")

@@ -95,14 +95,13 @@ class Table:
         self.markers: dict[str, list[str]] = {}  # the usual ones that each column held
         for name, column in list(self._columns.items()):
             if f"{column}_codes" in kinds:
-                self._columns[f"{name} (as a code)"] = f"{column}_codes"
+                self._columns[_codes_of(name)] = f"{column}_codes"
             self._empty_missing_cells(name, options)
 
     def _drop_units_and_totals(self) -> None:
-        """Two kinds of row are no records, and each leaves some cells empty.
+        """Drop a first row of units in brackets, and a last row that says Total.
 
-        One comes first, and holds only units in brackets, or dashes. One comes last, and says
-        Total.
+        Each must have an empty cell, so that no whole record is taken for one.
         """
         columns = self._columns.values()
         units = (
@@ -122,8 +121,7 @@ class Table:
             self.database.rows(f"DELETE FROM cells WHERE {is_total}")
 
     def _empty_missing_cells(self, name: str, options: TableOptions) -> None:
-        columns = dict.fromkeys([self.column(name), self._columns.get(f"{name} (as a code)")])
-        columns.pop(None, None)
+        columns = [self.column(one) for one in (name, _codes_of(name)) if one in self]
         conditions = []
         if self.is_text(name):
             usual = ", ".join(quoted(text) for text in _MISSING if text not in options.not_missing)
@@ -158,7 +156,7 @@ class Table:
         """
         if self._options.not_missing:
             self._empty_missing_cells(name, PLAIN)
-        codes = f"{name} (as a code)"
+        codes = _codes_of(name)
         is_word = (
             f"{self.column(name)} IS NOT NULL AND try_cast({self.column(name)} AS DOUBLE) IS NULL"
         )
@@ -262,6 +260,11 @@ class Table:
         if len(rows):
             self.database.connection.register("faulty", {"place": self.array("position")[rows]})
             self.refuse("position IN (SELECT place FROM faulty)", fault, remedy, show)
+
+
+def _codes_of(name: str) -> str:
+    """The name of the column that holds the codes behind this one's value labels."""
+    return f"{name} (as a code)"
 
 
 def _shown(cell: str | None) -> str:

@@ -14,6 +14,7 @@ from posterity.io.columns import flags, numbers
 from posterity.io.logs.choices import with_forced_steps
 from posterity.io.logs.labels import (
     ONLY_STATE,
+    is_name_for_subjects,
     key_of,
     refuse_identifiers,
     refuse_subjects,
@@ -98,7 +99,7 @@ def read_covariate_log(source: Any, reading: Reading, horizon: int) -> Covariate
             for at, name in enumerate(reading.state)
         }
         for name, covariate in state.items():
-            if covariate.levels or name in reading.subject:
+            if covariate.levels or name in reading.subject or is_name_for_subjects(name):
                 refuse_subjects(table, name, reading)
         adjust = [read_covariate(table, name) for name in reading.adjust if name not in state]
         if reading.event:

@@ -229,6 +229,11 @@ def refuse_subjects(table: Table, name: str, reading: Reading) -> None:
         )
 
 
+def is_name_for_subjects(name: str) -> bool:
+    """Such as patient_id or USUBJID."""
+    return bool(_NAME_FOR_SUBJECTS.fullmatch(name_key(name)))
+
+
 def _renames_subjects(table: Table, name: str, subject: Sequence[str]) -> bool:
     """Whether each subject has a label of their own. A few may share one, as namesakes do."""
     if [folded(name)] == list(map(folded, subject)):
@@ -239,8 +244,8 @@ def _renames_subjects(table: Table, name: str, subject: Sequence[str]) -> bool:
 
 
 def _seems_subjects(table: Table, name: str, time: str | None) -> bool:
-    """By its name; or since it has words that share the times, and none has two rows at once."""
-    if _NAME_FOR_SUBJECTS.fullmatch(name_key(name)):
+    """By its name, or because many labels share the same times and each has one row at a time."""
+    if is_name_for_subjects(name):
         return table.counts(name)[1] >= _MANY_SUBJECTS
     if time is None or table.all_match(name, r"[-+.,\d]+"):
         return False

@@ -63,7 +63,7 @@ _SEASONAL_PAIRS = ({"CST": -6, "CDT": -5}, {"PST": -8, "PDT": -7}, {"GMT": 0, "B
 
 def time_readings(table: Table, name: str, date_order: str | None) -> list[np.ndarray]:
     """The times, NaN where empty: twice if both day-first and month-first fit, and differ."""
-    orders = list(_ORDERS.values())
+    orders: list[tuple[str, ...]] = list(_ORDERS.values())
     if date_order:
         orders = [one_of("date order", date_order, _ORDERS | _SHORT_YEAR_FIRST)]
     name = table.as_quantity(name)
