@@ -10,7 +10,8 @@ from posterity.io.columns import numbers
 from posterity.io.table import Table
 
 _YEAR = 365.25  # days
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S %n", " %I %p", " %I:%M %p", " %I:%M:%S %p")
+_CLOCKS = ["%H:%M", "%H:%M:%S", "%H:%M:%S %n", "%I %p", "%I:%M %p", "%I:%M:%S %p"]
+_TIME_OF_DAY = r"(?i)\b\d\d?(:.*| [ap]m *)$"
 # Two-digit years come first, since %Y would read 24 as the year 24.
 _ORDERS = {"dmy": ("%d %m %y", "%d %m %Y"), "mdy": ("%m %d %y", "%m %d %Y")}
 _SHORT_YEAR_FIRST = {"ymd": ("%y %m %d",)}  # only if the user says so
@@ -218,7 +219,14 @@ def _dates(table: Table, name: str, orders: Sequence[tuple[str, ...]]) -> list[n
     words = _replaced("clock", _INTO_WORDS)
     table.database.rows(
         f"""CREATE OR REPLACE TABLE dates AS
-        SELECT text, {columns} FROM (SELECT *, {words} AS words FROM zoned)"""
+        WITH spaced AS MATERIALIZED (SELECT *, {words} AS words FROM zoned),
+        parted AS MATERIALIZED (
+            SELECT *, regexp_extract(words, '{_TIME_OF_DAY}') AS time_words,
+                trim(left(words, length(words) - length(time_words))) AS date_words,
+                if(time_words = '', 0, epoch(try_strptime(time_words, {_CLOCKS})::TIME)) AS seconds
+            FROM spaced
+        )
+        SELECT text, {columns} FROM parted"""
     )
     unread = [
         f"{cell} IN (SELECT text FROM dates WHERE days{at} IS NULL)" for at in range(len(orders))
@@ -269,17 +277,17 @@ def _hours_from_utc(table: Table, name: str) -> str:
 
 
 def _days(order: tuple[str, ...]) -> str:
-    """SQL for the days since 1970 of a date's `clock`, whose `words` have no punctuation."""
+    """SQL for the days since 1970 of `clock`, which is also given as `date_words` and `seconds`."""
 
-    def parsed(dates: tuple[str, ...]) -> str:
-        formats = [(date + clock).strip() for clock in _CLOCKS for date in dates if date + clock]
-        return f"epoch(try_strptime(words, {formats}))"
+    def parsed(formats: tuple[str, ...]) -> str:
+        return f"epoch(try_strptime(date_words, {list(formats)})) + seconds"
 
     return f"""CASE
         WHEN regexp_matches(clock, '^\\d{{4}}')
             THEN coalesce(epoch(try_cast(clock AS TIMESTAMPTZ)), {parsed(_YEAR_FIRST)})
         WHEN regexp_full_match(clock, '(\\d+ days?,? )?\\d+:\\d\\d(:[\\d.]+)?')
             THEN epoch(try_cast(replace(clock, ',', '') AS INTERVAL))
-        WHEN regexp_full_match(words, '(?i)[\\d:]+ [ap]m') THEN {parsed(("",))}
-        ELSE {parsed((*order, "%m %Y", *_NAMED_MONTHS))}
+        WHEN date_words = '' AND clock ILIKE '%m' THEN seconds
+        WHEN regexp_matches(date_words, '[A-Za-z]') THEN {parsed(_NAMED_MONTHS)}
+        ELSE {parsed((*order, "%m %Y"))}
     END / 86400"""
