@@ -13,7 +13,7 @@ import numpy as np
 from posterity.io.logs.covariates import Covariate, CovariateLog
 from posterity.mdp.objectives import Objective, discount_of, horizon_of
 
-MOST_TRAINING_ROWS = 200_000
+MOST_TRAINING_ROWS = 200_000  # or half as many over several steps, where each costs more
 _MOST_STAGES = 10  # with more, all steps after the first are taken to offer the same actions
 _LEAST_EXPECTED = 10  # times that an action should have been taken, for its absence to be by design
 
@@ -170,10 +170,11 @@ def assign_folds(clusters: np.ndarray, count: int, rng: np.random.Generator) -> 
 
 def training_rows(panel: Panel, chosen: np.ndarray) -> np.ndarray:
     """The indices of the chosen rows. Of a very large log, those of a random set of clusters."""
-    if chosen.sum() > MOST_TRAINING_ROWS:
+    most = MOST_TRAINING_ROWS // (1 + panel.sequential)
+    if chosen.sum() > most:
         sizes = np.bincount(panel.clusters, chosen)
         order = np.random.default_rng(0).permutation(len(sizes))
         kept = np.empty(len(sizes), bool)
-        kept[order] = sizes[order].cumsum() - sizes[order] < MOST_TRAINING_ROWS
+        kept[order] = sizes[order].cumsum() - sizes[order] < most
         chosen = chosen & kept[panel.clusters]
     return np.flatnonzero(chosen)
