@@ -68,6 +68,7 @@ def test_bad_stages_are_refused(options, message):
         po.fit(two_stages(30), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "subjects"), [(Smart(), 200), (Trait(), 150), (Glucose(), 15), (Prompts(), 12)]
 )
