@@ -4,6 +4,7 @@ Run `python benchmarks/study.py` with `kills [KILLS]`, `speed [DECISIONS]`, `mem
 `service [SECONDS]` or `coverage [STUDIES]`.
 """
 
+import asyncio
 import http.client
 import itertools
 import json
@@ -15,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -247,6 +248,38 @@ class Service:
         return self.process.communicate()[1]
 
 
+async def _visit_at_rate(server: Service, bodies: list[Any], rate: int) -> list[float]:
+    """The seconds that each decision took. One thread sends them all, so that it costs little."""
+    idle: asyncio.LifoQueue[Any] = asyncio.LifoQueue()
+    for _ in range(128):
+        idle.put_nowait(None)
+
+    async def put(path: str, body: Any) -> None:
+        connection = await idle.get()
+        if connection is None or connection[0].at_eof():
+            connection = await asyncio.open_connection("127.0.0.1", server.port)
+        reader, writer = connection
+        text, token = json.dumps(body), f"Authorization: Bearer {server.token}"
+        lines = f"PUT {path} HTTP/1.1", "Host: localhost", token, f"Content-Length: {len(text)}"
+        writer.write("\r\n".join([*lines, "", text]).encode())
+        head = await reader.readuntil(b"\r\n\r\n")
+        assert head.split()[1] == b"200", head
+        await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+        idle.put_nowait(connection)
+
+    async def visit(number: int, due: float) -> float:
+        await put(f"/decisions/{number}", bodies[number])
+        waited = time.perf_counter() - due
+        await put(f"/decisions/{number}/outcome", {"reward": 0.5})
+        return waited
+
+    start, visits = time.perf_counter(), []
+    for number in range(len(bodies)):
+        await asyncio.sleep((due := start + number / rate) - time.perf_counter())
+        visits.append(asyncio.create_task(visit(number, due)))
+    return await asyncio.gather(*visits)
+
+
 def service(folder: Path, seconds: int = 30, rate: int = 200) -> None:
     """Decisions at a fixed rate, each with its outcome, while updates run one after another.
 
@@ -256,12 +289,6 @@ def service(folder: Path, seconds: int = 30, rate: int = 200) -> None:
     server, rng, is_over = Service(folder / "study.db"), np.random.default_rng(1), threading.Event()
     bodies = [{"subject": f"p{n % 1000}", "context": _context(rng)} for n in range(seconds * rate)]
 
-    def visit(number: int, due: float) -> float:
-        assert server.request("PUT", f"/decisions/{number}", bodies[number])[0] == 200
-        waited = time.perf_counter() - due
-        assert server.request("PUT", f"/decisions/{number}/outcome", {"reward": 0.5})[0] == 200
-        return waited
-
     def keep_updating() -> set[int]:
         versions = set()
         while not is_over.wait(0.01):
@@ -270,18 +297,17 @@ def service(folder: Path, seconds: int = 30, rate: int = 200) -> None:
 
     try:
         server.request("GET", "/status")
-        with ThreadPoolExecutor(65) as pool:
-            updates, start, visits = pool.submit(keep_updating), time.perf_counter(), []
-            for number in range(len(bodies)):
-                time.sleep(max((due := start + number / rate) - time.perf_counter(), 0))
-                visits.append(pool.submit(visit, number, due))
-            wait(visits)
-            taken = time.perf_counter() - start
-            is_over.set()
+        with ThreadPoolExecutor(1) as pool:
+            updates, start = pool.submit(keep_updating), time.perf_counter()
+            try:
+                visits = asyncio.run(_visit_at_rate(server, bodies, rate))
+            finally:
+                taken = time.perf_counter() - start
+                is_over.set()
         processor = sum(psutil.Process(server.process.pid).cpu_times()[:2])
     finally:
         server.kill()
-    median, slow = 1000 * np.quantile([each.result() for each in visits], [0.5, 0.99])
+    median, slow = 1000 * np.quantile(visits, [0.5, 0.99])
     print(
         f"{len(visits) / taken:.0f} decisions a second and as many outcomes, during "
         f"{len(updates.result())} updates. Median {median:.1f} ms; 99th percentile {slow:.1f} ms. "
