@@ -161,3 +161,24 @@ def test_a_bad_context_is_refused_and_enrols_nobody(context, message):
     with pytest.raises(po.InputError, match=message):
         study.decide("k", "p1", context)
     assert study.status()["subjects"] == 0
+
+
+def test_text_cut_in_the_middle_of_an_emoji_can_be_exported():
+    study = po.Study.create(None, **DESIGN)
+    study.decide("key", "person", HOME | {"note": "café 🙂 \ud83d", "\ud83d": 1})
+    assert "café 🙂 ?".encode() in study.export().to_csv().encode()
+    assert study.audit()
+
+
+@pytest.mark.parametrize("decisions", [40, None])
+def test_a_timestamp_is_not_taken_for_a_step(decisions):
+    study = po.Study.create(None, **DESIGN | {"decisions": decisions})
+    with pytest.raises(po.InputError, match="step"):
+        study.decide("key", "person", HOME, step=1_800_000_000)
+    assert study.decide("key", "person", HOME, step=45).step == 45
+
+
+def test_a_missing_reward_is_not_recorded():
+    study = po.Study.create(None, **DESIGN)
+    with pytest.raises(po.InputError, match="nothing to record"):
+        study.record(study.decide("key", "person", HOME).key, None)

@@ -132,10 +132,30 @@ def test_effects_find_the_moderator(study):
 @pytest.mark.slow
 @pytest.mark.parametrize("columns", [{}, {"state": "place"}, {"state": "place", "adjust": "steps"}])
 def test_a_fit_finds_where_to_treat_and_what_that_gains(study, columns):
-    fit = study.fit(baseline="wait", **columns)
+    fit = study.fit(po.Horizon(1), baseline="wait", **columns)
     assert fit.verdict == "better"
     # Half of the decisions are at home, and nine in ten have a choice.
     assert fit.gain.low < 2 * 0.5 * 0.9 < fit.gain.high
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("decisions", [30, 140, None])
+def test_a_fit_counts_a_delayed_cost(decisions):
+    """A nudge gives 0.5 now and takes 1.5 later, so it is best never to nudge."""
+    settings = {"actions": ["wait", "nudge"], "update_every": "manual", "seed": 0}
+    study = po.Study.create(None, context={"steps": "number"}, decisions=decisions, **settings)
+    rng = np.random.default_rng(0)
+    for who in range(40):
+        dose = 0.0
+        for day in range(30):
+            decision = study.decide(f"{who}-{day}", who, {"steps": rng.normal()})
+            treated = decision.action == "nudge"
+            study.record(decision.key, rng.normal(0.5 * treated - 1.5 * dose))
+            dose += 0.3 * (treated - dose)
+    assert study.fit(po.Horizon(1), baseline="wait").verdict == "better"
+    fit = study.fit(baseline="wait")
+    assert (fit.objective, fit.verdict) == (po.Horizon(30), "inconclusive")
+    assert (fit.recommend(study.export()) == "wait").mean() > 0.8
 
 
 def test_a_late_reward_is_left_out_of_the_analysis():

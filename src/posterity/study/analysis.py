@@ -46,7 +46,7 @@ def effects_options(design: Design) -> dict[str, Any]:
 
 def fit_options(design: Design, table: "pd.DataFrame", given: dict[str, Any]) -> dict[str, Any]:
     """The user's, and for the rest the design's."""
-    own = {"objective": design.objective or Horizon(1), **design.reading()}
+    own = {"objective": design.objective or _follow_up(design, table), **design.reading()}
     if design.has_context:
         used = [*as_list(given.get("state", own["state"])), *as_list(given.get("adjust"))]
         own |= _ROLES | {"categorical": [name for name in used if name in design.space.categories]}
@@ -58,3 +58,12 @@ def fit_options(design: Design, table: "pd.DataFrame", given: dict[str, Any]) ->
         own |= {name: variables[name] for name in ("lags", "inputs")}
         own["prior"] = stored_agent(design).options["prior"]
     return own | given
+
+
+def _follow_up(design: Design, table: "pd.DataFrame") -> Horizon:
+    """A subject's whole time in the study, so that a delayed cost counts.
+
+    Early on, it is as far as a quarter of the subjects have got.
+    """
+    reached = int(table["subject"].value_counts().quantile(0.75, interpolation="higher"))
+    return Horizon(min(reached, design.document["decisions"] or reached))

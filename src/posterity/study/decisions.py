@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from posterity._core.errors import InputError, whole_number
+from posterity._core.types import Label, State
 from posterity.mdp.labels import folded, folded_forms
 from posterity.posteriors.mixed.allocation import DECAYS, NO_DOSE, next_dose
 from posterity.study.assignment import (
@@ -26,6 +27,7 @@ from posterity.study.design import Design, Stored, from_doubles, to_doubles
 from posterity.study.store import Database, checksum, insert, now, single
 
 MAX_NAME = 1000  # characters
+_LAST_STEP = 10**6
 _DECAYS, _TREATMENT = DECAYS.tolist(), next_dose(NO_DOSE, 1).tolist()
 
 Identifier = str | int | uuid.UUID
@@ -61,8 +63,8 @@ class Decision:
     subject: str | int
     time: int
     step: int
-    state: Any
-    action: Any
+    state: State
+    action: Label
     probability: float
     probabilities: dict[Any, float]
     version: int
@@ -112,7 +114,9 @@ class Request(NamedTuple):
 def checked_step(design: Design, step: Any) -> int:
     """A place within the horizon, or among a subject's decisions."""
     if design.has_context:
-        return whole_number("step", step, least=0, most=2**31)
+        # One wild step, such as a timestamp, would stretch the trend in time for everyone.
+        planned = design.document["decisions"]
+        return whole_number("step", step, least=0, most=10 * planned if planned else _LAST_STEP)
     if whole_number("step", step, least=0) and not design.horizon:
         raise InputError("Only a study with a horizon has steps. Leave the step out.")
     return whole_number("step", step, least=0, most=max(design.horizon - 1, 0))

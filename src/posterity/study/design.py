@@ -247,12 +247,13 @@ def _as_json(extras: Mapping[Any, Any]) -> str | None:
         return None
     fields = {str(name): None if _is_missing(value) else value for name, value in extras.items()}
     try:
-        text = json.dumps(fields, sort_keys=True, default=_plain)
+        text = json.dumps(fields, sort_keys=True, default=_plain, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):
         raise InputError("A state's extra fields must be numbers, text, lists or dates.") from None
     if len(text) > MAX_EXTRAS:
         raise InputError(f"A state's extra fields may take at most {MAX_EXTRAS:,} characters.")
-    return text
+    # Half of an emoji, as a phone leaves by cutting text short, could never be exported.
+    return text.encode(errors="replace").decode()
 
 
 def _plain(value: Any) -> Any:

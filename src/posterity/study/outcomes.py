@@ -86,7 +86,9 @@ class Report(NamedTuple):
         has_transition = reward is not None or next_state is not None or ends
         if not has_transition and (dropout, delivered) != (None, None):
             return cls(None, dropout, delivered)
-        if reward is not None or not dropout:
+        if reward is None and not dropout:
+            raise InputError("Give the reward. If it is missing, there is nothing to record.")
+        if reward is not None:
             reward = _checked_reward(design, reward)
         if design.has_context:
             if next_state is not None or ends:

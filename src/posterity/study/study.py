@@ -436,13 +436,21 @@ class Study:
         adjust: Columns | None = None,
         reward: str | Callable[..., ArrayLike] | None = None,
         reward_table: TableLike | None = None,
+        time: str | None = None,
+        max_gap: float | None = None,
+        next_state: Columns | None = None,
+        terminal_states: Label | Sequence[Label] | None = None,
         bins: "Bins | None" = None,
+        states: LabelSet | None = None,
+        actions: LabelSet | None = None,
         allowed: "Allowed | None" = None,
         cluster: Columns | None = None,
         baseline: "Side | None" = None,
         policy: PolicyLike | TableLike | None = None,
         prior: "Prior | Literal['linear', 'gp'] | None" = None,
-        estimator: "Estimator | None" = None,
+        lags: int | None = None,
+        inputs: Columns | None = None,
+        estimator: "Estimator | Literal['tabular', 'covariates'] | None" = None,
         draws: int | None = None,
         seed: int = 0,
         jobs: int | None = None,
@@ -453,7 +461,8 @@ class Study:
         linear model. A reward after the deadline counts as missing. The arguments are `fit`'s.
 
         Args:
-            objective: by default the study's or, with a context, `Horizon(1)`: the next reward.
+            objective: by default the study's. With a context it is the total reward of a subject's
+                `decisions`, or of as many as a quarter of the subjects have had.
             state: what the policy may look at; by default the state, or the whole context.
 
         Returns:
