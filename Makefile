@@ -25,6 +25,7 @@ benchmark: .venv/.installed-dev peers
 	$(BIN)/python benchmarks/features.py
 	$(BIN)/python benchmarks/simulation.py .peers/rlberry/bin/python
 	$(BIN)/python benchmarks/solvers.py
+	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/games.py
 

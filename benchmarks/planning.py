@@ -20,7 +20,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from planning_models import CASES, HELD_OUT, made
+from planning_models import CASES, made
 
 import posterity as po
 
@@ -62,7 +62,7 @@ def main() -> None:
     options = parser.parse_args()
     peers, ratios = options.peers if options.peer_python else [], []
     print("| Case | posterity |", *(f"{peer} |" for peer in peers), "Ratio | Storm's error |")
-    for case in filter(re.compile(options.only).search, CASES | HELD_OUT):
+    for case in filter(re.compile(options.only).search, CASES):
         seconds, value = ours(case, options.shuffle)
         results = {peer: theirs(peer, case, options) for peer in peers}
         ratio = min((each for each, _ in results.values()), default=math.inf) / seconds

@@ -156,6 +156,43 @@ def wear(parts: int, levels: int) -> Model:
     return Model(assemble(following, np.append(rates, 1 - rates.sum())), -costs)
 
 
+def two_products(most: int) -> Model:
+    """Make one of two products to stock, or neither. Unmet demand waits, up to a limit."""
+    size = 2 * most + 1
+    levels = np.stack(np.divmod(np.arange(size * size), size), axis=1)
+    here, strides = np.arange(size * size)[:, None], np.array([size, 1])
+    made = np.hstack([here + strides * (levels < size - 1), here])
+    sold = (here - strides * (levels > 0))[:, None].repeat(3, axis=1)
+    costs = np.maximum(levels - most, 0) @ [1, 2] + np.maximum(most - levels, 0) @ [9, 14]
+    following = np.concatenate([made[..., None], sold], axis=2)
+    return Model(
+        assemble(following, np.array([0.53, 0.27, 0.2])), -1.0 * costs[:, None].repeat(3, 1)
+    )
+
+
+def sailing(side: int) -> Model:
+    """Sail to a corner in a shifting wind (Vanderbei 1996). Nearer the wind, a leg takes longer."""
+    shape = (side, side, 8)
+    x, y, wind = (part[:, None, None] for part in np.unravel_index(np.arange(side**2 * 8), shape))
+    heading = np.arange(8)[:, None]
+    dx, dy = (np.rint(f(heading * np.pi / 4)).astype(int) for f in (np.cos, np.sin))
+    following = np.ravel_multi_index((x + dx, y + dy, (wind + np.arange(-1, 2)) % 8), shape, "clip")
+    angle = np.abs((heading - wind + 4) % 8 - 4)
+    rewards = -(np.array([1, 2, 3, 4, 20])[angle] * np.hypot(dx, dy))[..., 0]
+    goals = np.arange(side**2 * 8)[-8:]
+    following[goals], rewards[goals] = goals[:, None, None], 0
+    return Model(assemble(following, np.array([0.3, 0.4, 0.3])), rewards, tuple(goals.tolist()))
+
+
+def reservoir(levels: int, flows: int = 30) -> Model:
+    """Release water, for a benefit that levels off, from a lake whose inflow wanders."""
+    level, flow = (part[:, None, None] for part in np.divmod(np.arange(levels * flows), flows))
+    release = np.minimum(3 * np.arange(10)[:, None], level)
+    after = np.minimum(level - release + flow, levels - 1)
+    following = after * flows + np.clip(flow + np.arange(-2, 3), 0, flows - 1)
+    return Model(assemble(following, np.array([0.1, 0.2, 0.4, 0.2, 0.1])), np.sqrt(release[..., 0]))
+
+
 def renumbered(model: Model, order: np.ndarray) -> Model:
     """The same model, whose state k is the state `order[k]`."""
     actions = model.rewards.shape[1]
@@ -178,9 +215,6 @@ CASES: dict[str, tuple[Callable[[], Model], float | str]] = {
     "machines-18, average": (lambda: machines(18), "average"),
     "grid-1000, until terminal": (lambda: grid(1000), "until-terminal"),
     "tandem-1000, discounted": (lambda: tandem(1000), 0.999),
-}
-# These were written after the solvers' constants were set.
-HELD_OUT: dict[str, tuple[Callable[[], Model], float | str]] = {
     "routing-200, discounted": (lambda: routing(200), 0.999),
     "routing-200, average": (lambda: routing(200), "average"),
     "mountain-car-300, discounted": (lambda: mountain_car(300), 0.995),
@@ -188,12 +222,18 @@ HELD_OUT: dict[str, tuple[Callable[[], Model], float | str]] = {
     "racetrack-50, until terminal": (lambda: racetrack(50), "until-terminal"),
     "wear-5x10, discounted": (lambda: wear(5, 10), 0.995),
     "wear-5x10, average": (lambda: wear(5, 10), "average"),
+    # These played no part in shaping the solvers.
+    "two-products-100, discounted": (lambda: two_products(100), 0.999),
+    "two-products-100, average": (lambda: two_products(100), "average"),
+    "sailing-100, until terminal": (lambda: sailing(100), "until-terminal"),
+    "reservoir-1000, discounted": (lambda: reservoir(1000), 0.995),
+    "reservoir-1000, average": (lambda: reservoir(1000), "average"),
 }
 
 
 def made(case: str, shuffle: bool) -> tuple[Model, float | str]:
     """A case's model and objective. Shuffling leaves the first state first."""
-    make, objective = (CASES | HELD_OUT)[case]
+    make, objective = CASES[case]
     model = make()
     if shuffle:
         others = 1 + np.random.default_rng(0).permutation(len(model.rewards) - 1)

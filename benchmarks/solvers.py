@@ -35,15 +35,15 @@ def cases() -> Iterator[tuple[str, int, Any, np.ndarray]]:
     yield "200 models of 100 × 10", 2, *dense(200, 100, 10)
     river = po.riverswim(500)
     yield "RiverSwim, 500 states", 2, river.transitions.copy(), river.rewards.copy()
-    yield "dense 1,000 × 10", 1, *dense(1000, 10)
+    yield "dense 1,000 × 10", 2, *dense(1000, 10)
     states, pairs = 100_000, 500_000
     at = np.repeat(np.arange(pairs), 10), rng.integers(states, size=10 * pairs)
     matrix = sparse.csr_array((rng.dirichlet(np.ones(10), pairs).ravel(), at), (pairs, states))
-    yield "sparse 100,000 × 5, 10 successors", 1, matrix, rng.random((states, 5))
+    yield "sparse 100,000 × 5, 10 successors", 2, matrix, rng.random((states, 5))
 
 
 def ours(transitions: Any, rewards: np.ndarray) -> np.ndarray:
-    return po.solve(po.MDP(transitions, rewards), po.Discounted(DISCOUNT)).values
+    return po.solve(po.MDP(transitions, rewards), po.Discounted(DISCOUNT), jobs=1).values
 
 
 def theirs(method: str, transitions: Any, rewards: np.ndarray) -> np.ndarray:

@@ -109,6 +109,9 @@ def test_a_long_river(discount):
         (suite.tandem(35), po.Discounted(1 - 1e-8)),
         (suite.tandem(35), po.AverageReward()),
         (suite.tandem(75), po.Horizon(40, discount=0.9)),
+        (suite.routing(35), po.AverageReward()),
+        (suite.mountain_car(35), po.UntilTerminal()),
+        (suite.racetrack(12), po.UntilTerminal()),
         (suite.lost_sales(10), po.AverageReward()),
         (suite.machines(10), po.Discounted(0)),
         (suite.machines(10), po.AverageReward()),
@@ -300,3 +303,15 @@ def test_ctrl_c_ends_the_work_too(monkeypatch):
     heard.set()
     threads[0].join(30)
     assert len(threads) == 1
+
+
+def test_values_are_exact_though_rough_sweeps_leave_them_far_too_large():
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        following = (
+            np.arange(400)[:, None, None] + rng.choice([-20, -1, 0, 1, 20], (400, 2, 1))
+        ) % 400
+        mdp = po.MDP(suite.assemble(following, np.ones(1)), -(10 ** rng.uniform(-6, 6, (400, 2))))
+        solution = po.solve(mdp, po.Discounted(1 - 1e-7))
+        residuals = solution.q[np.arange(400), solution.policy] - solution.values
+        assert np.abs(residuals).max() <= 5e-13 * np.abs(solution.values).max(), seed

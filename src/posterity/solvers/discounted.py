@@ -67,7 +67,9 @@ def policy_iteration(
         rise, changed = backup(
             model, discount, earlier, values, rise, ceilings, policy, greedy, backed_up
         )
-        if not (changed or (swept and shrink > 0)):
+        # Sweeps are exact only beside the values that they start from, which may be far larger.
+        is_rough = swept and (shrink > 0 or largest_size(earlier) > 4 * largest_size(values))
+        if not (changed or is_rough):
             return True
         switched = 0
         for state in range(states):

@@ -1,8 +1,9 @@
 """Average reward, and total reward until a terminal state, in a large model.
 
-This is the multichain policy iteration of `solvers.average`, with the same improvement steps. A
-policy is evaluated in two parts, which its graph tells apart: first the recurrent classes, and then
-the transient states.
+A first search finds a policy that is optimal or nearly so. Unless a bound then certifies it, the
+multichain policy iteration of `solvers.average` does, with the same improvement steps. It evaluates
+a policy in two parts, which its graph tells apart: the recurrent classes, and then the transient
+states.
 """
 
 import numpy as np
@@ -14,93 +15,87 @@ from posterity._core.jit import kernel
 from posterity.mdp.tabular import Tabular, state_graph
 from posterity.solvers.average import raise_bias, raise_gains
 from posterity.solvers.bellman import TIE
-from posterity.solvers.large.discounted import EXACT_RESIDUAL, EXACT_VALUES, Answer, Greedy
+from posterity.solvers.large.discounted import (
+    EXACT_RESIDUAL,
+    EXACT_VALUES,
+    Answer,
+    PolicyIteration,
+    settled,
+)
 from posterity.solvers.large.iterative import Chain
-from posterity.solvers.large.linear import Equations, Methods, largest
+from posterity.solvers.large.linear import Equations, Method, Methods, largest
 from posterity.solvers.large.ordering import best_rewards, matrix_of
-from posterity.solvers.large.workers import Workers
 from posterity.solvers.until_terminal import extend_to_predecessors, stay_in_free_loops
 
 _LEAK = 1e-11  # makes a recurrent class's equations regular. Only the steps depend on it.
 _EXACT_GAIN = 1e-13  # relative to the rewards
-_ROUGH, _ROUGH_ITERATIONS = 1e-3, 30
+_ROUGH, _NEARLY_EXACT = 1e-3, 1e-14  # the share of its residual that an evaluation leaves
+_ROUGH_ITERATIONS = 30
 _MOST_ITERATIONS = 1000
-_BIAS_ROUNDING = 2e-3  # of what `raise_bias` allows for, since refinement leaves little
+# The sizes whose rounding `raise_bias` allows for: shares of a state's own bias, which refinement
+# leaves exact to a few units in the last place, and of the largest; and a multiple of the rewards.
+_OWN_ROUNDING, _SHARED_ROUNDING, _MOST_ROUNDING = 2e-3, 0.1, 1e3
 
 
-def average_reward(model: Tabular, start: Answer, tolerance: float, methods: Methods) -> Answer:
-    """From a policy and values that are about optimal under a discount near 1."""
-    policy, values = start.policy[0], start.values[0]
-    gains, bias = np.zeros(len(policy)), values - (0 if (policy < 0).any() else values.mean())
-    iteration = _PolicyIteration(model, policy, methods, _ROUGH_ITERATIONS)
-    while not iteration.has_ended:
-        if tolerance and (answer := _certified_gain(model, bias, tolerance, methods.workers)):
-            return answer
-        iteration.step(gains, bias)
-    if not iteration.is_resolved:
+def average_reward(
+    model: Tabular, first: PolicyIteration, tolerance: float, methods: Methods, most: int
+) -> Answer:
+    """Find a policy by at most `most` steps of `first`, and go on from there."""
+    first = settled(first, most, lambda found: 0 < _gain_bound(found) <= tolerance)
+    policy, bias = first.policy, first.values
+    if 0 < (bound := _gain_bound(first)) <= tolerance:
+        gains = np.full(len(bias), (first.low + first.high) / 2)
+        return Answer(policy[None], np.stack([bias, gains]), bound)
+    gains, _, is_resolved = _multichain_iteration(model, policy, bias, methods, _ROUGH_ITERATIONS)
+    if not is_resolved:
         raise ConvergenceError("Rounding hides which action is better.")
     return Answer(policy[None], np.stack([bias, gains]))
 
 
-def _certified_gain(
-    model: Tabular, bias: np.ndarray, tolerance: float, workers: Workers
-) -> Answer | None:
+def _gain_bound(iteration: PolicyIteration) -> float:
     """The optimal gain and the greedy policy's lie in the range of Th − h (Odoni 1969)."""
-    greedy = Greedy(model, 1.0, workers)
-    greedy.improve(bias)
-    changes = greedy.backed_up - bias
-    if not (bound := np.ptp(changes) + 2 * TIE * largest(bias)) <= tolerance:
-        return None
-    gains = (greedy.policy >= 0) * (changes.min() + changes.max()) / 2
-    return Answer(greedy.policy[None], np.stack([bias, gains]), float(bound))
+    return iteration.span + 2 * TIE * iteration.size if iteration.discount == 1 else np.inf
 
 
-def until_terminal(model: Tabular, start: Answer, tolerance: float, methods: Methods) -> Answer:
+def until_terminal(
+    model: Tabular, first: PolicyIteration, tolerance: float, methods: Methods, most: int
+) -> Answer:
     """As `average_reward`. It raises where gains and losses may cancel for ever."""
-    states, policy = len(model.rewards), start.policy[0]
+    cost = -best_rewards(model).max()
+    first = settled(first, most, lambda found: _total_bound(found, cost) <= tolerance)
+    if tolerance < _total_bound(first, cost) < np.inf:
+        first.step(min(EXACT_RESIDUAL, EXACT_VALUES * cost / first.size) / 2)
+    if (bound := _total_bound(first, cost)) <= tolerance:
+        return first.answer(bound)
+
+    states, policy = len(model.rewards), first.policy.copy()
     free, doomed = np.zeros(states), np.zeros(states, bool)
     stay_in_free_loops(model, np.empty(states, np.int32), free)
     recurrent, _ = _recurrent_classes(Equations(model, methods), policy)
     if model.rewards[recurrent, policy[recurrent]].any():
         model, policy, doomed = _without_doomed(model, policy, free)
-
-    gains, totals = np.zeros(states), np.where(doomed, 0, start.values[0])
+    totals = np.where(doomed, 0, first.values)
     # Where waiting is free, the errors of rough values would lead to policies that wait for ages.
-    all_cost = best_rewards(model).max() < 0
-    iteration = _PolicyIteration(model, policy, methods, _ROUGH_ITERATIONS * all_cost)
-    answer = Answer(policy[None], totals[None])
-    while not iteration.has_ended:
-        iteration.step(gains, totals)
-        if (
-            tolerance
-            and all_cost
-            and (near := certified_costs(model, totals, tolerance, methods.workers))
-        ):
-            answer = near
-            break
-    else:
-        _account_for_loops(model, policy, iteration.recurrent, free > 0, gains, totals)
-    answer.policy[0, doomed], answer.values[0, doomed] = start.policy[0, doomed], -np.inf
-    return answer
+    rough = _ROUGH_ITERATIONS if cost > 0 else 0
+    gains, recurrent, _ = _multichain_iteration(model, policy, totals, methods, rough)
+    _account_for_loops(model, policy, recurrent, free > 0, gains, totals)
+    totals[doomed], policy[doomed] = -np.inf, first.policy[doomed]
+    return Answer(policy[None], totals[None])
 
 
-def certified_costs(
-    model: Tabular, values: np.ndarray, tolerance: float, workers: Workers
-) -> Answer | None:
-    """The answer until a terminal state, if `values` are exact or within `tolerance`.
+def _total_bound(iteration: PolicyIteration, cost: float) -> float:
+    """On the error of totals, where every step costs at least `cost`. It is 0 if they are exact.
 
-    Every step must cost at least c > 0, so that a total v takes at most |v|/c steps. Then a Bellman
-    residual d < c leaves the optimal values, and the greedy policy's, within |v| d/(c − d) of v.
+    A total v then takes at most |v|/c steps. So a Bellman residual d < c leaves the optimal values,
+    and the greedy policy's, within |v| d/(c − d) of v.
     """
-    greedy, cost = Greedy(model, 1.0, workers), -best_rewards(model).max()
-    greedy.improve(values)
-    residual, size = largest(greedy.backed_up - values), largest(values)
-    if residual <= min(EXACT_RESIDUAL * size, EXACT_VALUES * cost):
-        return Answer(greedy.policy[None], values[None])
+    if iteration.discount < 1:
+        return np.inf
+    residual, size = max(iteration.high, -iteration.low), iteration.size
+    if residual <= min(TIE * size, EXACT_VALUES * cost - np.spacing(size)):
+        return 0.0
     residual += TIE * size
-    if residual < cost and (bound := 2 * size * residual / (cost - residual)) <= tolerance:
-        return Answer(greedy.policy[None], values[None], float(bound))
-    return None
+    return 2 * size * residual / (cost - residual) if residual < cost else np.inf
 
 
 def _account_for_loops(
@@ -153,35 +148,37 @@ def _without_doomed(
     return pruned, sure, doomed
 
 
-class _PolicyIteration:
-    """It improves `policy` in place, and at first evaluates it only roughly while it changes."""
+def _multichain_iteration(
+    model: Tabular, policy: np.ndarray, bias: np.ndarray, methods: Methods, rough_iterations: int
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Improve `policy` and `bias` in place.
 
-    def __init__(self, model: Tabular, policy: np.ndarray, methods: Methods, rough: int) -> None:
-        self._model, self._policy, self._rough = model, policy, rough
-        self._evaluator, self._changed, self._count = _Evaluator(model, methods), True, 0
-        self.has_ended = self.is_resolved = False
-
-    @property
-    def recurrent(self) -> np.ndarray:
-        return self._evaluator.recurrent
-
-    def step(self, gains: np.ndarray, bias: np.ndarray) -> None:
-        """Evaluate the policy, starting from these gains and bias, and improve it."""
-        model, policy, self._count = self._model, self._policy, self._count + 1
-        if self._count > _MOST_ITERATIONS:
-            raise ConvergenceError("The policy did not settle.")
-        if self._changed:
-            self._evaluator.follow(policy)
-        is_exact = not self._changed or self._count > self._rough
-        self._evaluator.evaluate(gains, bias, 0.0 if is_exact else _ROUGH)
+    Return the gains, the recurrent states, and whether rounding left every comparison clear.
+    """
+    methods.last = max(methods.last, Method.LONG_MULTIGRID)  # rather than begin again
+    evaluator, gains, changed = _Evaluator(model, methods), np.zeros(len(policy)), True
+    tried: set[int] = set()
+    for iteration in range(_MOST_ITERATIONS):
+        if changed and iteration >= rough_iterations:
+            if (key := hash(policy.tobytes())) in tried:  # only rounding can bring one back
+                break
+            tried.add(key)
+        if changed:
+            evaluator.follow(policy)
+        is_last = not changed
+        shrink = _ROUGH if iteration < rough_iterations else _NEARLY_EXACT
+        evaluator.evaluate(gains, bias, 0.0 if is_last else shrink)
         gains_differ = bool(np.ptp(gains) > 0)
-        self._changed = gains_differ and raise_gains(model, policy, gains)
-        if not self._changed:
-            sizes, unclear = _BIAS_ROUNDING * np.abs(bias), np.ones(model.allowed.size, bool)
-            self._changed, self.is_resolved = raise_bias(
-                model, policy, gains, gains_differ, bias, sizes, unclear
-            )
-        self.has_ended = is_exact and not self._changed
+        if changed := gains_differ and raise_gains(model, policy, gains):
+            continue
+        # Ties are as wide as those that ended the first search, if the rewards can bear that.
+        least = min(_SHARED_ROUNDING * largest(bias), _MOST_ROUNDING * evaluator.scale)
+        sizes = np.maximum(_OWN_ROUNDING * np.abs(bias), least)
+        unclear = np.ones(model.allowed.size, bool)
+        changed, is_resolved = raise_bias(model, policy, gains, gains_differ, bias, sizes, unclear)
+        if is_last and not changed:
+            return gains, evaluator.recurrent, is_resolved
+    raise ConvergenceError("The policy did not settle.")
 
 
 class _Evaluator:
@@ -200,6 +197,7 @@ class _Evaluator:
         is_transient[self.recurrent] = False
         self._transient, self._ends = np.flatnonzero(is_transient), (policy < 0).any()
         self._rewards = model.rewards[np.arange(len(policy)), policy] * (policy >= 0)
+        self.scale = largest(self._rewards)
         if len(self.recurrent):
             self._within.follow(policy, self.recurrent, 1.0)
             self._within.chain.leaks[:] = _LEAK
@@ -210,13 +208,12 @@ class _Evaluator:
 
     def evaluate(self, gains: np.ndarray, bias: np.ndarray, shrink: float) -> None:
         """Improve both in place, to `shrink` times their residual or, at 0, until exact."""
-        recurrent, transient = self.recurrent, self._transient
-        scale = largest(self._rewards)
+        recurrent, transient, scale = self.recurrent, self._transient, self.scale
         if len(recurrent):
             own = bias[recurrent]
             found = self._long_run_mean(self._rewards[recurrent], own, shrink)
             if not shrink:
-                own -= self._long_run_mean(own, np.zeros(len(own)), 0.0)
+                own -= self._long_run_mean(own, np.zeros(len(own)), EXACT_VALUES / 10)
             gains[recurrent], bias[recurrent] = _merged(found, _EXACT_GAIN * scale), own
         if not len(transient):
             return

@@ -101,7 +101,7 @@ def windowed_values(
     for sweep in range(1, len(layers) + widest):
         workers.check()
         high = min(sweep, len(layers) - 1)
-        low, change = _sweep_layers(model, discount, layers, low, high, values)
+        low, change = _sweep_layers(model, discount, 0.0, layers, low, high, values)
         if sweep % _CHECK_EVERY == 0:
             if low == earlier[0] and change > _HEADWAY * earlier[1]:
                 widest = _NARROW_WINDOW
@@ -115,10 +115,16 @@ def windowed_values(
     return values
 
 
+def sweep_in_order(model: Tabular, discount: float, gain: float, values: np.ndarray) -> None:
+    """One sweep of Gauss–Seidel value iteration, with `gain` taken from every reward."""
+    _sweep_layers(model, discount, gain, np.array([0, len(values)]), 0, 1, values)
+
+
 @kernel
 def _sweep_layers(
     model: Tabular,
     discount: float,
+    gain: float,
     layers: np.ndarray,
     low: int,
     high: int,
@@ -139,7 +145,7 @@ def _sweep_layers(
                         stays += probability
                     else:
                         expected += probability * values[successor]
-                q = model.rewards[state, action] + discount * expected
+                q = model.rewards[state, action] - gain + discount * expected
                 if stays > 0:
                     q = q / (1 - discount * stays) if discount * stays < 1 else -np.inf
                 if model.allowed[state, action]:

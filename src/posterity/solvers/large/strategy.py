@@ -15,15 +15,16 @@ import numpy as np
 from posterity._core.blas import one_blas_thread
 from posterity._core.errors import ConvergenceError
 from posterity._core.jit import kernel
-from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective, UntilTerminal
+from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective
 from posterity.mdp.tabular import Tabular
 from posterity.solvers.average import NEARLY_UNDISCOUNTED
 from posterity.solvers.elimination import MAX_CELLS, envelope_of
 from posterity.solvers.large import long_run
 from posterity.solvers.large.discounted import (
     Answer,
+    PolicyIteration,
     backward_induction,
-    policy_iteration,
+    discounted,
 )
 from posterity.solvers.large.linear import Method, Methods
 from posterity.solvers.large.ordering import (
@@ -82,12 +83,9 @@ def _restored(answer: Answer, order: np.ndarray) -> Answer:
 def _solve_ordered(
     model: Tabular, layers: np.ndarray, objective: Objective, tolerance: float, workers: Workers
 ) -> Answer:
-    if isinstance(objective, UntilTerminal) and best_rewards(model).max() < 0:
-        values = windowed_values(model, layers, 1.0, workers)
-        if answer := long_run.certified_costs(model, values, tolerance, workers):
-            return answer
-    else:
-        values = windowed_values(model, layers, _discount(objective), workers)
+    is_average = isinstance(objective, AverageReward)
+    discount = NEARLY_UNDISCOUNTED if is_average else _first_discount(model, objective)
+    values = windowed_values(model, layers, discount, workers)
     can_factorise = len(values) <= _FEW_STATES or np.diff(layers).max() <= _WIDEST_LAYER
     last = Method.FACTORISATION if can_factorise else Method.LONG_MULTIGRID
     methods = Methods(workers, Method.GAUSS_SEIDEL, last)
@@ -102,19 +100,23 @@ def _iterate(
     methods: Methods,
     most: int,
 ) -> Answer:
-    discount = _discount(objective)
+    discount = _first_discount(model, objective)
+    iteration = PolicyIteration(model, discount, start, methods)
     if isinstance(objective, Discounted):
-        return policy_iteration(model, discount, start, methods, most, tolerance=tolerance)
-    # Under a discount near 1, the best policy is seldom one that all but never leaves some states.
-    first = policy_iteration(model, discount, start, methods, most, rough=True)
-    methods.last = max(methods.last, Method.LONG_MULTIGRID)  # rather than begin again
+        return discounted(iteration, tolerance, most)
     if isinstance(objective, AverageReward):
-        return long_run.average_reward(model, first, tolerance, methods)
-    return long_run.until_terminal(model, first, tolerance, methods)
+        return long_run.average_reward(model, iteration, tolerance, methods, most)
+    return long_run.until_terminal(model, iteration, tolerance, methods, most)
 
 
-def _discount(objective: Objective) -> float:
-    return objective.discount if isinstance(objective, Discounted) else NEARLY_UNDISCOUNTED
+def _first_discount(model: Tabular, objective: Objective) -> float:
+    """That under which to look for a policy: 1 only where the Bellman equation has one solution."""
+    if isinstance(objective, Discounted):
+        return objective.discount
+    rewards = best_rewards(model)
+    if isinstance(objective, AverageReward):
+        return 1.0 if rewards.min() > -np.inf else NEARLY_UNDISCOUNTED
+    return 1.0 if rewards.max() < 0 else NEARLY_UNDISCOUNTED
 
 
 def _envelope_fits(model: Tabular) -> bool:
