@@ -205,9 +205,12 @@ def labelled_coin(chance, **options):
     return po.MDP(*one_coin(chance), states=["tails", "heads"], **options)
 
 
-def test_a_returned_model_must_agree_with_the_states_given():
-    with pytest.raises(po.InputError, match="same order"):
-        po.Posterior(["heads", "tails"], 1, prior=po.Parametric(labelled_coin, UNIFORM))
+def test_a_returned_model_is_matched_to_the_states_given():
+    prior = po.Parametric(lambda chance: labelled_coin(chance / 2, start="heads"), UNIFORM)
+    reordered = po.Posterior(["heads", "tails"], 1, prior=prior)
+    assert reordered.mean().transitions[0, 0] == pytest.approx([0.25, 0.75])
+    assert reordered.mean().mean_rewards[:, 0] == pytest.approx([1, 0])
+    assert po.infer(reordered, po.Horizon(1), draws=5).optimal_value.draws == pytest.approx(1)
     ending = po.Parametric(lambda chance: labelled_coin(chance, terminal="heads"), UNIFORM)
     with pytest.raises(po.InputError, match="terminal= and allowed="):
         po.Posterior(["tails", "heads"], 1, prior=ending)

@@ -2,8 +2,8 @@
 
 With a draw at each episode this is PSRL (Osband, Russo and Van Roy 2013). With a draw at each step
 and ε-greedy exploration it is Li and Laber's (2019) Algorithm 1. Other schedules give TSMDP, TSDE
-and DS-PSRL. A finite draw is solved here; `cohort` plans in a continuous one, and `players` in a
-game.
+and DS-PSRL. A finite draw is solved here or in `atoms`; `cohort` plans in a continuous one, and
+`players` in a game.
 """
 
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from posterity._core.errors import InputError, one_of
-from posterity._core.loops import copy_rows
+from posterity.agents.atoms import SolveAtom, SolveLargeAtom, atom_rule
 from posterity.agents.cohort import CohortLearner, PlanDraw
 from posterity.agents.exploration import NO_EXPLORATION, greedy_part
 from posterity.agents.learner import Learner, ModelLearner, planning_discount, require_plan
@@ -23,8 +23,6 @@ from posterity.agents.spec import ModelBasedSpec
 from posterity.environments.families import river_model, toy_model
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.objectives import (
-    AverageReward,
-    Discounted,
     Horizon,
     UntilTerminal,
     checked_objective,
@@ -37,7 +35,8 @@ from posterity.posteriors.counts import Arrays
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.games import MultiplayerPosterior
 from posterity.posteriors.mixed.prior import MixedPosterior
-from posterity.posteriors.parametric.prior import AtomPosterior, Parametric, draw_atom, load_atom
+from posterity.posteriors.parametric.prior import Parametric
+from posterity.posteriors.parametric.running import AtomPosterior, LargeAtomPosterior
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.priors import checked_prior, names_function_prior, posterior_of
 from posterity.posteriors.regression import RegressionPosterior
@@ -49,9 +48,8 @@ from posterity.posteriors.tabular import (
     TabularPrior,
 )
 from posterity.solvers.approximate import checked_planner
-from posterity.solvers.average import NEARLY_UNDISCOUNTED
 from posterity.solvers.discounted import policy_iteration, unset_policy
-from posterity.solvers.planners import Planner, planner_for, solve_afresh
+from posterity.solvers.planners import Planner, planner_for
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -148,8 +146,8 @@ class PosteriorSampling(ModelBasedSpec):
         if isinstance(learner, CohortLearner | GameLearner | MixedLearner):
             return learner
         running, rule = self.finite_prior.service(learner.posterior, task), learner.rule
-        if isinstance(rule, SolveAtom):  # the atoms are new, and the plan in force stays
-            rule = _solve_atoms(running, task)._replace(policy=rule.policy)
+        if isinstance(rule, SolveAtom | SolveLargeAtom):
+            rule = atom_rule(running, task, before=rule)
         return learner._replace(posterior=running, rule=rule)
 
 
@@ -169,9 +167,10 @@ class WeakPriorSampling(PosteriorSampling):
 def _tabular_parts(posterior: TabularPosterior) -> tuple[RunningPosterior, Any]:
     task, rewards = posterior.task, posterior.rewards
     running: Any = posterior.running(ACTING_TOLERANCE)
-    objective, (states, actions) = checked_objective(task.objective), running.model.rewards.shape
-    if isinstance(running, AtomPosterior) and isinstance(rewards, KnownRewards | ModelledRewards):
-        return running, _solve_atoms(running, task)
+    objective, (states, actions) = checked_objective(task.objective), task.space.with_end.shape
+    has_atoms = isinstance(running, AtomPosterior | LargeAtomPosterior)
+    if has_atoms and isinstance(rewards, KnownRewards | ModelledRewards):
+        return running, atom_rule(running, task)
     if isinstance(objective, Horizon):
         planner = planner_for(objective, states, actions)
         return running, SolveDraw(planner.policy, planner)
@@ -203,33 +202,6 @@ class SolveDrawAhead(NamedTuple):
     def plan(self, posterior: RunningPosterior, rng: np.random.Generator) -> None:
         discount = planning_discount(self.discount, posterior.counts)
         require_plan(policy_iteration(posterior.sample(rng), discount, self.policy[0], self.values))
-
-
-class SolveAtom(NamedTuple):
-    """For atoms whose rewards are not drawn too: each atom is solved at most once."""
-
-    policy: np.ndarray
-    planner: Planner
-    policies: np.ndarray  # [atom, stage, s]
-    is_solved: np.ndarray
-
-    def plan(self, posterior: AtomPosterior, rng: np.random.Generator) -> None:
-        atom = draw_atom(posterior.table, rng.random())
-        if not self.is_solved[atom]:
-            load_atom(posterior.table, atom, posterior.model)
-            posterior.rewards.draw_means(posterior.counts.pairs, posterior.model, rng)
-            require_plan(solve_afresh(self.planner, posterior.model, self.policies[atom]))
-            self.is_solved[atom] = True
-        copy_rows(self.policy, self.policies[atom])
-
-
-def _solve_atoms(running: Any, task: Task) -> SolveAtom:
-    objective = checked_objective(task.objective)
-    if isinstance(objective, AverageReward):
-        objective = Discounted(NEARLY_UNDISCOUNTED)
-    planner, atoms = planner_for(objective, *running.model.rewards.shape), len(running.parameters)
-    policies = np.empty((atoms, *planner.policy.shape), np.int32)
-    return SolveAtom(planner.policy.copy(), planner, policies, np.zeros(atoms, bool))
 
 
 _FAMILIES: dict[str, tuple[Any, list[str]]] = {

@@ -133,14 +133,15 @@ def _support(mdp: MDP, prior: Any) -> Finding:
     task = Task(mdp.space, None, None)
     sides = itertools.product((-_FAR_SCORE, _FAR_SCORE), repeat=len(prior.parameters.names))
     corners = np.array(list(itertools.islice(sides, _MOST_CORNERS)))
-    models = prior.family(task).models(np.vstack([prior.first_atoms.scores, corners]))
-    pairs, successors = np.divmod(models.cells, len(mdp.states) + 1)
+    scores = np.vstack([prior.first_atoms(task).scores, corners])
+    cells, lowest, highest = prior.family(task).probability_range(scores)
+    pairs, successors = np.divmod(cells, len(mdp.states) + 1)
     truth = np.asarray(mdp.matrix[pairs, successors])
     if (truth > 0).sum() < (mdp.matrix > 0).sum():
         return Finding(name, False, f"The model makes a move that no θ allows {source}.", {})
     with np.errstate(divide="ignore", invalid="ignore"):
-        lows = np.where(truth > 0, models.probabilities.min(axis=0) / truth, 1)
-        highs = models.probabilities.max(axis=0) / truth
+        lows = np.where(truth > 0, lowest / truth, 1)
+        highs = highest / truth
     numbers = {"c": float(lows.min()), "d": float(highs.max())}
     if numbers["c"] > _BOUNDED and numbers["d"] < np.inf:
         why = "Every θ's probabilities are {c:.3g} to {d:.3g} times the truth's".format(**numbers)

@@ -1,13 +1,15 @@
 """A posterior's draws in blocks, each with its own stream.
 
 Every pass over the blocks meets the same models, on any number of threads. So a policy's value and
-the optimum pair up draw by draw, though no model is kept.
+the optimum pair up draw by draw, though no model is kept. A large parametric model is costly to
+make, so there a block holds the draws of a few neighbouring atoms.
 """
 
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -18,7 +20,10 @@ from posterity._core.work import tracked_job
 from posterity.inference.draws import Draws
 from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective, discount_of
 from posterity.mdp.tabular import Tabular
-from posterity.posteriors.parametric.prior import Parametric, draw_parameters
+from posterity.posteriors.parametric.large import LargeFamily
+from posterity.posteriors.parametric.prior import Parametric
+from posterity.posteriors.parametric.running import LargeAtomPosterior, draw_atom, draw_parameters
+from posterity.posteriors.rewards import Beta, NormalGamma
 from posterity.posteriors.tabular import (
     RunningPosterior,
     TabularPosterior,
@@ -29,6 +34,7 @@ from posterity.solvers.planners import Planner, evaluator_for, planner_for
 
 _PAIRS_IN_A_BLOCK = 25_000  # over its draws: a few milliseconds
 _LARGEST_BLOCK = 250
+_ATOMS_IN_A_BLOCK = 8
 _VALUE_ERROR = 1e-7  # relative, from the part of each row that a draw may misplace
 _QUICK = 2_000_000  # pairs over all draws, below which there is no progress to show
 
@@ -56,8 +62,11 @@ class Blocks:
         """The user's parameters or, with no parametric prior, the models' own arrays."""
         prior = self.posterior.prior
         if isinstance(prior, Parametric):
-            thetas = np.empty((self.draws, len(prior.parameters.names)))
-            self._each(lambda running, rng, block: draw_parameters(running, rng, thetas[block]))
+            if self._large is not None:
+                thetas = self._large.parameters[self._atoms]
+            else:
+                thetas = np.empty((self.draws, len(prior.parameters.names)))
+                self._each(lambda running, rng, block: draw_parameters(running, rng, thetas[block]))
             return dict(zip(prior.parameters.names, map(Draws, thetas.T), strict=True))
         transitions, rewards = empty_draws(self.posterior.space, self.draws)
         self._each(
@@ -82,17 +91,36 @@ class Blocks:
         # Whole numbers, since a sum of floats would depend on the order in which blocks finish.
         tally, lock = np.zeros((states * wins, actions), np.int64), threading.Lock()
 
-        def solve_block(running: RunningPosterior, rng: np.random.Generator, block: slice) -> None:
+        def new_planner(model: Tabular) -> Planner:
             if policy is None:
-                planner = planner_for(self.objective, states + 1, actions)
-            else:
-                planner = evaluator_for(self.objective, running.model, policy)
-            found = SolvedDraws(value[block], values[block], q[block], np.zeros(tally.shape))
-            solve_draws(running, planner, where, rng, found, np.empty(actions))
-            with lock:
-                tally[:] += np.rint(np.ldexp(found.wins, 32)).astype(np.int64)
+                return planner_for(self.objective, states + 1, actions)
+            return evaluator_for(self.objective, model, policy)
 
-        self._each(solve_block)
+        def count(wins: np.ndarray) -> None:
+            with lock:
+                tally[:] += np.rint(np.ldexp(wins, 32)).astype(np.int64)
+
+        def solve_block(running: RunningPosterior, rng: np.random.Generator, block: slice) -> None:
+            found = SolvedDraws(value[block], values[block], q[block], np.zeros(tally.shape))
+            solve_draws(running, new_planner(running.model), where, rng, found, np.empty(actions))
+            count(found.wins)
+
+        def solve_alike(model: Tabular, draws: np.ndarray, near: np.ndarray | None) -> np.ndarray:
+            planner, found = (
+                new_planner(model),
+                SolvedDraws(value, values, q, np.zeros(tally.shape)),
+            )
+            planner.policy[0] = -1 if near is None else near
+            solve_draw(model, planner, where, found, draws[0], np.empty(actions))
+            for kept in filter(len, (value, values, q)):
+                kept[draws] = kept[draws[0]]
+            count(len(draws) * found.wins)
+            return planner.policy[0]
+
+        if self._large is None:
+            self._each(solve_block)
+        else:
+            self._each_model(self._large, solve_alike)
         return SolvedDraws(value, values, q, np.ldexp(tally, -32))
 
     def _each(self, work: Callable[[Any, np.random.Generator, slice], None]) -> None:
@@ -115,6 +143,46 @@ class Blocks:
                 job.report(block.stop - block.start)
 
             job.run(run, -(-self.draws // size), self.jobs)
+
+    def _each_model(
+        self,
+        running: LargeAtomPosterior,
+        solve: Callable[[Tabular, np.ndarray, np.ndarray | None], np.ndarray],
+    ) -> None:
+        """Call `solve` on each distinct model, its draws, and the policy that it last returned."""
+        _, ranks = np.unique(running.parameters[self._atoms], axis=0, return_inverse=True)
+        by_theta = np.split(ranks.argsort(kind="stable"), np.bincount(ranks).cumsum()[:-1])
+        draws_rewards = isinstance(self.posterior.rewards, Beta | NormalGamma)
+
+        with tracked_job("Drawing", self.draws, self.progress) as job:
+
+            def run(index: int) -> None:
+                rng, near = stream(self.seed, index), None
+                for draws in by_theta[index * _ATOMS_IN_A_BLOCK :][:_ATOMS_IN_A_BLOCK]:
+                    model = running.model_of(self._atoms[draws[0]])
+                    for alike in draws[:, None] if draws_rewards else [draws]:
+                        if job.stopped:
+                            return
+                        running.rewards.draw_means(running.counts.pairs, model, rng)
+                        near = solve(model, alike, near)
+                        job.report(len(alike))
+
+            job.run(run, -(-len(by_theta) // _ATOMS_IN_A_BLOCK), self.jobs)
+
+    @cached_property
+    def _large(self) -> LargeAtomPosterior | None:
+        """The running posterior, if it is that of a large parametric model."""
+        prior, task = self.posterior.prior, self.posterior.task
+        if isinstance(prior, Parametric) and isinstance(prior.family(task), LargeFamily):
+            return cast(LargeAtomPosterior, self.posterior.running(self._tolerance))
+        return None
+
+    @cached_property
+    def _atoms(self) -> np.ndarray:
+        """The atom of each draw of a large parametric model."""
+        assert self._large is not None
+        uniforms = stream(self.seed).random(self.draws)
+        return np.array([draw_atom(self._large.weights, uniform) for uniform in uniforms])
 
     @property
     def _tolerance(self) -> float:
@@ -164,17 +232,23 @@ def solve_draws(
     """
     fill(planner.policy[0], -1)  # within a block, each solve starts from the last policy
     for draw in range(len(found.value)):
-        model = running.sample(rng)
-        solved = planner.solve(model)
-        scored, total = planner.values[where.scored], 0.0
-        for state in range(len(where.start)):
-            if where.start[state] > 0:
-                total += where.start[state] * scored[state]
-        found.value[draw] = total if solved else np.nan
-        if len(found.values):
-            copy_into(found.values[draw], scored[: found.values.shape[1]])
-        if solved and len(found.wins):
-            _compare_actions(model, planner.values, where, found, draw, q)
+        solve_draw(running.sample(rng), planner, where, found, draw, q)
+
+
+@kernel(inline=True, open_to_users=True)
+def solve_draw(
+    model: Tabular, planner: Planner, where: ValueRows, found: SolvedDraws, draw: int, q: np.ndarray
+) -> None:
+    solved = planner.solve(model)
+    scored, total = planner.values[where.scored], 0.0
+    for state in range(len(where.start)):
+        if where.start[state] > 0:
+            total += where.start[state] * scored[state]
+    found.value[draw] = total if solved else np.nan
+    if len(found.values):
+        copy_into(found.values[draw], scored[: found.values.shape[1]])
+    if solved and len(found.wins):
+        _compare_actions(model, planner.values, where, found, draw, q)
 
 
 @kernel

@@ -47,7 +47,8 @@ def infer_exactly(
         name: policy_probabilities(candidate, space, horizon_of(objective))
         for name, candidate in _named(candidates).items()
     }
-    own_start = posterior.prior.start if posterior.task.start is None else posterior.task.start
+    own_start = posterior.task.start
+    own_start = posterior.prior.start(posterior.task) if own_start is None else own_start
     start = start_distribution(own_start if start is None else start, space)
     blocks = Blocks(posterior.copy(), objective, start, draws, seed, job_count(jobs), progress)
 

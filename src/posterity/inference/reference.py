@@ -22,7 +22,7 @@ from posterity.mdp.continuous import Chooser, ContinuousMDP, chooser, continuing
 from posterity.mdp.finite import MDP, model_over
 from posterity.mdp.objectives import Objective, discount_of
 from posterity.posteriors.conjugate import Fitted, square_root
-from posterity.posteriors.parametric.prior import AtomPosterior
+from posterity.posteriors.parametric.running import AtomPosterior, LargeAtomPosterior
 from posterity.posteriors.regression import DrawnModel, Function, RegressionPosterior, sorted_inputs
 from posterity.posteriors.tabular import RunningPosterior, draw_models, empty_draws
 from posterity.solvers.exact import evaluate, solve
@@ -31,9 +31,9 @@ from posterity.solvers.fitted_values import FittedValues
 _TIE = 1e-10  # a regret this small beside the value is rounding
 
 
-def parameter_error(running: AtomPosterior, theta: np.ndarray) -> float:
+def parameter_error(running: AtomPosterior | LargeAtomPosterior, theta: np.ndarray) -> float:
     """The posterior mean of ‖θ − θ₀‖."""
-    return float(running.table.weights @ np.linalg.norm(running.parameters - theta, axis=1))
+    return float(running.weights @ np.linalg.norm(running.parameters - theta, axis=1))
 
 
 class SolvedReference:
@@ -60,7 +60,7 @@ class SolvedReference:
             raise InputError("A contraction study needs a model whose endings are terminal states.")
         models = model_over(truth.space, transitions, rewards, start=truth.start)
         errors = {"distance": hellinger(models, truth, self._weights)} | self._value_errors(models)
-        if self._theta is not None and isinstance(running, AtomPosterior):
+        if self._theta is not None and isinstance(running, AtomPosterior | LargeAtomPosterior):
             errors["parameter_error"] = parameter_error(running, self._theta)
         return {name: float(np.mean(error)) for name, error in errors.items()}
 

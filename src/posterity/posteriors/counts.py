@@ -19,6 +19,7 @@ OUTCOME, COUNT, NEXT = range(3)  # of `entries`
 STEPS, USED, CAN_END = range(3)  # of `totals`
 STORED_PARTS = ("counts", "reward_means", "reward_squares")
 _CAN_END, _STORED = "can_end", "posterior."
+_MOST_SPARE = 1_000_000  # entries at first, beyond one for each pair
 
 Arrays = dict[str, np.ndarray]
 
@@ -103,7 +104,7 @@ def no_counts(task: Task) -> Counts:
     can_end = task.ends_unannounced or task.space.terminal.any()
     return Counts(
         np.zeros((pairs, 3)),
-        np.zeros((pairs * min(states + 1, 8) + 1, 3), np.int64),
+        np.zeros((min(pairs * min(states + 1, 8), pairs + _MOST_SPARE) + 1, 3), np.int64),
         np.array([0, pairs, can_end], np.int64),
         task.space.terminal.copy(),
         actions,

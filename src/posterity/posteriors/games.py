@@ -16,8 +16,8 @@ from posterity.mdp.trajectories import Trajectories, Transition
 from posterity.mdp.validation import start_distribution
 from posterity.posteriors.counts import Arrays, Counts
 from posterity.posteriors.dirichlet import Dirichlet
-from posterity.posteriors.parametric.family import check_same_space
 from posterity.posteriors.parametric.prior import Parametric
+from posterity.posteriors.parametric.returned import check_same_space
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.rewards import KnownRewards, NormalGamma, reward_prior
 from posterity.posteriors.tabular import ACTING_TOLERANCE, EXACT, TabularPrior, drawn_matrix

@@ -14,7 +14,7 @@ from scipy import sparse
 from typing_extensions import TypeVar
 
 from posterity._core.errors import InputError, whole_number
-from posterity._core.jit import compiled_protocol, kernel
+from posterity._core.jit import compiled_protocol, is_compilable, kernel
 from posterity.mdp.finite import MDP, model_over
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.tabular import DenseRows, Tabular
@@ -46,6 +46,7 @@ from posterity.posteriors.rewards import (
 
 ACTING_TOLERANCE = 1e-6  # far below a row's posterior spread after any feasible run
 MAX_DENSE_CELLS = 100_000_000
+_MOST_DENSE_ALONE = 10_000_000  # cells, over which a single model is sparse
 EXACT = 1e-16  # a tolerance that is lost in rounding
 
 
@@ -95,7 +96,7 @@ class TabularPrior(Prior, Generic[Running]):
         return {}
 
     def support(self, task: Task) -> Any:
-        """A sparse (S·A, S + 1) matrix that is positive on possible outcomes, or None for all."""
+        """Indexed by `[pairs, outcomes]`, it is positive on the possible ones. None allows all."""
         return None
 
     @property
@@ -113,8 +114,7 @@ class TabularPrior(Prior, Generic[Running]):
         """Whether the rewards that it supplies stand for costs, which results should speak of."""
         return False
 
-    @property
-    def start(self) -> np.ndarray | None:
+    def start(self, task: Task) -> np.ndarray | None:
         """The distribution of the first state, if its models have one."""
         return None
 
@@ -168,7 +168,7 @@ class TabularPosterior(Posterior):
     def _sample(self, count: int, rng: np.random.Generator, start: Any, alone: bool) -> Any:
         space, start = self.space, self.start_in_models(start)
         states, actions = space.shape
-        if alone and states**2 * actions > MAX_DENSE_CELLS / 10:
+        if alone and states**2 * actions > _MOST_DENSE_ALONE:
             model = (running := self.running(EXACT)).sample(rng)
             matrix, rewards = (
                 drawn_matrix(model)[: states * actions, :states],
@@ -201,15 +201,20 @@ class TabularPosterior(Posterior):
         space, running = self.space, self.running(EXACT)
         states, actions = space.shape
         matrix, modelled = self.prior.mean_model(running, self.task)
-        matrix = matrix.toarray() if sparse.issparse(matrix) else matrix
+        is_large = sparse.issparse(matrix) and states**2 * actions > _MOST_DENSE_ALONE
+        matrix = matrix.toarray() if sparse.issparse(matrix) and not is_large else matrix
         if isinstance(self.rewards, ArrivalRewards):
             modelled = matrix @ self.rewards.by_outcome
         learned = running.rewards.expected_means(self.counts.pairs)
         means: Any = modelled if learned is None else learned
-        transitions, rewards = (array[0] for array in empty_draws(space, 1))
-        live = len(matrix) // actions
-        transitions[:live] = matrix[:, :states].reshape(live, actions, states)
+        live, rewards = matrix.shape[0] // actions, np.zeros(space.shape)
         rewards[:live] = np.reshape(means, (live, actions))
+        if is_large:
+            transitions = sparse.csr_array(matrix[:, :states])
+            transitions.resize((states * actions, states))
+        else:
+            transitions = empty_draws(space, 1)[0][0]
+            transitions[:live] = matrix[:, :states].reshape(live, actions, states)
         return model_over(space, transitions, rewards, start=self.start_in_models(start))
 
     def start_in_models(self, start: Any) -> np.ndarray:
@@ -312,21 +317,37 @@ def empty_draws(space: FiniteSpace, draws: int) -> tuple[np.ndarray, np.ndarray]
     return np.zeros((draws, states, actions, states)), np.zeros((draws, states, actions))
 
 
-@kernel(open_to_users=True)
 def draw_models(
     running: RunningPosterior,
     rng: np.random.Generator,
     transitions: np.ndarray,
     rewards: np.ndarray,
 ) -> None:
-    draws, states, actions = rewards.shape
-    for draw in range(draws):
-        model = running.sample(rng)
-        for state in range(states):
-            for action in range(actions):
-                rewards[draw, state, action] = model.rewards[state, action]
-                start, stop = model.rows.extent(state * actions + action)
-                for position in range(start, stop):
-                    successor, probability = model.rows.entry(state * actions + action, position)
-                    if probability > 0:
-                        transitions[draw, state, action, successor] += probability
+    draw = _compiled_draws if is_compilable(running) else _interpreted_draws
+    draw(running, rng, transitions, rewards)
+
+
+def _interpreted_draws(
+    running: RunningPosterior,
+    rng: np.random.Generator,
+    transitions: np.ndarray,
+    rewards: np.ndarray,
+) -> None:
+    for draw in range(len(rewards)):
+        _write_dense(running.sample(rng), transitions[draw], rewards[draw])
+
+
+_compiled_draws = kernel(open_to_users=True)(_interpreted_draws)
+
+
+@kernel(inline=True)
+def _write_dense(model: Tabular, transitions: np.ndarray, rewards: np.ndarray) -> None:
+    states, actions = rewards.shape
+    for state in range(states):
+        for action in range(actions):
+            rewards[state, action] = model.rewards[state, action]
+            start, stop = model.rows.extent(state * actions + action)
+            for position in range(start, stop):
+                successor, probability = model.rows.entry(state * actions + action, position)
+                if probability > 0:
+                    transitions[state, action, successor] += probability

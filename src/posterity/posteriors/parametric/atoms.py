@@ -7,17 +7,19 @@ to 1, so that no mode is stepped over.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from posterity._core.errors import ConvergenceError, InputError
-from posterity.posteriors.parametric.family import MAX_SCORE
+from posterity.posteriors.parametric.parameters import MAX_SCORE
 
 LogLikelihood = Callable[[np.ndarray], np.ndarray]
 
 _MAX_STAGES = 2000
 _UNFORESEEN = 0.3  # of the size at which atoms are due to be renewed
+_ALONE = 1.5  # an effective size under which one atom has nearly all the weight
 
 
 class Atoms(NamedTuple):
@@ -55,7 +57,7 @@ def follow(
     # A hair above the kernel's own test, so that rounding cannot keep it asking.
     if size > atoms.least_size * (1 + 1e-9) and atoms.is_fine == fine:
         return atoms
-    if size >= _UNFORESEEN * atoms.least_size:
+    if size >= max(_UNFORESEEN * float(atoms.least_size), min(_ALONE, float(atoms.least_size))):
         return renew(atoms, logs, log_likelihood, fine)[0]
     return _temper(prior, renew, log_likelihood, fine)
 
@@ -102,29 +104,45 @@ def _next_power(atoms: Atoms, logs: np.ndarray, power: float) -> float:
 MAX_GRID_DIMENSIONS = 3
 _MAX_POINTS = 100_000
 _MAX_LEVEL = 45
-_NEGLIGIBLE = 10.0  # in log density, below the highest
 _BITS = 21  # for each axis of a point's key
-# By dimension, the widest spacing in posterior standard deviations: to act, and to infer.
-_SPACING = {1: (1 / 16, 1 / 128), 2: (1 / 3, 1 / 8), 3: (0.8, 0.4)}
-_NARROWING = {1: 0.25, 2: 0.5, 3: 0.5}  # the fall in effective size that calls for renewal
+
+
+class Resolution(NamedTuple):
+    """How close a grid's points lie. Each tuple has an entry for 1, 2 and 3 dimensions."""
+
+    to_act: tuple[float, ...]  # the widest spacing, in posterior standard deviations
+    to_infer: tuple[float, ...]
+    narrowing: tuple[float, ...]  # the fall in effective size that calls for renewal
+    negligible: float  # in log density, below the highest
+
+
+DENSE = Resolution((1 / 16, 1 / 3, 0.8), (1 / 128, 1 / 8, 0.4), (0.25, 0.5, 0.5), 10.0)
+# For atoms that are costly. Sums over a grid converge so fast that a spacing of one standard
+# deviation still gets a normal posterior's moments right; only its quantiles need a finer one.
+COARSE = Resolution((0.75, 1, 1), (1 / 6, 1 / 4, 1 / 2), (0.6, 0.5, 0.5), 9.0)
 
 
 class GridTooLargeError(Exception):
     """The posterior is a long thin ridge, or has steps, and particles will serve it better."""
 
 
-def prior_grid(dimensions: int) -> Atoms:
-    levels = np.full(dimensions, np.ceil(-np.log2(_SPACING[dimensions][0])), np.int64)
+@cache
+def prior_grid(dimensions: int, resolution: Resolution) -> Atoms:
+    levels = np.full(dimensions, np.ceil(-np.log2(resolution.to_act[dimensions - 1])), np.int64)
     centre = Atoms(np.zeros((1, dimensions)), np.zeros(1), levels, np.array(1.0), np.array(False))
-    return renew_grid(centre, np.zeros(1), lambda scores: np.zeros(len(scores)), False)[0]
+    return renew_grid(centre, np.zeros(1), lambda at: np.zeros(len(at)), False, resolution)[0]
 
 
 def renew_grid(
-    atoms: Atoms, logs: np.ndarray, log_likelihood: LogLikelihood, fine: bool
+    atoms: Atoms,
+    logs: np.ndarray,
+    log_likelihood: LogLikelihood,
+    fine: bool,
+    resolution: Resolution,
 ) -> tuple[Atoms, np.ndarray]:
     dimensions = len(atoms.levels)
-    spacing = _SPACING[dimensions][fine]
-    lattice = _Lattice(atoms, logs, log_likelihood)
+    spacing = (resolution.to_infer if fine else resolution.to_act)[dimensions - 1]
+    lattice = _Lattice(atoms, logs, log_likelihood, resolution.negligible)
     lattice.spread(np.arange(len(logs)), reach=int(np.ceil(0.5 / spacing)))
     while True:
         # For a normal posterior, neighbours h apart overlap by exp(−h²/8σ²).
@@ -136,7 +154,7 @@ def renew_grid(
     kept = lattice.with_weight()
     scores, logs = lattice.scores(lattice.points[kept]), lattice.logs[kept]
     offsets = _log_prior(scores)
-    least = _NARROWING[dimensions] * effective_size(offsets + logs)
+    least = resolution.narrowing[dimensions - 1] * effective_size(offsets + logs)
     return Atoms(scores, offsets, lattice.levels, np.array(least), np.array(fine)), logs
 
 
@@ -152,8 +170,10 @@ class _Lattice:
     it halves its spacing as the points close in.
     """
 
-    def __init__(self, atoms: Atoms, logs: np.ndarray, log_likelihood: LogLikelihood) -> None:
-        self.levels = atoms.levels.copy()
+    def __init__(
+        self, atoms: Atoms, logs: np.ndarray, log_likelihood: LogLikelihood, negligible: float
+    ) -> None:
+        self.levels, self._negligible = atoms.levels.copy(), negligible
         self.points = np.ldexp(atoms.scores, self.levels).round().astype(np.int64)
         self.logs, self._log_likelihood = logs, log_likelihood
         self._densities = atoms.offsets + logs
@@ -163,7 +183,7 @@ class _Lattice:
         return np.ldexp(points, -self.levels)
 
     def with_weight(self) -> np.ndarray:
-        return self._densities >= self._densities.max() - _NEGLIGIBLE
+        return self._densities >= self._densities.max() - self._negligible
 
     def spread(self, frontier: np.ndarray, reach: int) -> None:
         """Add the neighbours of points with weight, `reach` steps at a time, until none is new."""
