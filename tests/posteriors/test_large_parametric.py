@@ -131,15 +131,35 @@ def test_each_draw_has_the_values_of_its_own_parameters(objective):
     assert found.value.draws[:8] == pytest.approx(own, abs=1e-8)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", [OBJECTIVE, po.AverageReward()])
+def test_models_of_thousands_of_states(objective):
+    def scattered(up):
+        pairs, rng = np.arange(3000), np.random.default_rng(0)
+        columns = np.append(rng.integers(1500, size=3000), (pairs // 2 + 1) % 1500)
+        entries = np.repeat([up, 1 - up], 3000), (np.tile(pairs, 2), columns)
+        return sparse.csr_array(entries, (3000, 1500)), rng.random((1500, 2))
+
+    prior, policy = po.Parametric(scattered, BELIEF), np.ones(1500, int)
+    agent = po.agent("epsilon-ts", prior=prior, states=1500, actions=2, objective=objective, rng=0)
+    assert {agent.act(state) for state in range(40)} == {0, 1}
+    found = po.infer(agent.posterior, policy=policy, draws=5)
+    models = [prior.at(up) for up in found.parameters["theta"].draws]
+    best = [po.solve(model, objective).value for model in models]
+    own = [po.evaluate(model, policy, objective).value for model in models]
+    assert found.optimal_value.draws == pytest.approx(best, abs=1e-8)
+    assert found.value.draws == pytest.approx(own, abs=1e-8)
+
+
 def test_an_agent_plays_the_optimal_policy_of_an_atom():
     prior = ring_prior()
     agent = new_agent(prior)
     walk(agent, np.arange(60) % 3 > 0)
     solved = agent.learner.rule.solved
     assert len(solved) > 2
-    for theta, policy in solved.items():
+    for theta, planner in solved.items():
         model = prior.at(np.frombuffer(theta))
-        own = po.evaluate(model, policy[0, :STATES], OBJECTIVE).values
+        own = po.evaluate(model, planner.policy[0, :STATES], OBJECTIVE).values
         assert own == pytest.approx(po.solve(model, OBJECTIVE).values, abs=1e-9)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from posterity._core.jit import kernel
 from posterity._core.loops import copy_rows, largest_size
 from posterity.agents.learner import require_plan
-from posterity.mdp.objectives import AverageReward, Discounted, checked_objective
+from posterity.mdp.objectives import AverageReward, Discounted, Objective, checked_objective
 from posterity.mdp.tabular import Tabular
 from posterity.mdp.task import Task
 from posterity.posteriors.parametric.running import (
@@ -21,6 +21,7 @@ from posterity.posteriors.parametric.running import (
     load_atom,
 )
 from posterity.solvers.average import NEARLY_UNDISCOUNTED
+from posterity.solvers.exact import planner_near
 from posterity.solvers.planners import Planner, planner_for, solve_afresh
 
 _TIE = 1e-12  # relative to the values
@@ -39,8 +40,7 @@ def atom_rule(
     planner, atoms = planner_for(objective, *task.space.with_end.shape), len(running.parameters)
     policy = planner.policy.copy() if before is None else before.policy
     if isinstance(running, LargeAtomPosterior):
-        discount = objective.discount if isinstance(objective, Discounted) else None
-        return SolveLargeAtom(policy, planner, discount, {})
+        return SolveLargeAtom(policy, objective, {})
     policies = np.empty((atoms, *planner.policy.shape), np.int32)
     return SolveAtom(policy, planner, policies, np.zeros(atoms, bool))
 
@@ -63,34 +63,30 @@ class SolveAtom(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SolveLargeAtom:
-    """Under a discount, a solve starts from the policy of the nearest atom solved so far."""
+    """Under a discount, a solve starts from the solution of the nearest atom solved so far."""
 
     policy: np.ndarray
-    planner: Planner
-    discount: float | None
-    solved: dict[bytes, np.ndarray]  # policies by θ, which outlast a renewal
+    objective: Objective
+    solved: dict[bytes, Planner]  # by θ, so that they outlast a renewal
 
     def plan(self, posterior: LargeAtomPosterior, rng: np.random.Generator) -> None:
         atom = draw_atom(posterior.weights, rng.random())
         if (key := posterior.parameters[atom].tobytes()) not in self.solved:
             self.solved[key] = self._solve(posterior, atom, rng)
-        self.policy[:] = self.solved[key]
+        self.policy[:] = self.solved[key].policy
 
-    def _solve(
-        self, posterior: LargeAtomPosterior, atom: int, rng: np.random.Generator
-    ) -> np.ndarray:
-        model, planner = posterior.model_of(atom), self.planner
+    def _solve(self, posterior: LargeAtomPosterior, atom: int, rng: np.random.Generator) -> Planner:
+        model, objective, scores = posterior.model_of(atom), self.objective, posterior.atoms.scores
         posterior.rewards.draw_means(posterior.counts.pairs, model, rng)
-        scores = posterior.atoms.scores
         nearest = posterior.parameters[np.linalg.norm(scores - scores[atom], axis=1).argsort()]
-        keys = (key for theta in nearest if (key := theta.tobytes()) in self.solved)
-        neighbour = None if self.discount is None else next(keys, None)
-        planner.policy[:] = -1 if neighbour is None else self.solved[neighbour]
+        near = next(filter(None, (self.solved.get(theta.tobytes()) for theta in nearest)), None)
+        planner = planner_near(
+            objective, model, near if isinstance(objective, Discounted) else None
+        )
         require_plan(planner.solve(model))
-        policy = planner.policy.copy()
-        if self.discount is not None:
-            _first_best(model, self.discount, planner.values[0], policy[0])
-        return policy
+        if isinstance(objective, Discounted):
+            _first_best(model, objective.discount, planner.values[0], planner.policy[0])
+        return planner
 
     def __deepcopy__(self, memo: Any) -> Self:
         """A copy has a plan of its own, and shares the solutions."""
@@ -100,11 +96,20 @@ class SolveLargeAtom:
 @kernel
 def _first_best(model: Tabular, discount: float, values: np.ndarray, policy: np.ndarray) -> None:
     """Take the first of tied actions, so that a plan does not depend on where its solve began."""
-    actions, tie = model.rewards.shape[1], _TIE * largest_size(values)
+    tie = _TIE * largest_size(values)
     for state in range(len(policy)):
-        for action in range(policy[state]):
-            if model.allowed[state, action]:
-                later = discount * model.rows.expect(state * actions + action, values)
-                if model.rewards[state, action] + later >= values[state] - tie:
+        if policy[state] > 0:
+            least = _q(model, discount, values, state, policy[state]) - tie
+            for action in range(policy[state]):
+                if (
+                    model.allowed[state, action]
+                    and _q(model, discount, values, state, action) >= least
+                ):
                     policy[state] = action
                     break
+
+
+@kernel(inline=True)
+def _q(model: Tabular, discount: float, values: np.ndarray, state: int, action: int) -> float:
+    later = model.rows.expect(state * model.rewards.shape[1] + action, values)
+    return model.rewards[state, action] + discount * later

@@ -30,6 +30,7 @@ from posterity.posteriors.tabular import (
     draw_models,
     empty_draws,
 )
+from posterity.solvers.exact import planner_near
 from posterity.solvers.planners import Planner, evaluator_for, planner_for
 
 _PAIRS_IN_A_BLOCK = 25_000  # over its draws: a few milliseconds
@@ -91,31 +92,30 @@ class Blocks:
         # Whole numbers, since a sum of floats would depend on the order in which blocks finish.
         tally, lock = np.zeros((states * wins, actions), np.int64), threading.Lock()
 
-        def new_planner(model: Tabular) -> Planner:
-            if policy is None:
-                return planner_for(self.objective, states + 1, actions)
-            return evaluator_for(self.objective, model, policy)
-
         def count(wins: np.ndarray) -> None:
             with lock:
                 tally[:] += np.rint(np.ldexp(wins, 32)).astype(np.int64)
 
         def solve_block(running: RunningPosterior, rng: np.random.Generator, block: slice) -> None:
+            if policy is None:
+                planner = planner_for(self.objective, states + 1, actions)
+            else:
+                planner = evaluator_for(self.objective, running.model, policy)
             found = SolvedDraws(value[block], values[block], q[block], np.zeros(tally.shape))
-            solve_draws(running, new_planner(running.model), where, rng, found, np.empty(actions))
+            solve_draws(running, planner, where, rng, found, np.empty(actions))
             count(found.wins)
 
-        def solve_alike(model: Tabular, draws: np.ndarray, near: np.ndarray | None) -> np.ndarray:
-            planner, found = (
-                new_planner(model),
+        def solve_alike(model: Tabular, draws: np.ndarray, near: Planner | None) -> Planner:
+            planner = planner_near(self.objective, model, near, policy)
+            found, solved = (
                 SolvedDraws(value, values, q, np.zeros(tally.shape)),
+                planner.solve(model),
             )
-            planner.policy[0] = -1 if near is None else near
-            solve_draw(model, planner, where, found, draws[0], np.empty(actions))
+            _record(model, solved, planner.values, where, found, draws[0], np.empty(actions))
             for kept in filter(len, (value, values, q)):
                 kept[draws] = kept[draws[0]]
             count(len(draws) * found.wins)
-            return planner.policy[0]
+            return planner
 
         if self._large is None:
             self._each(solve_block)
@@ -147,9 +147,9 @@ class Blocks:
     def _each_model(
         self,
         running: LargeAtomPosterior,
-        solve: Callable[[Tabular, np.ndarray, np.ndarray | None], np.ndarray],
+        solve: Callable[[Tabular, np.ndarray, Planner | None], Planner],
     ) -> None:
-        """Call `solve` on each distinct model, its draws, and the policy that it last returned."""
+        """Call `solve` on each distinct model, its draws, and the solution that it last gave."""
         _, ranks = np.unique(running.parameters[self._atoms], axis=0, return_inverse=True)
         by_theta = np.split(ranks.argsort(kind="stable"), np.bincount(ranks).cumsum()[:-1])
         draws_rewards = isinstance(self.posterior.rewards, Beta | NormalGamma)
@@ -232,15 +232,21 @@ def solve_draws(
     """
     fill(planner.policy[0], -1)  # within a block, each solve starts from the last policy
     for draw in range(len(found.value)):
-        solve_draw(running.sample(rng), planner, where, found, draw, q)
+        model = running.sample(rng)
+        _record(model, planner.solve(model), planner.values, where, found, draw, q)
 
 
-@kernel(inline=True, open_to_users=True)
-def solve_draw(
-    model: Tabular, planner: Planner, where: ValueRows, found: SolvedDraws, draw: int, q: np.ndarray
+@kernel(inline=True)
+def _record(
+    model: Tabular,
+    solved: bool,
+    values: np.ndarray,
+    where: ValueRows,
+    found: SolvedDraws,
+    draw: int,
+    q: np.ndarray,
 ) -> None:
-    solved = planner.solve(model)
-    scored, total = planner.values[where.scored], 0.0
+    scored, total = values[where.scored], 0.0
     for state in range(len(where.start)):
         if where.start[state] > 0:
             total += where.start[state] * scored[state]
@@ -248,7 +254,7 @@ def solve_draw(
     if len(found.values):
         copy_into(found.values[draw], scored[: found.values.shape[1]])
     if solved and len(found.wins):
-        _compare_actions(model, planner.values, where, found, draw, q)
+        _compare_actions(model, values, where, found, draw, q)
 
 
 @kernel

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, NamedTuple, overload
 
 import numpy as np
 from scipy import sparse
@@ -148,7 +148,9 @@ def evaluate(
     probabilities = policy_probabilities(policy, mdp.space, horizon_of(objective))
     matrix = None if isinstance(objective, Horizon) else _large_sparse_matrix(mdp, objective)
     if matrix is not None:
-        values = _run_large(_chain(mdp, matrix, probabilities[0]), objective).values
+        values = _run_large(
+            _chain(matrix, mdp.mean_rewards, mdp.terminal, probabilities[0]), objective
+        ).values
     else:
         first = (mdp if mdp.batch_size is None else mdp[0]).tabular()
         _, values = _run(partial(evaluator_for, objective, first, probabilities), mdp)
@@ -215,13 +217,15 @@ def _large_sparse_matrix(mdp: MDP, objective: Objective) -> sparse.csr_array | N
     return sparse.csr_array(mdp.matrix) if is_sparse else None
 
 
-def _chain(mdp: MDP, matrix: sparse.csr_array, policy: np.ndarray) -> Tabular:
+def _chain(
+    matrix: sparse.csr_array, rewards: np.ndarray, terminal: np.ndarray, policy: np.ndarray
+) -> Tabular:
     """The model of one action that follows `policy[s, a]`."""
     pairs = np.flatnonzero(policy)
     at = pairs // policy.shape[1], pairs
     mixing = sparse.csr_array((policy.ravel()[pairs], at), (len(policy), policy.size))
-    rewards = mixing @ mdp.mean_rewards.reshape(-1, 1)
-    return Tabular(rows_of(mixing @ matrix), rewards, frozen(~mdp.terminal[:, None]))
+    rewards = mixing @ rewards.reshape(-1, 1)
+    return Tabular(rows_of(mixing @ matrix), rewards, frozen(~terminal[:, None]))
 
 
 def _run_large(
@@ -230,6 +234,7 @@ def _run_large(
     tolerance: float = 0.0,
     jobs: int | None = None,
     progress: bool | None = None,
+    start: np.ndarray | None = None,
 ) -> "Answer":
     from posterity.solvers.large.discounted import Answer
     from posterity.solvers.large.strategy import solve_large
@@ -243,7 +248,7 @@ def _run_large(
         return answer
 
     def run(_: int) -> None:
-        answers.append(solve_large(model, objective, tolerance, workers, eliminate))
+        answers.append(solve_large(model, objective, tolerance, workers, eliminate, start))
         workers.report(1)
 
     answers: list[Answer] = []
@@ -254,6 +259,49 @@ def _run_large(
         except ConvergenceError:
             raise _uncertified("this model") from None
     return answers[0]
+
+
+def planner_near(
+    objective: Objective, model: Tabular, near: Planner | None, follows: np.ndarray | None = None
+) -> Planner:
+    """For Python to solve a sparse model of any size, from the solution of one `near` it.
+
+    Given probabilities `follows[stage, s, a]`, it evaluates that policy.
+    """
+    if follows is None:
+        planner = planner_for(objective, *model.rewards.shape)
+    else:
+        planner = evaluator_for(objective, model, follows)
+    if near is not None:
+        planner.policy[0], planner.values[0] = near.policy[0], near.values[0]
+    if len(model.rewards) < _LARGE or isinstance(objective, Horizon):
+        return planner
+    is_warm = near is not None and isinstance(objective, Discounted)
+    return _LargePlanner(planner.policy, planner.values, objective, follows, is_warm)
+
+
+class _LargePlanner(NamedTuple):
+    policy: np.ndarray
+    values: np.ndarray
+    objective: Objective
+    follows: np.ndarray | None
+    is_warm: bool  # whether `values` hold a guess
+
+    def solve(self, model: Tabular) -> bool:
+        rows, rewards, allowed = model
+        if self.follows is not None:
+            entries = rows.probabilities, rows.successors, rows.offsets
+            matrix = sparse.csr_array(entries, (rewards.size, len(rewards)))
+            model = _chain(matrix, rewards, ~allowed.any(axis=1), self.follows[0])
+        else:
+            model = Tabular(rows, rewards, frozen(allowed.copy()))  # as `solve` compiled for
+        start = self.values[0].copy() if self.is_warm else None
+        try:
+            answer = _run_large(model, self.objective, jobs=1, progress=False, start=start)
+        except ConvergenceError:
+            return False
+        self.policy[:], self.values[:] = answer.policy, answer.values
+        return True
 
 
 def _job(progress: bool | None, is_long: bool) -> AbstractContextManager[Job]:

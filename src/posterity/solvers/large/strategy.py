@@ -47,9 +47,14 @@ Eliminate = Callable[[Tabular], Answer]
 
 @one_blas_thread
 def solve_large(
-    model: Tabular, objective: Objective, tolerance: float, workers: Workers, eliminate: Eliminate
+    model: Tabular,
+    objective: Objective,
+    tolerance: float,
+    workers: Workers,
+    eliminate: Eliminate,
+    start: np.ndarray | None = None,
 ) -> Answer:
-    """Solve a model with sparse rows, exactly or to within `tolerance`."""
+    """Solve a model with sparse rows, exactly or to within `tolerance`, perhaps from a guess."""
     if isinstance(objective, Horizon):
         return backward_induction(model, objective, workers)
     if _is_within_band(model, _NARROW):
@@ -57,7 +62,7 @@ def solve_large(
             return eliminate(model)
     with contextlib.suppress(ConvergenceError):
         methods = Methods(workers, Method.UNPRECONDITIONED, Method.GAUSS_SEIDEL)
-        return _iterate(model, objective, tolerance, None, methods, _QUICK_ITERATIONS)
+        return _iterate(model, objective, tolerance, start, methods, _QUICK_ITERATIONS)
     with contextlib.suppress(ConvergenceError):
         order, layers = likely_order(model)
         ordered = renumbered(model, order)
