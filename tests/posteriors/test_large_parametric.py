@@ -69,11 +69,11 @@ def new_agent(prior, name="tsde", objective=OBJECTIVE, **options):
     return po.agent(name, prior=prior, rng=0, **task, **options)
 
 
-def walk(agent, ups, state=0):
+def walk(agent, ups, state=0, stride=1):
     actions = []
     for up in ups:
         actions.append(agent.act(state))
-        then = (state + actions[-1] + 1 if up else state - 1) % STATES
+        then = (state + stride * actions[-1] + 1 if up else state - 1) % STATES
         agent.observe(state, actions[-1], REWARDS[state, actions[-1]], then)
         state = then
     return actions, state
@@ -175,11 +175,12 @@ def test_a_saved_agent_resumes_exactly(form, function, tmp_path):
         return po.Parametric(function, {"up": BELIEF}, "ignore", **FORMS[form])
 
     agent, ups = new_agent(prior(), "epsilon-ts"), np.random.default_rng(2).random(200) < 0.5
-    _, state = walk(agent, ups[:20])
+    stride = int(function is ring)
+    _, state = walk(agent, ups[:20], 0, stride)
     agent.save(tmp_path / "agent")
     resumed = po.load_agent(tmp_path / "agent", prior=prior())
     assert sum(resumed.probabilities(state, 50).values()) == pytest.approx(1)
-    assert walk(resumed, ups[20:], state) == walk(agent, ups[20:], state)
+    assert walk(resumed, ups[20:], state, stride) == walk(agent, ups[20:], state, stride)
 
 
 def test_rewards_may_be_learned_beside_the_parameters():

@@ -292,7 +292,7 @@ class _LargePlanner(NamedTuple):
         if self.follows is not None:
             entries = rows.probabilities, rows.successors, rows.offsets
             matrix = sparse.csr_array(entries, (rewards.size, len(rewards)))
-            model = _chain(matrix, rewards, ~allowed.any(axis=1), self.follows[0])
+            model = _chain(matrix, rewards, allowed.sum(axis=1) == 0, self.follows[0])
         else:
             model = Tabular(rows, rewards, frozen(allowed.copy()))  # as `solve` compiled for
         start = self.values[0].copy() if self.is_warm else None
