@@ -103,6 +103,16 @@ def test_extra_fields_of_a_state_are_stored(create):
     assert linear.audit()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [{"adjust": "rain"}, {"state": ["state", "rain"]}])
+def test_a_fit_can_use_extra_fields(create, columns):
+    study, rng = create(update_every="manual"), np.random.default_rng(0)
+    for who in range(400):
+        decision = study.decide(who, who, {"state": "low", "rain": rng.choice(["dry", "wet"])})
+        study.record(who, float(decision.action == "nudge"), terminated=True)
+    assert study.fit(po.Horizon(1), draws=0, **columns).verdict == "better"
+
+
 def test_a_subject_who_withdraws_gets_no_more_decisions(create):
     study = create()
     decision = study.decide("k", "p1", "low")

@@ -52,6 +52,11 @@ def fit_options(design: Design, table: "pd.DataFrame", given: dict[str, Any]) ->
         own |= _ROLES | {"categorical": [name for name in used if name in design.space.categories]}
     elif not table["available"].all():
         own["available"] = "available"
+    is_own_state = as_list(given.get("state", "state")) == ["state"]
+    if design.is_finite and ("adjust" in given or not is_own_state):
+        del own["states"]  # they list the study's own state alone, and covariates take none
+        if design.space.allowed.all():
+            del own["allowed"]
     if variables := design.document.get("variables"):
         from posterity.study.learning import stored_agent
 
