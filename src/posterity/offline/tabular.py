@@ -185,7 +185,14 @@ class Tabular(Estimator):
         if final is None:
             return scores
         gain, *others = map(shrunk.gain, [_by_stage(final), *policies])
-        return scores._replace(shortfall=max(gain - float(np.mean(others)), 0.0))
+        modelled = gain - float(np.mean(others))
+        return scores._replace(shortfall=max(modelled, self._extrapolated(scores), 0.0))
+
+    def _extrapolated(self, scores: Scores) -> float:
+        """What the last fold's rows add: where choices are mostly noise, a gain grows as √rows."""
+        variance, folds = _variance(scores.by_cluster - self._current.by_cluster), len(self._folds)
+        noise = min(float(ratio(scores.instability, variance)), 1.0)
+        return (scores.value - self._current.value) * ((folds / (folds - 1)) ** (noise / 2) - 1)
 
     def _instability(self, learn: Callable[[Sample], Policies], nuisances: "Nuisances") -> float:
         """U, averaged over a few ways of halving the folds."""
