@@ -58,6 +58,23 @@ def test_steering_towards_states_that_were_lucky_is_no_gain():
     assert abs(np.mean([z_score(gain(seed)) for seed in range(10)])) < 0.8
 
 
+@pytest.mark.parametrize(("z", "verdict"), [(2.15, "inconclusive"), (3.5, "better")])
+def test_choosing_the_luckier_of_two_arms_is_paid_for(z, verdict):
+    """Noise puts one arm or the other 2.15 standard errors ahead in over 2.5% of trials."""
+    log = trial(0)
+    arms = log.groupby("action")["reward"]
+    error = np.sqrt((arms.var() / arms.size()).sum())
+    log["reward"] += z * error * (log["action"] == "B") - arms.transform("mean")
+    fit = po.fit(log, ONE_STEP, draws=0)
+    assert fit.verdict == verdict
+    assert fit.evaluate("B")["verdict"] == "better"
+
+
+def test_thin_states_borrow_an_effect_that_they_share():
+    fit = po.fit(trial(0, 8000, effect=0.3, states=400), ONE_STEP, draws=0, states=400)
+    assert np.mean([shares == {"B": 1} for shares in fit.policy.values()]) > 0.88  # alone, 0.75
+
+
 def test_a_fixed_contrast_is_about_the_two_sample_interval():
     log = trial(0, effect=-0.3)
     fit = po.fit(log, ONE_STEP, draws=0, baseline="A")

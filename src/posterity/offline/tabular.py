@@ -472,12 +472,12 @@ def margin(
     If the truth lies d away because the log has too few rare events, each moving the estimate by
     one jump, then the variance is se² + d · jump, as in a score interval for a count. If it is a
     learned policy's gain, of z standard errors, then the choice was in doubt and adds at least
-    se² · (2 / π) · exp(−z²), the leading term for one choice between two actions.
+    se² · exp(−z² / 2): U is se² where all actions tie, and falls as the chance of a near tie does.
     """
     reach, shift = 0.0, t**2 * jump / 2
     for _ in range(_MARGIN_ROUNDS):
         z_squared = (estimate + reach) ** 2 / variance if may_tie and variance else math.inf
-        added = max(instability, variance * 2 / math.pi * math.exp(-z_squared))
+        added = max(instability, variance * math.exp(-z_squared / 2))
         reach = shift + math.hypot(shift, t * math.sqrt(variance + added))
     return reach
 
