@@ -158,3 +158,15 @@ def test_pruning_keeps_the_newest_and_any_in_use(tmp_path, monkeypatch, days_old
         os.utime(tmp_path / str(index), (time.time() - days * 86_400,) * 2)
     cache.prune(tmp_path)
     assert {int(file.name) for file in tmp_path.iterdir()} == set(range(kept))
+
+
+def test_a_users_kernel_stays_out_of_the_cache(package):
+    for number in ("1", "2"):
+        (package.parent / "theirs.py").write_text(CALLEE.format(number))
+        assert process(package, "import theirs; print(theirs.number())") == (number, False)
+
+
+def test_a_module_that_is_edited_before_its_import_is_compiled_afresh(package):
+    process(package, USE_OURS)
+    edit = f"open({str(package / 'callee.py')!r}, 'w').write({CALLEE.format(2)!r})"
+    assert process(package, f"import posterity._core.cache; {edit}; {USE_OURS}")[0] == "12"

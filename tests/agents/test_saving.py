@@ -139,6 +139,6 @@ def test_other_files_are_refused(path):
     po.write_model(po.riverswim(), path)
     with pytest.raises(po.InputError, match="not a saved agent"):
         po.load_agent(path)
-    write_archive(path, "agent", 99, {}, {})
+    write_archive(path, "agent", 99, {}, {}, force=True)
     with pytest.raises(po.InputError, match="Upgrade"):
         po.load_agent(path)

@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import gymnasium
 import numpy as np
 import pytest
@@ -5,6 +7,7 @@ from gymnasium import spaces
 
 import posterity as po
 from posterity.agents.registry import AGENTS
+from posterity.agents.ucrl2 import UCRL2
 
 TASK = {"states": 3, "actions": 2, "objective": po.Discounted(0.9), "reward_range": (0, 1)}
 
@@ -190,3 +193,58 @@ def test_nothing_is_learned_from_a_bad_step(transition, message):
 def test_there_is_no_action_in_a_terminal_or_unknown_state(state, message):
     with pytest.raises(po.InputError, match=message):
         agent(terminal=[2]).act(state)
+
+
+GAME = {"actions": [2, 2], "players": 2}
+CONTINUOUS = {"states": po.Variables(["x"])}
+
+
+class First:
+    def act(self, state, rng):
+        return np.zeros(len(state), int)
+
+    def observe(self, transition):
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Own(po.AgentSpec):
+    def greedy_learner(self, task, rng):
+        return First()
+
+
+def test_an_agent_of_ones_own_explores_with_continuous_states():
+    learner = agent(Own(exploration=0.5), terminal=lambda x: x[:, 0] > 1, **CONTINUOUS)
+    assert learner.act(np.zeros((1000, 1))).mean() == pytest.approx(0.25, abs=0.05)
+    assert learner.task.terminal(np.array([[2.0]]))
+    with pytest.raises(po.InputError, match=r"Own\(exploration=\.\.\.\)"):
+        agent(Own(), exploration=0.5)
+
+
+def test_an_agent_that_could_not_be_loaded_is_not_saved(tmp_path):
+    with pytest.raises(po.InputError, match="no name that load_agent"):
+        agent(UCRL2(delta=0.5)).save(tmp_path / "agent.npz")
+
+
+@pytest.mark.parametrize(
+    ("kind", "step"), [(GAME, (0, (0, 1), (1, 0), 0)), (CONTINUOUS, ([0.0], 0, 1, [1.0]))]
+)
+def test_interpreted_agents_ask_for_each_rate_of_exploration_in_its_turn(kind, step):
+    asked = set()
+    learner = agent("default", exploration=lambda t: asked.add(t) or 1 - t / 4, **kind)
+    for _ in range(3):
+        learner.observe(*step)
+    assert asked == {1, 2, 3, 4}
+
+
+def test_a_game_refuses_a_flag_for_each_player():
+    with pytest.raises(po.InputError, match="one flag each"):
+        agent(**GAME).observe(0, (0, 1), (1, 0), 0, [False, False])
+
+
+def test_a_prior_that_needs_what_was_not_kept_is_refused():
+    learner = agent(rewards=np.ones((2, 3, 2, 2)), **GAME)
+    learner.observe(0, (0, 1), (1, 1), 0)
+    with pytest.raises(po.InputError, match="did not keep"):
+        learner.replace_prior(None, rewards=po.NormalGamma())
+    assert learner.posterior.transitions == 1

@@ -193,3 +193,42 @@ def test_commands_take_a_model_by_its_module(tmp_path, monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out)["agents"]["psrl"]["cost"]["mean"] == 12
     assert run(["solve", "toll_road.csv", "--horizon", "3"]) != 0
     assert "Cannot read toll_road.csv" in capsys.readouterr().err
+
+
+def test_a_posterior_over_models_with_costs_draws_models_with_costs():
+    def coin(heads):
+        return po.MDP([[[1 - heads, heads]]] * 2, [[0], [1]], costs=True)
+
+    posterior = po.Posterior(2, 1, prior=po.Parametric(coin, {"heads": stats.uniform(0.7, 0.1)}))
+    for model in (posterior.mean(), posterior.sample(rng=0), posterior.sample(3, rng=0)):
+        assert po.solve(model, po.Horizon(2)).value == pytest.approx(0.75, abs=0.05)
+    found = po.infer(posterior, po.AverageReward(), draws=5)
+    assert found.to_dict()["objective"] == "average cost"
+
+
+def test_the_range_that_a_comparison_is_given_is_one_of_costs():
+    options = {"steps": 20, "runs": 1, "objective": po.Horizon(5), "agents": "psrl:rewards=beta"}
+    costly = po.compare(shop(), reward_range=(0, 30), **options)
+    paying = po.compare(shop(False), reward_range=(-30, 0), **options)
+    assert costly.regret["psrl:rewards=beta"] == paying.regret["psrl:rewards=beta"]
+    with pytest.raises(po.InputError, match="The cost of state 0, action 0 is outside"):
+        po.MDP([[[1.0]]], [[3]], costs=True, reward_range=(0, 1))
+
+
+def test_a_component_keeps_its_column_whatever_its_name():
+    names = ["time", "step", "value"]
+    model = po.MDP.from_function((7, 8, 9), ["a"], lambda s, a: [(1, s, 1)], components=names)
+    solution = po.solve(model, po.Horizon(2))
+    table = solution.to_frame()
+    assert list(table) == ["step", "time", "state_step", "state_value", "action", "value"]
+    assert table.value.tolist() == [2, 1]
+    assert solution.simulate()[["time", "state_time"]].values.tolist() == [[0, 7], [1, 7]]
+
+
+@pytest.mark.parametrize(
+    ("start", "actions", "message"),
+    [({}, ["a"], "empty dict"), ((0, []), ["a"], "hashable"), (0, lambda s: 2, r"actions\(0\)")],
+)
+def test_a_faulty_start_or_list_of_actions_is_refused(start, actions, message):
+    with pytest.raises(po.InputError, match=message):
+        po.MDP.from_function(start, actions, lambda s, a: [(1, s, 0)])

@@ -33,14 +33,12 @@ _FILES_KEPT = 500
 _SECONDS_IN_USE = 24 * 3600
 
 
-def _read_sources() -> dict[str, bytes]:
-    return {
-        ".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts): file.read_bytes()
-        for file in sorted(_PACKAGE.rglob("*.py"))
-    }
-
-
-_SOURCES = _read_sources()
+_FILES = {
+    ".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts): file
+    for file in _PACKAGE.rglob("*.py")
+}
+_SOURCES = {module: file.read_bytes() for module, file in _FILES.items()}
+_COMPILER = "posterity._core.linking"  # it shapes every kernel, though none imports it
 
 
 def source_digest(modules: Iterable[str] = _SOURCES) -> str:
@@ -61,10 +59,17 @@ def _direct_imports(module: str) -> set[str]:
 
 def _with_imports(modules: set[str]) -> set[str]:
     """Compiled code reads only a module's globals, so imports inside functions do not count."""
-    found = modules & _SOURCES.keys()
+    found = set(modules)
     while new := set().union(*map(_direct_imports, found)) - found:
         found |= new
     return found
+
+
+def _is_unchanged(module: str) -> bool:
+    """Whether its file is as it was when this process began to use the package."""
+    with contextlib.suppress(OSError):
+        return _FILES[module].read_bytes() == _SOURCES[module]
+    return False
 
 
 def _class_modules(types: Iterable[Any]) -> set[str]:
@@ -107,6 +112,8 @@ class DiskCache(NullCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
         file, contents = self._file(signature, context.codegen()), b""
+        if file is None:
+            return None
         with contextlib.suppress(OSError):
             contents = file.read_bytes()
             file.touch()
@@ -117,10 +124,10 @@ class DiskCache(NullCache):
         return CompileResult._rebuild(context, *pickle.loads(code))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        # After an edit, the code that ran may no longer be the code that the name stands for.
-        if compiled.library.has_dynamic_globals or _read_sources() != _SOURCES:
+        file = self._file(signature, compiled.codegen)
+        if file is None or compiled.library.has_dynamic_globals:
             return
-        file, code = self._file(signature, compiled.codegen), serialize.dumps(compiled._reduce())
+        code = serialize.dumps(compiled._reduce())
         draft = file.with_name(secrets.token_hex(8))
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -128,10 +135,14 @@ class DiskCache(NullCache):
             draft.replace(file)
             prune(file.parent)
 
-    def _file(self, signature: Any, codegen: Any) -> Path:
-        modules = {self._module, *_class_modules(signature)}
-        sources = source_digest(_with_imports(modules))
-        key = sources, sorted(modules), str(signature), codegen.magic_tuple(), sys.version
-        return (
-            cache_folder() / f"{self._name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
-        )
+    def _file(self, signature: Any, codegen: Any) -> Path | None:
+        """None where no digest can stand for the code: it is a user's, or has just been edited."""
+        named = {self._module, _COMPILER, *_class_modules(signature)}
+        if not named <= _SOURCES.keys():
+            return None
+        modules = _with_imports(named)
+        if not all(map(_is_unchanged, modules)):
+            return None
+        platform = codegen.magic_tuple(), sys.version
+        key = repr((source_digest(modules), sorted(named), str(signature), platform))
+        return cache_folder() / f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"

@@ -10,14 +10,15 @@ from posterity._core.errors import InputError, whole_number
 from posterity._core.randomness import generator
 from posterity._core.types import Action, Label, LabelSet, Seed, State
 from posterity.agents.exploration import greedy_part
-from posterity.agents.learner import STAGE, ModelLearner
-from posterity.agents.registry import recipe, spec_for
+from posterity.agents.learner import IS_STALE, STAGE, ModelLearner
+from posterity.agents.registry import AGENTS, recipe, spec_for
 from posterity.agents.spec import AgentSpec, ModelBasedSpec
 from posterity.io.archive import read_archive, write_archive
 from posterity.io.files import PathLike
 from posterity.io.specification import decode_options, decode_task, encode_options, encode_task
 from posterity.mdp.columns import ColumnSpace, StateSet
 from posterity.mdp.continuous import Terminal
+from posterity.mdp.labels import as_list
 from posterity.mdp.objectives import Objective, checked_objective
 from posterity.mdp.task import Task, checked_ranges, state_space
 from posterity.mdp.trajectories import Trajectories
@@ -94,19 +95,26 @@ class Agent:
         """A copy of what the agent believes now."""
         if (posterior := self.spec.posterior(self.task, self.learner)) is None:
             raise InputError(
-                f"{self.spec.name} keeps counts, not a posterior. For one, use an agent that "
-                "samples, such as weak-prior-psrl."
+                f"{self.spec.name} keeps no posterior. For one, use an agent that samples, such as "
+                "weak-prior-psrl."
             )
         return posterior
 
     def replace_prior(self, prior: Prior | str | None, *, rewards: Rewards = None) -> None:
         """Apply another prior to all the data so far, and plan again. `rewards` may change too."""
+        seen, before = without_stored(self.posterior.to_arrays()), greedy_part(self.learner)
         options = {key: given for key, given in self.spec.options.items() if key != "concentration"}
         options |= {"prior": prior} | ({} if rewards is None else {"rewards": rewards})
-        spec, before = _model_based(recipe(self.spec.name, **options)), greedy_part(self.learner)
-        arrays = self.posterior.to_arrays()
-        learner = spec.learned_from(self.task, without_stored(arrays))
-        learner.progress[STAGE], learner.progress[2:] = before.progress[STAGE], before.progress[2:]
+        spec = _model_based(recipe(self.spec.name, **options))
+        try:
+            learner = spec.learned_from(self.task, seen)
+        except KeyError:  # such as each player's rewards, where the old prior knew them
+            raise InputError(
+                "The new prior learns from parts of the data that the old one did not keep. Make a "
+                "new agent, and let it observe the steps again."
+            ) from None
+        learner.progress[:] = before.progress
+        learner.progress[IS_STALE] = 1
         self._adopt(spec, learner._replace(schedule=before.schedule))
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
@@ -117,6 +125,8 @@ class Agent:
         """
         learner = greedy_part(self.learner)
         arrays = _model_based(self.spec).to_arrays(self.task, learner) | learner.working_state()
+        if self.spec.name not in AGENTS:
+            raise InputError(f"{self.spec.name} has no name that load_agent could make it from.")
         document = {
             "name": self.spec.name,
             "options": encode_options(self.spec.options, arrays),
@@ -128,11 +138,7 @@ class Agent:
     def _adopt(self, spec: AgentSpec, greedy: ModelLearner | None) -> None:
         self.spec, prior = spec, spec.posterior(self.task)
         self._check = None if prior is None or prior.explains_anything else prior.check_step
-        self.learner = (
-            spec.learner(self.task, self.rng)
-            if greedy is None
-            else spec.exploring(greedy, self.task, greedy.steps)
-        )
+        self.learner = spec.exploring(greedy or spec.greedy_learner(self.task, self.rng), self.task)
 
     def __repr__(self) -> str:
         return f"Agent({self.spec.name}, {self._space}, {self.task.objective})"
@@ -160,7 +166,8 @@ def agent(
     """Make a learning agent.
 
     Args:
-        name: an agent's name, perhaps with options as `name:key=value`, or a `recipe`.
+        name: an agent's name, perhaps with options as `name:key=value`, or a `recipe`. The
+            default is pooled-ucb; with continuous states psrl, and in a game epsilon-ts.
         states, actions: counts, lists of labels, or discrete Gymnasium spaces. For continuous
             states, give `Variables` or a Box.
         objective: what the agent maximises.
@@ -188,9 +195,10 @@ def agent(
     """
     objective = checked_objective(objective)
     space = state_space(states, actions, terminal, allowed, players)
-    if isinstance(space, ColumnSpace) and not (isinstance(terminal, tuple) and not terminal):
-        options["terminal"] = terminal  # it is code, so it is kept with the options
-    task = Task(space, objective, checked_ranges(reward_range, space))
+    ends: Any = terminal if isinstance(space, ColumnSpace) and as_list(terminal) else None
+    if ends is not None and (not isinstance(name, AgentSpec) or name.name in AGENTS):
+        options["terminal"] = ends  # a file holds no code, so `load_agent` must ask for it again
+    task = Task(space, objective, checked_ranges(reward_range, space), terminal=ends)
     return Agent(spec_for(name, space, **options), task, rng)
 
 
@@ -232,7 +240,8 @@ def _check_plan(learner: ModelLearner, task: Task[Any]) -> None:
 
 
 def _generator(state: dict[str, Any]) -> np.random.Generator:
-    kind = _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])]
-    bit_generator = getattr(np.random, kind)()
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise ValueError("the random generator is not one of NumPy's")
+    bit_generator = getattr(np.random, state["bit_generator"])()
     bit_generator.state = state
     return np.random.Generator(bit_generator)

@@ -7,14 +7,16 @@ cohort's steps.
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from posterity._core.randomness import stream
-from posterity.agents.learner import IS_STALE, STAGE, ModelLearner, Schedule, keep_time
+from posterity.agents.exploration import NO_EXPLORATION, Exploration
+from posterity.agents.learner import IS_STALE, STAGE, Learner, ModelLearner, Schedule, keep_time
 from posterity.mdp.continuous import Policy, pick
 from posterity.mdp.objectives import Discounted, Objective, discount_of
+from posterity.mdp.spaces import StateSpace
 from posterity.mdp.trajectories import CohortStep
 from posterity.posteriors.regression import DrawnModel, RegressionPosterior
 from posterity.solvers.approximate import SimulationPlanner
@@ -22,7 +24,7 @@ from posterity.solvers.fitted_values import lookahead
 
 _STEPS = 2  # a further place in `progress`, since a step may bring any number of rows
 _STARTS = 256
-_GROWTH = 3  # of the data, after which the last thorough plan is too old to share its work
+_GROWTH = 3  # of the data, between full plans
 
 
 class CohortLearner(ModelLearner):
@@ -30,23 +32,30 @@ class CohortLearner(ModelLearner):
 
     @classmethod
     def of(
-        cls,
-        posterior: RegressionPosterior,
-        rule: "PlanDraw",
-        schedule: Schedule,
-        horizon: int,
-        progress: np.ndarray,
-    ) -> "CohortLearner":
+        cls, posterior: Any, rule: Any, schedule: Schedule, horizon: int, progress: np.ndarray
+    ) -> Self:
         return cls(posterior, rule, schedule, horizon, np.append(progress, 0))
+
+    @property
+    def steps(self) -> int:
+        return int(self.progress[_STEPS])
+
+    def count_step(self, transition: CohortStep) -> None:
+        self.progress[_STEPS] += 1
+        keep_time(self.schedule, self.horizon, self.progress, transition)
+
+
+class SimulatingLearner(CohortLearner):
+    """Its `rule` is a `PlanDraw`."""
 
     @property
     def is_ready(self) -> bool:
         """Whether it has a plan, or enough data to make one."""
         return not self._needs_plan or self.posterior.is_ready
 
-    @property
-    def steps(self) -> int:
-        return int(self.progress[_STEPS])
+    def exploring(self, exploration: Exploration | None, space: StateSpace) -> Learner:
+        """Even with no exploration, it acts at random until it is ready."""
+        return (exploration or NO_EXPLORATION).wrap(self, space, self.steps, compiled=False)
 
     def act(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if self._needs_plan:
@@ -57,8 +66,7 @@ class CohortLearner(ModelLearner):
 
     def observe(self, transition: CohortStep) -> bool:
         self.posterior.add(transition.rows)
-        self.progress[_STEPS] += 1
-        keep_time(self.schedule, self.horizon, self.progress, transition)
+        self.count_step(transition)
         return False
 
     def probabilities(self, state: np.ndarray, draws: int | None) -> np.ndarray:
@@ -78,12 +86,15 @@ class CohortLearner(ModelLearner):
 
 
 class PlanDraw:
-    """Plans thoroughly when it has learned much or gone far, and otherwise reuses that work."""
+    """Plans in full once the data have tripled, or half a look-ahead has passed.
+
+    Between those times it calls the planner's quicker `replan`, from the last policy.
+    """
 
     def __init__(self, planner: SimulationPlanner, objective: Objective) -> None:
         self.planner, self.objective = planner, objective
         self.policy: Policy | None = None
-        self._seen = self._steps = 0  # at the last thorough plan
+        self._seen = self._steps = 0  # at the last full plan
 
     def plan(
         self, posterior: RegressionPosterior, now: np.ndarray, steps: int, rng: np.random.Generator

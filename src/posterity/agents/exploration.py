@@ -10,11 +10,10 @@ import numpy as np
 
 from posterity._core.blas import one_blas_thread
 from posterity._core.errors import InputError, finite_number, probability
-from posterity.agents.learner import Learner
 from posterity.mdp.policies import with_exploration
 from posterity.mdp.spaces import FiniteSpace, StateSpace
 
-_STRETCH = 16_384  # steps whose rates are worked out at a time
+_STRETCH = 16_384  # steps whose rates are worked out at a time; a power of 2
 _NUMBER = r"\d*\.?\d+(?:e-?\d+)?"
 _DECAY = re.compile(
     rf"(?:(?P<over>{_NUMBER})/t|(?:(?P<times>{_NUMBER})\*)?t(?:\^|\*\*)\(?-(?P<power>{_NUMBER})\)?)"
@@ -62,9 +61,17 @@ class Exploration:
             raise InputError(f"exploration({first + (rates < 0).argmax()}) is negative.")
         return np.minimum(rates, 1.0)
 
-    def wrap(self, learner: Learner, space: StateSpace, steps: int) -> "EpsilonGreedy":
-        """For a learner that has observed `steps` steps."""
-        rates = _stretch_of_rates(self, steps // _STRETCH)
+    def wrap(
+        self, learner: Any, space: StateSpace, steps: int, *, compiled: bool = True
+    ) -> "EpsilonGreedy":
+        """For a learner that has observed `steps` steps.
+
+        Compiled code cannot call a user's function, so only for that is it called in advance.
+        """
+        if compiled or isinstance(self.rule, _Power):
+            rates = _stretch_of_rates(self, steps // _STRETCH)
+        else:
+            rates = self.rates(steps + 1, 1)
         if isinstance(space, FiniteSpace):
             kind, allowed = EpsilonGreedy, space.allowed
         else:
@@ -87,18 +94,18 @@ class EpsilonGreedy(NamedTuple):
     learner: Any
     choices: np.ndarray  # [s, a]: each state's allowed actions, then the others
     choice_counts: np.ndarray
-    rates: np.ndarray  # for the stretch of steps that it is in
+    rates: np.ndarray  # for the current stretch of steps, whose length is a power of 2
     observed: np.ndarray  # one number: the steps so far
 
     def act(self, state: Any, rng: np.random.Generator) -> Any:
-        if rng.random() < self.rates[self.observed.item() % _STRETCH]:
+        if rng.random() < self.rates[self.observed.item() & (len(self.rates) - 1)]:
             return int(self.choices[state, int(rng.random() * self.choice_counts[state])])
         return self.learner.act(state, rng)
 
     def observe(self, transition: Any) -> bool:
         observed = self.observed.item() + 1
         self.observed[0] = observed
-        return self.learner.observe(transition) or observed % _STRETCH == 0
+        return self.learner.observe(transition) or observed & (len(self.rates) - 1) == 0
 
     @property
     def steps(self) -> int:
@@ -107,7 +114,7 @@ class EpsilonGreedy(NamedTuple):
     @property
     def rate(self) -> float:
         """The probability of exploring at the coming step."""
-        return self.rates[self.steps % _STRETCH]
+        return self.rates[self.steps % len(self.rates)]
 
     def probabilities(self, state: Any, draws: int | None) -> np.ndarray:
         greedy = self.learner.probabilities(state, draws) if self.rate < 1 else 0.0
@@ -130,7 +137,7 @@ class CohortEpsilonGreedy(EpsilonGreedy):
 
     @property
     def rate(self) -> float:
-        return super().rate if self.learner.is_ready else 1.0
+        return super().rate if getattr(self.learner, "is_ready", True) else 1.0
 
     def _allowed(self, state: np.ndarray) -> np.ndarray:
         return np.ones((len(state), self.choices.size), bool)

@@ -13,6 +13,8 @@ import numpy as np
 from posterity._core.errors import ConvergenceError, InputError
 from posterity._core.jit import compiled_protocol, portable
 from posterity._core.randomness import stream
+from posterity.agents.exploration import Exploration
+from posterity.mdp.spaces import StateSpace
 from posterity.mdp.trajectories import Transition
 from posterity.posteriors.counts import CAN_END, STEPS, Arrays, Counts
 from posterity.solvers.average import NEARLY_UNDISCOUNTED
@@ -88,12 +90,16 @@ class ModelLearner(NamedTuple):
         """How many it has observed."""
         return int(self.posterior.counts.totals[STEPS])
 
+    def exploring(self, exploration: Exploration | None, space: StateSpace) -> Learner:
+        """This learner, with an agent's exploration if it has any."""
+        return self if exploration is None else exploration.wrap(self, space, self.steps)
+
     def probabilities(self, state: Any, draws: int | None) -> np.ndarray:
         """Of each action. If a plan is due, they are estimated from `draws` plans."""
         stage = self.progress[STAGE]
         if self.progress[IS_STALE]:
-            twin = self._replace(**copy.deepcopy({"posterior": self.posterior, "rule": self.rule}))
-            return twin.plan_frequencies(draws or 2000, stream(self.steps))[stage, state]
+            trial = self._replace(**copy.deepcopy({"posterior": self.posterior, "rule": self.rule}))
+            return trial.plan_frequencies(draws or 2000, stream(self.steps))[stage, state]
         return np.arange(self.posterior.counts.actions) == self.rule.policy[stage, state]
 
     def plan_frequencies(self, draws: int, rng: np.random.Generator) -> np.ndarray:
@@ -125,9 +131,10 @@ def first_progress() -> np.ndarray:
 def planning_discount(discount: float, counts: Counts) -> float:
     """The objective's discount or, where that is 1, one near enough to act the same.
 
-    A guessed model's exact gain can hang on a chance of 1e-30, so a task that never ends is planned
-    a million steps ahead. Where episodes end, a guess may pay a little for looping for ever. That
-    error falls like 1/t, so the look-ahead grows like √t, and what a loop promises goes to 0.
+    The exact gain of an estimated model can depend on a probability of 1e-30, so a task that never
+    ends is planned a million steps ahead. Where episodes end, the model may wrongly pay a little
+    for looping for ever. That error falls like 1/t and the look-ahead grows like √t, so the value
+    of such a loop goes to 0.
     """
     if discount < 1:
         return discount

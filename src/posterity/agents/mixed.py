@@ -10,15 +10,16 @@ from typing import Any, Self
 import numpy as np
 
 from posterity._core.errors import InputError
+from posterity.agents.cohort import CohortLearner
 from posterity.agents.exploration import Exploration
-from posterity.agents.learner import IS_STALE, STAGE, ModelLearner, Schedule, keep_time
+from posterity.agents.learner import IS_STALE, STAGE
+from posterity.mdp.spaces import StateSpace
 from posterity.mdp.trajectories import CohortStep
 from posterity.posteriors.mixed.allocation import NO_DOSE, drawn_actions, next_dose
 from posterity.posteriors.mixed.prior import MixedPosterior
 
 EXPLORATION = Exploration.of(0.2)  # with two actions, the floor of 0.1 that is usual in trials
 _GROWTH = 1.05  # of the data, after which it refits whatever the schedule
-_STEPS = 2  # a further place in `progress`
 
 
 class Cohort:
@@ -52,22 +53,12 @@ class Cohort:
         return self.subjects, self.step, self.doses
 
 
-class MixedLearner(ModelLearner):
+class MixedLearner(CohortLearner):
     """Its `rule` is a `Cohort`. It explores by itself, since the model needs the probabilities."""
 
-    @classmethod
-    def of(
-        cls, posterior: MixedPosterior, schedule: Schedule, horizon: int, progress: np.ndarray
-    ) -> Self:
-        return cls(posterior, Cohort(posterior), schedule, horizon, np.append(progress, 0))
-
-    def exploring(self, exploration: Exploration | None) -> Self:
+    def exploring(self, exploration: Exploration | None, space: StateSpace) -> Self:
         self.rule.exploration = exploration or EXPLORATION
         return self
-
-    @property
-    def steps(self) -> int:
-        return int(self.progress[_STEPS])
 
     def act(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return drawn_actions(self.probabilities(state, None), rng.random(len(state)))
@@ -92,8 +83,7 @@ class MixedLearner(ModelLearner):
         cohort.subjects, cohort.step = subjects[~leaves], step + 1
         cohort.doses = next_dose(doses, rows.actions)[~leaves]
         cohort.unfitted += rows.size
-        self.progress[_STEPS] += 1
-        keep_time(self.schedule, self.horizon, self.progress, transition)
+        self.count_step(transition)
         if self.progress[IS_STALE] or cohort.fitted + cohort.unfitted >= _GROWTH * cohort.fitted:
             cohort.refit(self.posterior)
             self.schedule.restart()

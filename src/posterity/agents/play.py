@@ -148,7 +148,7 @@ def play(
     rule = SolveGameDraw(space, goal, fixed, shared=shared, exploit=exploit)
     learner = GameLearner(prior.running(ACTING_TOLERANCE, space), rule, *spec.timing(task))
     recording, rng = _Recording(task.space, steps), stream(seed, 0)
-    players, service = spec.exploring(learner, task, 0), partial(spec.service, task=task)
+    players, service = spec.exploring(learner, task), partial(spec.service, task=task)
     recorder = Checked(recording, prior.check_step)
     run = Run(players, service, environment, recorder, rng, stream(seed, 1))
 

@@ -1,7 +1,7 @@
 """Li and Laber's Algorithm 1 for each player of a game: draw a game, and play its equilibrium.
 
 Everyone sees the joint action and the rewards, so the players hold the same posterior. They differ
-in their draws from it, unless they share one, and in their coins for exploration.
+in their draws from it, unless they share one, and in when they explore.
 """
 
 import copy
@@ -14,11 +14,11 @@ import numpy as np
 from posterity._core.errors import ConvergenceError
 from posterity._core.loops import search
 from posterity._core.randomness import stream
-from posterity.agents.exploration import Exploration
+from posterity.agents.exploration import NO_EXPLORATION, Exploration
 from posterity.agents.learner import IS_STALE, STAGE, ModelLearner
 from posterity.mdp.game import GENERAL_SUM, Game, game_objective
 from posterity.mdp.objectives import Objective
-from posterity.mdp.spaces import GameSpace
+from posterity.mdp.spaces import GameSpace, StateSpace
 from posterity.mdp.trajectories import Transition
 from posterity.posteriors.games import RunningGamePosterior
 from posterity.solvers.games.equilibria import solve_game
@@ -33,21 +33,6 @@ class Players(NamedTuple):
     learner: "GameLearner"
     members: list[Any]
 
-    @classmethod
-    def of(cls, learner: "GameLearner", exploration: Exploration, steps: int) -> "Players":
-        """Each player who learns explores by a coin of their own."""
-        members = [
-            _Player(learner, player)
-            if player in learner.rule.fixed
-            else exploration.wrap(_Player(learner, player), own, steps)
-            for player, own in enumerate(learner.rule.space.own)
-        ]
-        return cls(learner, members)
-
-    @property
-    def steps(self) -> int:
-        return self.learner.steps
-
     def act(self, state: int, rng: np.random.Generator) -> int:
         joint = 0
         for member, count in zip(self.members, self.learner.rule.space.action_counts, strict=True):
@@ -56,21 +41,22 @@ class Players(NamedTuple):
 
     def observe(self, transition: Transition) -> bool:
         self.learner.observe(transition)
-        return any([member.observe(transition) for member in self.members])  # noqa: C419 (all hear)
+        needs_service = [member.observe(transition) for member in self.members]
+        return any(needs_service)
 
     def probabilities(self, state: int, draws: int | None) -> np.ndarray:
         """Of each joint action. Players act independently once their plans are made."""
-        learner, rng = self.learner, stream(self.steps)
+        learner, rng = self.learner, stream(self.learner.steps)
         is_planned = not learner.progress[IS_STALE] and learner.rule.is_complete
         found = []
         for _ in range(1 if is_planned else draws or 200):
             # Drawing changes nothing that a later draw depends on, so the posterior is shared.
-            twin = copy.deepcopy(
+            trial = copy.deepcopy(
                 self, {id(each): each for each in (learner.posterior, learner.rule.space)}
             )
             for player in range(len(self.members)):
-                twin.learner.policy(player, rng)
-            own = [member.probabilities(state, None) for member in twin.members]
+                trial.learner.policy(player, rng)
+            own = [member.probabilities(state, None) for member in trial.members]
             found.append(reduce(np.multiply.outer, own).ravel())
         return np.mean(found, axis=0)
 
@@ -94,6 +80,17 @@ class _Player(NamedTuple):
 
 class GameLearner(ModelLearner):
     """What the players share: a posterior, a schedule, and the rule that makes their plans."""
+
+    def exploring(self, exploration: Exploration | None, space: StateSpace) -> Players:
+        """Each player who learns explores independently of the others."""
+        exploration = exploration or NO_EXPLORATION
+        members = [
+            _Player(self, player)
+            if player in self.rule.fixed
+            else exploration.wrap(_Player(self, player), own, self.steps, compiled=False)
+            for player, own in enumerate(self.rule.space.own)
+        ]
+        return Players(self, members)
 
     def policy(self, player: int, rng: np.random.Generator) -> np.ndarray:
         """`[stage, s, a]`: what the player does now, when not exploring."""

@@ -12,7 +12,7 @@ from posterity.agents.sampling import PosteriorSampling, WeakPriorSampling
 from posterity.agents.spec import AgentSpec
 from posterity.agents.ucrl2 import UCRL2
 from posterity.mdp.columns import ColumnSpace
-from posterity.mdp.spaces import StateSpace
+from posterity.mdp.spaces import GameSpace, StateSpace
 
 AGENTS: dict[str, Callable[..., AgentSpec]] = {
     "psrl": PosteriorSampling,
@@ -27,6 +27,7 @@ AGENTS: dict[str, Callable[..., AgentSpec]] = {
 DEFAULT = "pooled-ucb"
 SAMPLING_DEFAULT = "weak-prior-psrl"
 _CONTINUOUS_DEFAULT = "psrl"  # continuous states have no visits to count
+_GAME_DEFAULT = "epsilon-ts"
 _SAMPLING_OPTIONS = ("prior", "rewards", "terminal", "planner")
 
 
@@ -65,15 +66,26 @@ def recipe(name: str = "default", **options: Any) -> AgentSpec:
 
 def spec_for(agent: str | AgentSpec, space: StateSpace, **options: Any) -> AgentSpec:
     """From a name or a specification, and more options. The default depends on the `space`."""
+    default = _other_default(space)
     if isinstance(agent, AgentSpec):
-        if not (options or (agent.is_default and isinstance(space, ColumnSpace))):
+        if not (options or (agent.is_default and default)):
             return agent
+        if agent.name not in AGENTS:
+            option = next(iter(options))
+            raise InputError(f"Give options to the agent itself, as {agent.name}({option}=...).")
         options, agent = agent.options | options, "default" if agent.is_default else agent.name
-    if isinstance(agent, str) and isinstance(space, ColumnSpace):
+    if isinstance(agent, str) and default:
         name, written = parse_options(agent)
         if name.lower() == "default":
-            return recipe(_CONTINUOUS_DEFAULT, **written | options)
+            return recipe(default, **written | options)
     return recipe(agent, **options)
+
+
+def _other_default(space: StateSpace) -> str | None:
+    """The default agent, where `DEFAULT` cannot act."""
+    if isinstance(space, ColumnSpace):
+        return _CONTINUOUS_DEFAULT
+    return _GAME_DEFAULT if isinstance(space, GameSpace) else None
 
 
 def agent_specs(agents: Any) -> dict[str, AgentSpec]:

@@ -14,11 +14,11 @@ import numpy as np
 
 from posterity._core.errors import InputError, one_of
 from posterity.agents.atoms import SolveAtom, SolveLargeAtom, atom_rule
-from posterity.agents.cohort import CohortLearner, PlanDraw
-from posterity.agents.exploration import NO_EXPLORATION, greedy_part
-from posterity.agents.learner import Learner, ModelLearner, planning_discount, require_plan
-from posterity.agents.mixed import MixedLearner
-from posterity.agents.players import GameLearner, Players, SolveGameDraw
+from posterity.agents.cohort import CohortLearner, PlanDraw, SimulatingLearner
+from posterity.agents.exploration import greedy_part
+from posterity.agents.learner import ModelLearner, planning_discount, require_plan
+from posterity.agents.mixed import Cohort, MixedLearner
+from posterity.agents.players import GameLearner, SolveGameDraw
 from posterity.agents.spec import ModelBasedSpec
 from posterity.environments.families import river_model, toy_model
 from posterity.mdp.columns import ColumnSpace
@@ -57,9 +57,9 @@ class PosteriorSampling(ModelBasedSpec):
     """What to believe, and how to plan in a draw.
 
     Attributes:
-    prior, rewards, terminal: as for `Posterior`. A prior may also be named, such as "river".
-    concentration: short for `prior=Dirichlet(concentration)`.
-    planner: for continuous states, as for `plan`.
+        prior, rewards, terminal: as for `Posterior`. A prior may also be named, such as "river".
+        concentration: short for `prior=Dirichlet(concentration)`.
+        planner: for continuous states, as for `plan`.
     """
 
     prior: Any = None
@@ -118,9 +118,9 @@ class PosteriorSampling(ModelBasedSpec):
         objective, timing = checked_objective(task.objective), self.timing(task)
         if isinstance(posterior, RegressionPosterior):
             rule = PlanDraw(checked_planner(self.planner), objective)
-            return CohortLearner.of(posterior, rule, *timing)
+            return SimulatingLearner.of(posterior, rule, *timing)
         if isinstance(posterior, MixedPosterior):
-            return MixedLearner.of(posterior, *timing)
+            return MixedLearner.of(posterior, Cohort(posterior), *timing)
         if isinstance(posterior, MultiplayerPosterior):
             # Play may end anywhere, so the draws have a state for that.
             running = posterior.running(ACTING_TOLERANCE, task.space.with_end)
@@ -132,18 +132,8 @@ class PosteriorSampling(ModelBasedSpec):
     def to_arrays(self, task: Task[Any], learner: ModelLearner) -> Arrays:
         return self.posterior(task, learner).to_arrays()
 
-    def exploring(self, learner: Any, task: Task[Any], steps: int) -> Learner:
-        if isinstance(learner, MixedLearner):
-            return learner.exploring(self.exploration_rule)
-        rule = self.exploration_rule or NO_EXPLORATION
-        if isinstance(learner, GameLearner):
-            return Players.of(learner, rule, steps)
-        if isinstance(learner, CohortLearner):  # it acts at random until it can plan
-            return rule.wrap(learner, task.space, steps)
-        return super().exploring(learner, task, steps)
-
     def _service_greedy(self, learner: ModelLearner, task: Task[Any]) -> ModelLearner:
-        if isinstance(learner, CohortLearner | GameLearner | MixedLearner):
+        if isinstance(learner, CohortLearner | GameLearner):
             return learner
         running, rule = self.finite_prior.service(learner.posterior, task), learner.rule
         if isinstance(rule, SolveAtom | SolveLargeAtom):

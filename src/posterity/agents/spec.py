@@ -60,11 +60,13 @@ class AgentSpec(ABC):
 
     def learner(self, task: Task[Any], rng: np.random.Generator) -> Learner:
         """A new learner."""
-        return self.exploring(self.greedy_learner(task, rng), task, 0)
+        return self.exploring(self.greedy_learner(task, rng), task)
 
-    def exploring(self, learner: Learner, task: Task[Any], steps: int) -> Learner:
+    def exploring(self, learner: Any, task: Task[Any], steps: int = 0) -> Learner:
         """A greedy learner that has observed `steps` steps, with this agent's exploration."""
         rule = self.exploration_rule
+        if isinstance(learner, ModelLearner):  # it counts its own steps
+            return learner.exploring(rule, task.space)
         return learner if rule is None else rule.wrap(learner, task.space, steps)
 
     def service(self, learner: Learner, task: Task[Any]) -> Learner:

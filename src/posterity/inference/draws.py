@@ -1,16 +1,12 @@
 """Posterior draws of a quantity, and their summaries."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from posterity._core.errors import credible_level
 from posterity._core.formatting import digits_for, interval_text
-
-if TYPE_CHECKING:
-    pass
-
 
 MAX_DRAWS = 10_000_000
 

@@ -74,19 +74,20 @@ def infer(
     objective = checked_objective(objective or posterior.task.objective)
     shared: dict[str, Any] = {"start": start, "progress": progress}
     shared["seed"] = whole_number("seed", seed, least=0)
-    is_continuous = isinstance(posterior, RegressionPosterior)
-    if not is_continuous and (paths is not None or planner is not None):
+    is_simulated = isinstance(posterior, RegressionPosterior)
+    if not is_simulated and (paths is not None or planner is not None):
         raise InputError("paths and planner are for models that are simulated. This one is solved.")
-    if isinstance(posterior, TabularPosterior):
-        options: dict[str, Any] = {"candidates": candidates, "keep_q": keep_q, "jobs": jobs}
-        found = infer_exactly(posterior, objective, policy=policy, draws=draws, **options, **shared)
-        return found.speaking_of(costs=posterior.prior.costs)
-    if candidates is not None or keep_q:
+    if not isinstance(posterior, TabularPosterior) and (candidates is not None or keep_q):
         raise InputError("candidates and keep_q are for finite states, and one player.")
-    if isinstance(posterior, RegressionPosterior):
-        options = {"draws": draws, "paths": paths, "planner": planner}
-        return infer_by_rollouts(posterior.copy(), objective, policy, **options, **shared)
-    if isinstance(posterior, MixedPosterior):
-        return infer_mixed(posterior.copy(), objective, policy, draws=draws, **shared)
+    match posterior:
+        case TabularPosterior():
+            shared |= {"candidates": candidates, "keep_q": keep_q, "jobs": jobs}
+            found = infer_exactly(posterior, objective, policy=policy, draws=draws, **shared)
+            return found.speaking_of(costs=posterior.prior.costs)
+        case RegressionPosterior():
+            shared |= {"paths": paths, "planner": planner}
+            return infer_by_rollouts(posterior.copy(), objective, policy, draws=draws, **shared)
+        case MixedPosterior():
+            return infer_mixed(posterior.copy(), objective, policy, draws=draws, **shared)
     shared |= {"policies": policy, "draws": GAME_DRAWS if draws is None else draws}
     return infer_game(posterior, objective, **shared)

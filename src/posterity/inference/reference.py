@@ -69,7 +69,7 @@ class SolvedReference:
             return self._solved_errors(models)
         except PosterityError:
             pass
-        # An early draw may have no certain gain, or no finite total. The others speak for it.
+        # An early draw may have no certified gain, or no finite total. It is left out.
         errors = defaultdict(list)
         for index in range(self._draws):
             try:
@@ -111,7 +111,7 @@ class _TrueMeans(NamedTuple):
 
 
 def _as_drawn(truth: ContinuousMDP, rng: np.random.Generator) -> DrawnModel:
-    """The truth, spending its random numbers as draws do, so that they all have common ones."""
+    """The truth in the form of a drawn model, so that it shares common random numbers with them."""
     seen = continuing_rollout(truth, at_random(truth, rng), POINTS, 4, rng)
     noise = square_root(truth.normal(seen.states, seen.actions).covariance)
     dynamics = Function(_TrueMeans(truth), Fitted(np.eye(len(noise) + 1)[:, 1:], noise))

@@ -11,7 +11,7 @@ from posterity._core.errors import InputError
 from posterity._core.types import Label, PolicyLike
 from posterity.inference.draws import Draws
 from posterity.mdp.continuous import Policy
-from posterity.mdp.objectives import Objective
+from posterity.mdp.objectives import Objective, objective_text
 from posterity.posteriors.parametric.prior import Parametric
 from posterity.posteriors.posterior import Posterior
 from posterity.solvers.games.profile import Equilibrium
@@ -137,7 +137,8 @@ class Inference:
     def to_dict(self, level: float = 0.95) -> dict[str, Any]:
         """The summary as a document, with each quantity's median and interval."""
         space, draws = self.posterior.task.space, len(self.optimal_value or self.value)
-        document: dict[str, Any] = {"objective": str(self.objective), "draws": draws}
+        objective = objective_text(self.objective, self.costs)
+        document: dict[str, Any] = {"objective": objective, "draws": draws}
         document |= dict.fromkeys(self.withheld)
         for name, own in self._supported().items():
             by_player = {player: part.to_dict(level) for player, part in self._by_player(own)}
@@ -174,7 +175,7 @@ class Inference:
             live = np.flatnonzero(~space.terminal)
             states = [space.states[state] for state in live]
             distributions.draw_shares(panels[-1], best[live], states, space.actions)
-            style.label(panels[-1], "State", "Action", "Chance of being best")
+            style.label(panels[-1], "State", "Action", "Probability of being best")
         return figure
 
     def to_arviz(self) -> Any:
@@ -200,15 +201,11 @@ class Inference:
         return arviz.from_dict({"posterior": group}, coords=coords, dims=dims)
 
     def __repr__(self) -> str:
-        lines = [
-            f"{name}: {draws}"
-            + (
-                f"; Monte Carlo error {error:.2g}"
-                if (error := self.monte_carlo_error.get(name)) is not None
-                else ""
-            )
-            for name, draws in self._scalars().items()
-        ]
+        lines = []
+        for name, draws in self._scalars().items():
+            error = self.monte_carlo_error.get(name)
+            note = "" if error is None else f"; Monte Carlo error {error:.2g}"
+            lines.append(f"{name}: {draws}{note}")
         for reason in dict.fromkeys(self.withheld.values()):
             names = [name for name, why in self.withheld.items() if why == reason]
             lines.append(f"{', '.join(names)}: withheld. {reason}")
@@ -230,8 +227,9 @@ class Inference:
     def _named_parameters(self) -> dict[str, Draws]:
         if not isinstance(self.posterior.prior, Parametric):
             return {}
+        reserved = _RESERVED | ({"cost", "costs", "optimal_cost"} if self.costs else set())
         named = self.parameters.items()
-        return {f"parameter {name}" if name in _RESERVED else name: draws for name, draws in named}
+        return {f"parameter {name}" if name in reserved else name: draws for name, draws in named}
 
     def _supported(self) -> dict[str, Draws]:
         found = self._present((*_SUMMARISED, *GAME_REGRETS))

@@ -243,9 +243,6 @@ class ColumnSpace(StateSpace):
         ends, is_over = bool(rows.terminated.all()), bool((rows.terminated | is_cut).all())
         return CohortStep(rows, rows.rewards.mean(), ends, is_over)
 
-    def allowed_in(self, states: Any) -> np.ndarray:
-        return np.ones((*np.shape(states)[:-1], len(self.actions)), bool)
-
     def no_steps(self) -> Trajectories:
         states = np.empty((0, len(self.variables.columns)))
         actions, ends = np.empty(0, np.int64), np.empty(0, bool)

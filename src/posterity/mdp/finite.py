@@ -43,8 +43,9 @@ class MDP:
         time_limit: the step at which a simulated episode is cut short. A model is never
             simulated under a longer horizon.
         costs: whether `rewards` are costs, to be minimised. Values, tables and plots then speak of
-            costs, and +∞ marks an action as not allowed. The model's own `rewards`, and what an
-            agent observes, are minus the costs.
+            costs, a `reward_range` given here or to `compare` bounds the costs, and +∞ marks an
+            action as not allowed. The model's own `rewards`, and what an agent observes, are minus
+            the costs.
         components: names for the parts of states that are tuples, for tables and plots.
         layout: "action-first" for transitions `[a, s, s']`, as MDPtoolbox has them. Rewards are
             then `[s]`, `[s, a]` or `[a, s, s']`. The default is "state-first", except for a list
@@ -94,17 +95,13 @@ class MDP:
         self.transitions = validation.normalised(self.transitions, self.space)
         self.rewards = validation.possible_rewards(rewards, self.transitions, self.space)
         self.mean_rewards = frozen(self._mean_rewards())
-        self._check_rewards(
-            -MAX_REWARD,
-            MAX_REWARD,
-            f"The reward of {{}} must be a finite number, within ±{MAX_REWARD:g}.",
-        )
+        subject = "The cost of {}" if costs else "The reward of {}"
+        finite = f"{subject} must be a finite number, within ±{MAX_REWARD:g}."
+        self._check_rewards(-MAX_REWARD, MAX_REWARD, finite)
         bounds = (0, 1) if costs and isinstance(reward_noise, str) else None
-        self.stated_range = checked_range(bounds if reward_range is None else reward_range)
-        if costs and self.stated_range:
-            self.stated_range = -self.stated_range[1], -self.stated_range[0]
+        self.stated_range = self._range_in_rewards(bounds if reward_range is None else reward_range)
         if self.stated_range:
-            self._check_rewards(*self.stated_range, "The reward of {} is outside reward_range.")
+            self._check_rewards(*self.stated_range, f"{subject} is outside reward_range.")
         self.reward_noise = self._checked_noise(reward_noise)
         self.start = validation.start_distribution(start, self.space)
         self.objective = None if objective is None else checked_objective(objective)
@@ -233,7 +230,7 @@ class MDP:
 
     def task(self, objective: Objective, reward_range: Range | None = None) -> Task:
         """What an agent is told. It reads the rewards only if it is said to know them."""
-        bounds = checked_range(reward_range) or self.reward_range
+        bounds = self._range_in_rewards(reward_range) or self.reward_range
         return Task(self.space, objective, bounds, self.mean_rewards)
 
     def tabular(self) -> Tabular:
@@ -301,6 +298,11 @@ class MDP:
         with np.errstate(invalid="ignore", over="ignore"):
             means = (self.transitions * self.rewards).sum(axis=-1)
         return means.reshape(*self.transitions.shape[:-3], *self.space.shape)
+
+    def _range_in_rewards(self, given: Range | None) -> tuple[float, float] | None:
+        """From a user's range, which is of costs if the model has them."""
+        bounds = checked_range(given)
+        return (-bounds[1], -bounds[0]) if bounds and self.costs else bounds
 
     def _check_rewards(self, low: float, high: float, message: str) -> None:
         values = self.rewards.data if sparse.issparse(self.rewards) else self.rewards

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import sparse
 
-from posterity._core.errors import ConvergenceError, whole_number
+from posterity._core.errors import ConvergenceError, InputError, whole_number
 from posterity._core.randomness import generator
 from posterity._core.types import PolicyLike, Seed
-from posterity.mdp.finite import MDP
+from posterity.mdp.finite import MDP, checked_model
 from posterity.mdp.policies import policy_probabilities
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ def simulate_log(
 
     The columns are subject, time, state, action, reward (or cost), next_state and terminated.
     """
+    if checked_model(mdp).batch_size is not None:
+        raise InputError("A log comes from one model, not a batch. Give mdp[k].")
     return simulated_paths(mdp, policy_probabilities(policy, mdp.space), subjects, steps, rng)
 
 
@@ -59,10 +61,10 @@ def simulated_paths(
         reward = np.where(rng.random(len(reward)) * (high - low) < reward - low, high, low)
     elif mdp.reward_noise is not None:
         reward = rng.normal(reward, mdp.reward_noise[state, action])
-    names, deeds = (pd.Series(list(labels)).to_numpy() for labels in (mdp.states, mdp.actions))
-    columns = {"subject": subject, "time": times, "state": names[state], "action": deeds[action]}
+    states, labels = (pd.Series(list(each)).to_numpy() for each in (mdp.states, mdp.actions))
+    columns = {"subject": subject, "time": times, "state": states[state], "action": labels[action]}
     columns |= {"cost" if mdp.costs else "reward": mdp.sign * reward}
-    columns |= {"next_state": names[after], "terminated": mdp.terminal[after]}
+    columns |= {"next_state": states[after], "terminated": mdp.terminal[after]}
     return pd.DataFrame(columns).sort_values(["subject", "time"], ignore_index=True)
 
 

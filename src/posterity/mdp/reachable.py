@@ -2,7 +2,7 @@
 
 import contextlib
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ def reachable_model(
 ) -> MDP:
     """The arguments are those of `MDP.from_function`."""
     starts = start if isinstance(start, Mapping) else {_checked_start(start): 1.0}
+    if not starts:
+        raise InputError("start is an empty dict. Give a state, or states and their probabilities.")
     if not callable(outcomes):
         raise InputError(f"outcomes is a function of a state and an action, not {outcomes!r}.")
     search = _Search(starts, actions, outcomes)
@@ -39,8 +41,12 @@ def reachable_model(
 
 
 def _checked_start(start: Any) -> Any:
-    if not isinstance(start, Hashable):
-        raise InputError(f"A state must be hashable, such as a tuple, and {start!r} is not.")
+    try:
+        hash(start)
+    except TypeError:
+        raise InputError(
+            f"A state must be hashable, such as a tuple of numbers, and {start!r} is not."
+        ) from None
     return start
 
 
@@ -75,8 +81,13 @@ class _Search:
                     )
 
     def _expand(self, state: Any) -> None:
-        index = self.states[state]
-        for action in self._actions_in(state):
+        index, actions = self.states[state], self._actions_in(state)
+        if not isinstance(actions, Iterable):
+            raise InputError(
+                f"actions({state!r}) must give a list of actions, which is empty in a terminal "
+                f"state, not {actions!r}."
+            )
+        for action in actions:
             try:
                 listed = self._outcomes(state, action)
                 listed = None if listed is None else list(listed)

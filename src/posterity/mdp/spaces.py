@@ -58,10 +58,6 @@ class StateSpace(ABC):
     ) -> Transition | CohortStep:
         """One step, as a learner observes it."""
 
-    @abstractmethod
-    def allowed_in(self, states: Any) -> np.ndarray:
-        """A mask of the actions, for one encoded state or for each of many."""
-
     def trajectories(
         self, state: Any, action: Any, reward: Any, next_state: Any, terminated: Any = False
     ) -> Trajectories[Self]:
@@ -178,12 +174,8 @@ class FiniteSpace(StateSpace):
         if not (type(reward) is float and abs(reward) <= MAX_REWARD):
             reward = self._reward(reward)
         ends, is_cut = terminal[after] or bool(terminated), bool(truncated)
-        return tuple.__new__(
-            Transition, (at, chosen, reward, after, ends, is_cut)
-        )  # twice as quick
-
-    def allowed_in(self, states: Any) -> np.ndarray:
-        return self.allowed[states]
+        # This is twice as quick as calling Transition.
+        return tuple.__new__(Transition, (at, chosen, reward, after, ends, is_cut))
 
     def _reward(self, reward: Any) -> Any:
         try:
@@ -261,6 +253,13 @@ class GameSpace(FiniteSpace):
             "allowed": [own.allowed for own in self.own],
             "players": self.players,
         }
+
+    def encode_step(
+        self, state: Any, action: Any, reward: Any, next_state: Any, terminated: Any, truncated: Any
+    ) -> Transition:
+        if np.iterable(terminated) or np.iterable(truncated):  # [False, False] would count as true
+            raise InputError("Give terminated and truncated as one flag each, for all the players.")
+        return super().encode_step(state, action, reward, next_state, terminated, truncated)
 
     def checked_rewards(self, reward: Any) -> np.ndarray:
         rewards = numeric("rewards", reward)

@@ -98,8 +98,10 @@ def checked_ranges(reward_range: Any, space: StateSpace) -> Any:
     """One range or, in a game, one for each player."""
     if not isinstance(space, GameSpace):
         return checked_range(reward_range)
-    count = len(space.players)
-    ranges = [reward_range] * count if np.ndim(reward_range) < 2 else list(reward_range)
+    if reward_range is None:
+        return None
+    count, is_shared = len(space.players), numeric("reward_range", reward_range).ndim < 2
+    ranges = [reward_range] * count if is_shared else list(reward_range)
     if len(ranges) != count:
         raise InputError(f"Give one reward_range, or one for each of the {count} players.")
-    return None if reward_range is None else list(map(checked_range, ranges))
+    return list(map(checked_range, ranges))

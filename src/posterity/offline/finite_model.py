@@ -77,7 +77,7 @@ class FiniteModel(Estimator):
         if isinstance(self.prior, Increments):
             self.prior = _fitted_increments(self.prior, self.steps)
         posterior, space = self.posterior(), self.steps.space
-        self._mean = posterior.mean()
+        self._mean = posterior.mean().in_rewards()
         if self.prior.supplies_rewards and self.data.reward_rule is not None:
             steps = replace(self.steps, rewards=self._mean.mean_rewards.ravel()[self.steps.pairs])
             self.data = replace(self.data, trajectories=steps)

@@ -76,11 +76,11 @@ class MultiplayerPosterior(Posterior):
 
     def caught_up(self, running: "RunningGamePosterior") -> Self:
         """A copy that believes what `running` does now."""
-        twin = self.copy()
-        twin.parts = [part.copy() for part in self.parts]
-        for part, counts in zip(twin.parts, [running.counts, *running.others], strict=True):
+        copied = self.copy()
+        copied.parts = [part.copy() for part in self.parts]
+        for part, counts in zip(copied.parts, [running.counts, *running.others], strict=True):
             part.counts = counts.copied()
-        return twin
+        return copied
 
     def _sample(self, count: int, rng: np.random.Generator, start: Any, alone: bool) -> list[Game]:
         running = self.running(EXACT).starting_in(start)

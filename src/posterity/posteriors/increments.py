@@ -1,8 +1,8 @@
 """An ordered state that moves by increments shared across states, and actions that reset it.
 
 A move that ends in the first or last state may have been cut short. So the increment's Dirichlet
-is held as hazards, outwards from 0: each is the chance of going further, given that the move got
-so far. They are independent Betas, and stay so when a move is only known to have got so far.
+is held as hazards, outwards from 0: each is the probability of going further, given that the move
+got so far. They are independent Betas, and stay so when a move is only known to have got so far.
 """
 
 from collections.abc import Mapping, Sequence
@@ -74,19 +74,19 @@ class Increments(TabularPrior["IncrementsPosterior"]):
         model = Tabular(
             empty_rows(allowed.size, allowed.size * size), np.zeros(allowed.shape), allowed
         )
-        chances = np.empty((len(shapes), size))
-        return IncrementsPosterior(counts.with_room(), rewards, model, moves, shapes, chances)
+        probabilities = np.empty((len(shapes), size))
+        return IncrementsPosterior(counts.with_room(), rewards, model, moves, shapes, probabilities)
 
     def support(self, task: Task) -> Any:
         moves = self._moves(task)
         return _matrix(moves, np.ones((len(moves.groups), moves.high - moves.low + 1)))
 
     def mean_model(self, running: "IncrementsPosterior", task: Task) -> tuple[Any, None]:
-        moves, chances = running.moves, np.empty_like(running.chances)
-        for shapes, group_chances in zip(running.shapes, chances, strict=True):
-            group_chances[1:] = shapes[:, _GO] / shapes.sum(axis=1)
-            _from_hazards(moves, group_chances[1:].copy(), group_chances)
-        return _matrix(moves, chances), None
+        moves, probabilities = running.moves, np.empty_like(running.probabilities)
+        for shapes, own in zip(running.shapes, probabilities, strict=True):
+            own[1:] = shapes[:, _GO] / shapes.sum(axis=1)
+            _from_hazards(moves, own[1:].copy(), own)
+        return _matrix(moves, probabilities), None
 
     def _moves(self, task: Task) -> "Moves":
         space = task.space
@@ -115,7 +115,7 @@ class IncrementsPosterior(NamedTuple):
     model: Tabular
     moves: Moves
     shapes: np.ndarray  # [group, hazard, go or stop]: `high` hazards upwards, then those downwards
-    chances: np.ndarray  # [group, increment − low], of the last draw
+    probabilities: np.ndarray  # [group, increment − low], of the last draw
 
     def update(self, transition: Transition) -> bool:
         _count(
@@ -124,16 +124,16 @@ class IncrementsPosterior(NamedTuple):
         return self.counts.update(transition)
 
     def sample(self, rng: np.random.Generator) -> Tabular:
-        _draw(self.moves, self.shapes, self.chances, self.model, rng)
+        _draw(self.moves, self.shapes, self.probabilities, self.model, rng)
         self.rewards.draw_means(self.counts.pairs, self.model, rng)
         return self.model
 
 
-def _matrix(moves: Moves, chances: np.ndarray) -> Any:
+def _matrix(moves: Moves, probabilities: np.ndarray) -> Any:
     states, pairs = len(moves.origins), moves.origins.size
     ends = moves.origins.reshape(-1, 1) + np.arange(moves.low, moves.high + 1)
     at = np.arange(pairs).repeat(ends.shape[1]), ends.clip(0, states - 1).ravel()
-    entries = np.tile(chances[moves.groups], (states, 1)).ravel()
+    entries = np.tile(probabilities[moves.groups], (states, 1)).ravel()
     return sparse.csr_array((entries, at), (pairs, states + 1))
 
 
@@ -159,27 +159,31 @@ def _count_all(moves: Moves, shapes: np.ndarray, counts: np.ndarray) -> None:
 
 
 @kernel
-def _from_hazards(moves: Moves, hazards: np.ndarray, chances: np.ndarray) -> None:
+def _from_hazards(moves: Moves, hazards: np.ndarray, probabilities: np.ndarray) -> None:
     zero, left = -moves.low, 1.0
     for step in range(moves.high):
-        chances[zero + step], left = left * (1 - hazards[step]), left * hazards[step]
-    chances[zero + moves.high] = left
-    left = chances[zero]
+        probabilities[zero + step], left = left * (1 - hazards[step]), left * hazards[step]
+    probabilities[zero + moves.high] = left
+    left = probabilities[zero]
     for step in range(zero):
         hazard = hazards[moves.high + step]
-        chances[zero - step], left = left * (1 - hazard), left * hazard
-    chances[0] = left
+        probabilities[zero - step], left = left * (1 - hazard), left * hazard
+    probabilities[0] = left
 
 
 @kernel(allocates=True)
 def _draw(
-    moves: Moves, shapes: np.ndarray, chances: np.ndarray, model: Tabular, rng: np.random.Generator
+    moves: Moves,
+    shapes: np.ndarray,
+    probabilities: np.ndarray,
+    model: Tabular,
+    rng: np.random.Generator,
 ) -> None:
     hazards = np.empty(shapes.shape[1])
     for group in range(len(shapes)):
         for hazard in range(len(hazards)):
             hazards[hazard] = rng.beta(shapes[group, hazard, _GO], shapes[group, hazard, _STOP])
-        _from_hazards(moves, hazards, chances[group])
+        _from_hazards(moves, hazards, probabilities[group])
     states, actions = model.rewards.shape
     for state in range(states):
         for action in range(actions):
@@ -188,4 +192,4 @@ def _draw(
             if model.allowed[state, action]:
                 for step in range(moves.low, moves.high + 1):
                     end = min(max(moves.origins[state, action] + step, 0), len(moves.origins) - 1)
-                    model.rows.add(row, end, chances[moves.groups[action], step - moves.low])
+                    model.rows.add(row, end, probabilities[moves.groups[action], step - moves.low])

@@ -17,6 +17,7 @@ from posterity._core.randomness import generator
 from posterity._core.types import Action, Label, LabelSet, Seed, Start, State
 from posterity.mdp.columns import StateSet
 from posterity.mdp.continuous import Terminal
+from posterity.mdp.labels import as_list
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.task import Task, checked_ranges, state_space
 from posterity.mdp.trajectories import Trajectories, Transition
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Prior(ABC):
-    """A frozen, checked belief about the dynamics."""
+    """A distribution over the dynamics before any data. It is frozen and checked."""
 
     @abstractmethod
     def posterior(self, task: Task[Any], rewards: Rewards = None) -> "Posterior":
@@ -97,7 +98,7 @@ class Posterior:
                 {} if start is None else {"start": start_distribution(start, space)}
             )
         elif start is None:
-            told = {"terminal": terminal or None}
+            told = {"terminal": terminal if as_list(terminal) else None}
         else:
             raise InputError("With continuous states, give start to sample, mean or infer.")
         bounds = checked_ranges(reward_range, space)

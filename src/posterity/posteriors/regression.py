@@ -178,10 +178,10 @@ class RegressionPosterior(Posterior):
             )
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._history = History(self.seen)
-        twin._unknowns = {name: copy.copy(unknown) for name, unknown in self._unknowns.items()}
-        return twin
+        copied = copy.copy(self)
+        copied._history = History(self.seen)
+        copied._unknowns = {name: copy.copy(unknown) for name, unknown in self._unknowns.items()}
+        return copied
 
     def _sample(self, count: int, rng: np.random.Generator, start: Any, alone: bool) -> Any:
         starts = self.starts(start)

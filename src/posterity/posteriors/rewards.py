@@ -233,8 +233,8 @@ def _draw_beta(
             pair = state * actions + action
             visits, share = pairs[pair, VISITS], (pairs[pair, MEAN] - prior.low) / prior.width
             wins = visits * min(max(share, 0.0), 1.0)
-            chance = rng.beta(prior.successes + wins, prior.failures + (visits - wins))
-            rewards[state, action] = prior.low + prior.width * chance
+            probability = rng.beta(prior.successes + wins, prior.failures + (visits - wins))
+            rewards[state, action] = prior.low + prior.width * probability
 
 
 class _NormalGamma(NamedTuple):
@@ -269,10 +269,10 @@ def _draw_normal_gamma(
     for state in range(len(pairs) // actions):
         for action in range(actions):
             pair = state * actions + action
-            visits, surprise = pairs[pair, VISITS], pairs[pair, MEAN] - prior.mean
+            visits, departure = pairs[pair, VISITS], pairs[pair, MEAN] - prior.mean
             strength = prior.strength + visits
-            shift = surprise * visits / strength
-            rate = prior.rate + (pairs[pair, SQUARES] + prior.strength * surprise * shift) / 2
+            shift = departure * visits / strength
+            rate = prior.rate + (pairs[pair, SQUARES] + prior.strength * departure * shift) / 2
             precision = max(gamma(prior.shape + visits / 2, rng), _LEAST_PRECISION)
             spread = math.sqrt(rate / (strength * precision))
             mean = prior.mean + shift + spread * rng.standard_normal()

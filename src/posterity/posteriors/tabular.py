@@ -161,9 +161,9 @@ class TabularPosterior(Posterior):
 
     def caught_up(self, running: RunningPosterior) -> Self:
         """A copy that believes what `running` does now."""
-        twin = self.copy()
-        twin.counts, twin._stored = running.counts.copied(), self.prior.stored(running)
-        return twin
+        copied = self.copy()
+        copied.counts, copied._stored = running.counts.copied(), self.prior.stored(running)
+        return copied
 
     def _sample(self, count: int, rng: np.random.Generator, start: Any, alone: bool) -> Any:
         space, start = self.space, self.start_in_models(start)
@@ -175,11 +175,16 @@ class TabularPosterior(Posterior):
                 model.rewards[:states],
             )
             noise = self._noise(running, rewards, rng)
-            return [model_over(space, matrix, rewards, start=start, **noise)]
+            return [self._model(matrix, rewards, start=start, **noise)]
         transitions, rewards = empty_draws(space, count)
         draw_models(running := self.running(0.0), rng, transitions, rewards)
         noise = self._noise(running, rewards, rng)
-        return model_over(space, transitions, rewards, start=start, **noise)
+        return self._model(transitions, rewards, start=start, **noise)
+
+    def _model(self, transitions: Any, rewards: np.ndarray, **options: Any) -> MDP:
+        model = model_over(self.space, transitions, rewards, **options)
+        model.costs = self.prior.costs  # only results change sign, since a model holds rewards
+        return model
 
     def _noise(self, running: Any, means: np.ndarray, rng: np.random.Generator) -> dict[str, Any]:
         """Options of `MDP` that make drawn models' rewards as random as the prior says they are."""
@@ -215,7 +220,7 @@ class TabularPosterior(Posterior):
         else:
             transitions = empty_draws(space, 1)[0][0]
             transitions[:live] = matrix[:, :states].reshape(live, actions, states)
-        return model_over(space, transitions, rewards, start=self.start_in_models(start))
+        return self._model(transitions, rewards, start=self.start_in_models(start))
 
     def start_in_models(self, start: Any) -> np.ndarray:
         """A user's `start`, or else the task's, with room for any added terminal state."""

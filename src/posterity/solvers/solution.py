@@ -1,6 +1,6 @@
 """What `solve` and `evaluate` return."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -49,6 +49,7 @@ class Evaluation:
 
     def values_at(self, step: int) -> np.ndarray:
         """`[s]`: the values of what is left after `step` steps. They change only with a horizon."""
+        step = whole_number("step", step, least=0, most=self._horizon or np.inf)
         return self._in_own_terms(self._planned[..., step if self._horizon else 0, :])
 
     @property
@@ -126,6 +127,7 @@ class Solution(Evaluation):
         parts = _components(self._one_model("to_frame"))
         table = pd.DataFrame(self.columns(self._horizon or 1)).drop(columns="state")
         parts = pd.concat([parts] * (self._horizon or 1), ignore_index=True)
+        parts = _named_apart(parts, [*table.columns, "step"] if self._horizon else table.columns)
         if self._horizon:
             parts.insert(0, "step", np.arange(self._horizon).repeat(len(parts) // self._horizon))
         return pd.concat([parts, table.infer_objects()], axis=1)
@@ -188,7 +190,7 @@ class Solution(Evaluation):
         """Follow the policy from the start, with a row for each step of each path.
 
         Args:
-            steps: the most that a path takes; by default the horizon, or else 100.
+            steps: the most that a path takes; by default the horizon, the time limit, or 100.
             paths: how many.
             rng: a seed or a NumPy Generator.
 
@@ -197,11 +199,14 @@ class Solution(Evaluation):
             tuple.
         """
         mdp = self._one_model("simulate")
-        steps = whole_number("steps", steps or self._horizon or 100, most=self._horizon or np.inf)
+        steps = (self._horizon or mdp.time_limit or 100) if steps is None else steps
+        steps = whole_number("steps", steps, most=self._horizon or np.inf)
         policy = np.atleast_2d(self.policy)[..., None] == np.arange(len(mdp.actions))
         table = simulated_paths(mdp, policy, paths, steps, rng)
         parts = _components(mdp).iloc[mdp.states.find_all(table["state"])].reset_index(drop=True)
-        return table.assign(**{name: parts[name] for name in parts.columns if name not in table})
+        if list(parts.columns) == ["state"]:
+            return table
+        return table.join(_named_apart(parts, table.columns))
 
     def _one_model(self, method: str) -> MDP:
         if self.mdp.batch_size is not None:
@@ -257,6 +262,11 @@ def _components(mdp: MDP) -> "pd.DataFrame":
     blank = (None,) * len(first)  # for a state of another form, such as "done"
     rows = [s if isinstance(s, tuple) and len(s) == len(first) else blank for s in states]
     return pd.DataFrame(rows, columns=list(names)).convert_dtypes()
+
+
+def _named_apart(parts: "pd.DataFrame", taken: Iterable[str]) -> "pd.DataFrame":
+    """A component such as "time", whose name another column has, becomes "state_time"."""
+    return parts.rename(columns={name: f"state_{name}" for name in taken})
 
 
 def _expected(mdp: MDP, values: np.ndarray) -> np.ndarray:
