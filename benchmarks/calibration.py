@@ -1,4 +1,4 @@
-"""How often `fit`'s intervals hold the truth, on logs simulated from known models.
+"""How often the tabular estimator's intervals hold the truth, on logs from known models.
 
 Run `python benchmarks/calibration.py [LOGS] [PART OF A FAMILY'S NAME] [SEED] [DRAWS]`. Each log of
 a random family has a model of its own. Coverage is among the logs for which the interval was given.
@@ -20,7 +20,7 @@ QUANTITIES = ("current", "learned", "gain", "optimal", "regret")
 def trial(case: Case, **options: Any) -> dict[str, float]:
     """Fit one log, and judge the result against the model behind it."""
     log, mdp, practice, objective, reading = case
-    fit = po.fit(log, objective, jobs=1, **reading, **options)
+    fit = po.fit(log, objective, jobs=1, **{"estimator": "tabular"} | reading | options)
     policy = _learned_policy(fit, practice)
     current, learned = (po.evaluate(mdp, each, objective).value for each in (practice, policy))
     truth = {"current": current, "learned": learned, "gain": learned - current}
