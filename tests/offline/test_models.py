@@ -155,3 +155,15 @@ def test_selection_bias_undoes_the_choice_of_signs_that_are_only_noise(choices):
 def test_too_few_draws_for_an_interval_are_refused(log, prior, draws):
     with pytest.raises(po.InputError, match=f"at least 100 posterior draws, not {draws}"):
         po.fit(log, DISCOUNTED, prior=prior, reward=cost, draws=draws)
+
+
+def test_a_model_with_costs_is_fitted_in_costs():
+    def machine(breaks):
+        moves = [[[1 - breaks, breaks], [1, 0]], [[0, 1], [1, 0]]]
+        return po.MDP(moves, [[0, 2], [5, 2]], costs=True)
+
+    objective, truth = po.Horizon(5), machine(0.2)
+    log = po.simulate_log(truth, np.full((2, 2), 0.5), subjects=400, steps=5).drop(columns="cost")
+    fit = po.fit(log, objective, prior=po.Parametric(machine, stats.uniform()), draws=200)
+    assert fit.learned.estimate == pytest.approx(po.solve(truth, objective).value, rel=0.15)
+    assert fit.inference.value.median == pytest.approx(fit.learned.estimate, rel=0.05)

@@ -176,10 +176,11 @@ def fit(
     seed, jobs = whole_number("seed", seed, least=0), job_count(jobs)
     chosen = _named_estimator(estimator, prior, lags, inputs)
     if getattr(prior, "supplies_rewards", False):
-        if costs:
+        if costs and not getattr(prior, "costs", False):
             raise InputError(
-                "The model's function returns rewards. Negate them, and leave costs out."
+                "The model's function returns rewards. Give its MDP costs=True, or leave costs out."
             )
+        costs = getattr(prior, "costs", False)
         options["reward"] = _reward_under_model(prior, reward, reward_table)
     chosen, data = _read(log, Reading(**options), objective, chosen, [policy, baseline])
     chosen.fit(_negated(data) if costs else data, objective, seed, draws, jobs)

@@ -275,7 +275,7 @@ class Fit:
     @property
     def inference(self) -> "Inference":
         """The posterior draws behind a fit under a model with finite states."""
-        return self.estimator.inference()
+        return self.estimator.inference().speaking_of(costs=self._costs)
 
     def agent(
         self,
