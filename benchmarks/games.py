@@ -62,7 +62,7 @@ def peer_results(python: str, games: list[po.Game]) -> tuple[float, float]:
 
 def time_of_a_draw(game: po.Game, rng: np.random.Generator) -> float:
     """In `infer_game`: a draw, its certified equilibrium, and every value and regret."""
-    posterior = po.GamePosterior(game.states, game.actions, rewards=game.rewards)
+    posterior = po.Posterior(game.states, game.actions, players=game.players, rewards=game.rewards)
     cells = np.arange(game.matrix.size).repeat(rng.multinomial(OBSERVATIONS, game.matrix).ravel())
     states, *actions, successors = np.unravel_index(cells, game.transitions.shape)
     rewards = game.rewards[:, states, *actions].T

@@ -12,10 +12,10 @@ from posterity.mdp.spaces import FiniteSpace
 
 def first_steps(mdp, action, count=6000):
     """Columns of state, action, reward and next state."""
-    world, rng, steps = model_environment(mdp, None), np.random.default_rng(0), []
+    environment, rng, steps = model_environment(mdp, None), np.random.default_rng(0), []
     for _ in range(count):
-        world.begin_episode(rng)
-        steps.append(world.take(action, rng)[:4])
+        environment.begin_episode(rng)
+        steps.append(environment.take(action, rng)[:4])
     return np.array(steps).T
 
 
@@ -49,12 +49,12 @@ def test_a_batch_or_a_terminal_start_cannot_be_stepped():
         model_environment(po.MDP(*random_arrays(0, 2, 2), start=1, terminal=[1]), None)
 
 
-def test_a_gymnasium_world_repeats_with_its_seed_and_varies_between_episodes():
+def test_a_gymnasium_environment_repeats_with_its_seed_and_varies_between_episodes():
     def hands(seed):
         env, rng = gymnasium.make("Blackjack-v1"), np.random.default_rng(seed)
         space = FiniteSpace.of(env.observation_space, env.action_space)
-        world = GymEnvironment(env, space.states.find, space.actions, 0)
-        return [world.begin_episode(rng) or world.take(0, rng) for _ in range(10)]
+        environment = GymEnvironment(env, space, 0)
+        return [environment.begin_episode(rng) or environment.take(0, rng) for _ in range(10)]
 
     assert hands(0) == hands(0) != hands(1)
     assert len(set(hands(0))) > 5
