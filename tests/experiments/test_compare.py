@@ -221,10 +221,8 @@ def test_ctrl_c_stops_every_thread():
         return RIVER
 
     po.compare(RIVER, "psrl", steps=1, runs=1)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         po.compare(interrupting, "psrl", steps=10**12, runs=2, jobs=2)
-    signal.signal(signal.SIGINT, previous)
     (worker,) = workers
     worker.join(60)
     assert not worker.is_alive()

@@ -385,12 +385,8 @@ def test_ctrl_c_within_a_query_is_a_keyboard_interrupt(condition):
             threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
             table.database.rows(f"SELECT max(hash(i)) FROM range({10**15}) r(i) WHERE {condition}")
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            query_at_length()
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        query_at_length()
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ class AgentSpec(ABC):
         """A new learner."""
         return self.exploring(self.greedy_learner(task, rng), task)
 
-    def exploring(self, learner: Any, task: Task[Any], steps: int = 0) -> Learner:
+    def exploring(self, learner: Learner, task: Task[Any], steps: int = 0) -> Learner:
         """A greedy learner that has observed `steps` steps, with this agent's exploration."""
         rule = self.exploration_rule
         if isinstance(learner, ModelLearner):  # it counts its own steps

@@ -141,6 +141,9 @@ def evaluate(
         >>> always_left = dict.fromkeys(range(6), "left")
         >>> round(float(po.evaluate(po.riverswim(), always_left, po.Horizon(20)).value), 3)
         0.1
+
+    References:
+        Puterman (1994), Markov Decision Processes, sections 4.2, 6.1 and 8.2.
     """
     if isinstance(mdp, Game):
         return evaluate_game(mdp, policy, objective)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from posterity._core.errors import InputError, whole_number
-from posterity._core.types import Label, State
 from posterity.mdp.labels import folded, folded_forms
 from posterity.posteriors.mixed.allocation import DECAYS, NO_DOSE, next_dose
 from posterity.study.assignment import (
@@ -63,8 +62,9 @@ class Decision:
     subject: str | int
     time: int
     step: int
-    state: State
-    action: Label
+    # Plain types, because the service's schema is made from them.
+    state: str | float | tuple[Any, ...] | list[float] | dict[str, Any]
+    action: str | float | tuple[Any, ...]
     probability: float
     probabilities: dict[Any, float]
     version: int
