@@ -333,7 +333,8 @@ class DoublyRobust(Estimator):
         if isinstance(policy, str) and policy in chosen:
             return self._score_chosen(chosen[policy])
         actions = np.full(len(panel), -1) if isinstance(policy, str) else policy
-        return score_policy(panel, self._features, self._nuisances, self._advantages, actions)
+        shared = panel, self._features, self._nuisances
+        return score_policy(*shared, self._advantages, actions, is_fixed=True)
 
     def _score_chosen(self, choose: Callable[[int], np.ndarray]) -> Scores:
         """Score the policies that `choose` makes from each sample.
@@ -346,5 +347,5 @@ class DoublyRobust(Estimator):
             score_policy(*shared, policy.advantages(self._design.values), choose(fold), fold)
             for fold, policy in enumerate(self._policies[:count])
         )
-        halves = [self._score(choose(count)), self._score(choose(count + 1))]
+        halves = [score_policy(*shared, self._advantages, choose(at)) for at in (count, count + 1)]
         return join_folds(self._panel, self._folds, parts, halves)

@@ -70,6 +70,8 @@ def score_policy(
     advantages: np.ndarray,
     policy: np.ndarray,
     fold: int | None = None,
+    *,
+    is_fixed: bool = False,
 ) -> Scores:
     """Score a policy, given as an action for each row.
 
@@ -93,6 +95,8 @@ def score_policy(
     else:
         centred = advantages - (advantages * nuisances.propensities).sum(axis=1, keepdims=True)
         shapes = [(chosen * centred).sum(axis=1)]
+    if is_fixed and memory < 1:
+        features = features.for_fixed_policy()
     features = features.plus([nuisances.outcome_fit, *shapes], carried=True, penalty=RIDGE_FITTED)
     weights = occupancy * panel.weights * ratios
     system = TemporalDifferences(features, panel.decay, weights, nuisances.folds)

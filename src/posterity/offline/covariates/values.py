@@ -1,6 +1,6 @@
 """Linear value functions by least-squares temporal differences (Bradtke and Barto 1996)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from posterity.offline.covariates.panel import Panel, following
 # Each penalty is the number of rows at which a coefficient is shrunk by half.
 # A policy can move its own history far from any in the log, where weak terms would only add noise.
 RIDGE_MAIN, RIDGE_HINGE, RIDGE_OTHER = 10.0, 400.0, 2000.0
+RIDGE_FIXED = 200.0
 CHUNK = 20_000  # rows held in double precision at once
 
 
@@ -19,15 +20,23 @@ class ValueFeatures:
     """Features φ [feature, row], and the ridge penalty of each.
 
     A feature that is `carried` is part of the value function. Any other predicts only the row's
-    own temporal difference: the subject's level is one, since actions do not move it.
+    own temporal difference: the subject's level is one, since actions do not move it. `timed`
+    lists those that grow with the steps that remain.
     """
 
     values: np.ndarray
     penalties: np.ndarray
     carried: np.ndarray
+    timed: range = range(0)
 
     def take(self, rows: np.ndarray) -> "ValueFeatures":
-        return ValueFeatures(self.values.take(rows, axis=1), self.penalties, self.carried)
+        return replace(self, values=self.values.take(rows, axis=1))
+
+    def for_fixed_policy(self) -> "ValueFeatures":
+        """It may lead far from the log, where shrinking timed terms hides its late effects."""
+        penalties = self.penalties.copy()
+        penalties[self.timed] = RIDGE_FIXED
+        return replace(self, penalties=penalties)
 
     def plus(self, more: list[np.ndarray], *, carried: bool, penalty: float) -> "ValueFeatures":
         # Features in the units of rewards are standardised, to be held in single precision.
@@ -36,6 +45,7 @@ class ValueFeatures:
             np.vstack([self.values, *scaled]),
             np.r_[self.penalties, np.full(len(more), penalty)],
             np.r_[self.carried, np.full(len(more), carried)],
+            self.timed,
         )
 
     def predict(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -63,13 +73,16 @@ def value_features(panel: Panel, design: Design) -> ValueFeatures:
     blocks = [(design.values[:1], 0.0), (lines, RIDGE_MAIN)]
     blocks += [(design.values[hinges & ~past], RIDGE_HINGE)]
     blocks += [(design.values[hinges & past], RIDGE_OTHER)]
+    untimed = sum(len(block) for block, _ in blocks) + 1
     if panel.sequential and (horizon := panel.horizon) is not None:
         remaining = np.cumsum(panel.discount ** np.arange(horizon))[::-1]
         remaining = ((remaining - 1) / remaining[0]).astype(np.float32)[panel.steps]
         blocks += [(remaining[None], 0.0), (lines * remaining, RIDGE_OTHER)]
     penalties = np.concatenate([np.full(len(block), penalty) for block, penalty in blocks])
     values = np.vstack([block for block, _ in blocks])
-    features = ValueFeatures(values, penalties, np.ones(len(values), bool))
+    features = ValueFeatures(
+        values, penalties, np.ones(len(values), bool), range(untimed, len(values))
+    )
     if design.history is None:
         return features
     level = design.columns[design.policy_columns - 1]
