@@ -60,6 +60,7 @@ def process(package, code, cache="cache"):
     return done.stdout.strip(), "Compiling" in done.stderr
 
 
+@pytest.mark.slow
 def test_code_is_kept_until_a_callee_in_another_file_changes(package):
     assert process(package, USE_OURS) == ("11", True)
     assert process(package, USE_OURS) == ("11", False)
@@ -68,12 +69,14 @@ def test_code_is_kept_until_a_callee_in_another_file_changes(package):
     assert not list(package.rglob("*.nb[ic]"))
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_file_that_a_kernel_does_not_import_keeps_its_code(package):
     process(package, USE_OURS)
     (package / "other.py").write_text("from posterity.caller import total")
     assert process(package, USE_OURS) == ("11", False)
 
 
+@pytest.mark.slow
 def test_code_follows_the_file_of_an_arguments_class(package):
     part = "from typing import NamedTuple\nclass Part(NamedTuple):\n    {}: int\n    {}: int"
     use = "from posterity.caller import *; from posterity.part import *; print(total(Part(10, 20)))"
@@ -88,6 +91,7 @@ def test_an_unknown_numba_does_without_the_quicker_compiler(package):
     assert process(package, code) == ("11\nFalse", True)
 
 
+@pytest.mark.slow
 def test_a_users_class_stays_out_of_the_cache(package):
     theirs = package.parent / "theirs.py"
     theirs.write_text("import typing\nclass Theirs(typing.NamedTuple):\n    value: int")
@@ -97,6 +101,7 @@ def test_a_users_class_stays_out_of_the_cache(package):
     assert process(package, USE_OURS) == ("11", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [
@@ -160,12 +165,14 @@ def test_pruning_keeps_the_newest_and_any_in_use(tmp_path, monkeypatch, days_old
     assert {int(file.name) for file in tmp_path.iterdir()} == set(range(kept))
 
 
+@pytest.mark.slow
 def test_a_users_kernel_stays_out_of_the_cache(package):
     for number in ("1", "2"):
         (package.parent / "theirs.py").write_text(CALLEE.format(number))
         assert process(package, "import theirs; print(theirs.number())") == (number, False)
 
 
+@pytest.mark.slow
 def test_a_module_that_is_edited_before_its_import_is_compiled_afresh(package):
     process(package, USE_OURS)
     edit = f"open({str(package / 'callee.py')!r}, 'w').write({CALLEE.format(2)!r})"

@@ -74,6 +74,7 @@ def test_the_main_functions_say_what_they_return_and_show_how(name):
     assert [part for part in ("Returns:", "Example:", "References:") if part not in text] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [name for name, found in PUBLIC.items() if ">>>" in (found.__doc__ or "")]
 )

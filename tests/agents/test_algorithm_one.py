@@ -63,6 +63,7 @@ def test_probabilities_are_exact_while_a_plan_is_in_force_and_asking_changes_not
     assert sorted(asked.probabilities(0).values()) == pytest.approx([1 / 42, 41 / 42])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "rate"),
     [
@@ -104,6 +105,7 @@ def test_a_prior_that_the_data_contradict_replaces_nothing():
     assert isinstance(agent.posterior.prior, po.Parametric)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 4])
 def test_a_parametric_agent_resumes_exactly(count, tmp_path):
     agent, chances, rng = coin_agent(count), np.linspace(0.4, 0.5, count), np.random.default_rng(1)

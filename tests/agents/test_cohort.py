@@ -179,6 +179,7 @@ def test_compare_on_the_command_line(command, capsys):
         assert 0 < abs(found["reward"]["mean"]) < 400
 
 
+@pytest.mark.slow
 def test_reproduction_has_twelve_rows_whatever_the_jobs(monkeypatch):
     small = po.FittedQ(iterations=1, tuples=30, trees=1)
     monkeypatch.setattr(table_two, "_FQI", small)

@@ -30,6 +30,7 @@ def share_of_blind_regret(env, name, objective, steps):
     return late_rate(curves) / steps / blind
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "objective", "steps", "share"),
     [
@@ -52,6 +53,7 @@ def test_other_schedules_learn(name):
     assert share_of_blind_regret("riverswim", name, po.AverageReward(), 20_000) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "objective",
     [po.Horizon(5), po.Discounted(0.9), po.AverageReward(), po.UntilTerminal()],
@@ -65,6 +67,7 @@ def test_ucrl2_learns_to_pass_up_a_small_reward(objective):
     assert share_of_blind_regret(mdp, "ucrl2", objective, 300_000) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "reward_range", "least"),
     [("FrozenLake-v1", (0, 1), 0.55), ("CliffWalking-v1", (-100, -1), -20)],

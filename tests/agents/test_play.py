@@ -7,6 +7,7 @@ from pettingzoo.test import parallel_api_test
 import posterity as po
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws", ["shared", "separate"])
 @pytest.mark.parametrize("kind", ["cooperative", "zero-sum", "general-sum"])
 def test_self_play_approaches_an_equilibrium(kind, draws):

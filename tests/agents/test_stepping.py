@@ -97,6 +97,7 @@ def rewards_of_stepping(env, steps, **task):
     return np.array(rewards)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "space",
     [

@@ -66,6 +66,7 @@ def test_a_users_agent_on_a_users_model(printed, start, regret):
     assert json.loads(printed(line))["agents"][agent]["regret"]["mean"] == regret
 
 
+@pytest.mark.slow
 def test_an_unknown_model_gives_reward(printed):
     line = "compare Blackjack-v1 --horizon 3 --steps 20 --runs 2 --agents ucrl2 --reward-range -1,1"
     assert "No regret is given" in printed(f"{line} --out results")
@@ -73,6 +74,7 @@ def test_an_unknown_model_gives_reward(printed):
     assert json.loads(printed(f"{line} --json"))["agents"]["ucrl2"]["regret"] is None
 
 
+@pytest.mark.slow
 def test_a_folder_takes_the_same_experiment_again_and_no_other(printed, capsys):
     for jobs in (1, 2):
         printed(f"compare riverswim {SMALL} --jobs {jobs} --out results")

@@ -156,6 +156,7 @@ def earned(env, **options):
     return po.compare(env, Uniform, po.Horizon(5), steps=10, runs=3, **options).reward["Uniform"]
 
 
+@pytest.mark.slow
 def test_changes_to_an_environment_hold_in_its_copies(tmp_path):
     env = gymnasium.wrappers.TimeLimit(Payer(), 5)
     env.unwrapped.pay = 7.0
@@ -173,6 +174,7 @@ def test_an_environment_that_cannot_be_copied_is_given_by_id_or_by_function(paye
         assert earned(env).tolist() == [10] * 3
 
 
+@pytest.mark.slow
 def test_every_environment_that_we_make_is_closed_and_the_users_is_not(payer_id):
     own = Payer()
     for env in (own, payer_id, Payer, lambda rng: Payer(rng.random())):

@@ -116,6 +116,7 @@ class PlainPeriodic:
         self.steps = 0
 
 
+@pytest.mark.slow
 def test_a_users_schedule_runs_compiled_or_interpreted():
     agents = {
         "built in": "psrl",

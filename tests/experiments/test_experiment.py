@@ -90,6 +90,7 @@ def test_an_environments_objective_overrides_another_kind():
     assert [one.objective for one in result.values()] == [po.AverageReward(), po.Horizon(3)]
 
 
+@pytest.mark.slow
 def test_regret_may_be_withheld_in_one_environment_alone():
     unknown = {"name": "Blackjack-v1", "horizon": 3, "reward_range": [-1, 1]}
     grid = SMALL | {"environments": ["riverswim", unknown], "agents": ["ucrl2"]}

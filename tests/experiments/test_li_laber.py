@@ -78,6 +78,7 @@ def test_a_study_that_makes_no_sense_is_refused(options, message):
         po.contraction("toy", steps=20, runs=1, **options)
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path, capsys):
     out = tmp_path / "study"
     assert (

@@ -72,6 +72,7 @@ def test_a_run_that_was_stopped_part_of_the_way_is_not_kept():
     assert contents("out") == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "old", "new", "change", "difference"),
     [
@@ -114,6 +115,7 @@ def test_a_false_start_leaves_the_folder_free(monkeypatch):
     assert contents("out") == {}
 
 
+@pytest.mark.slow
 def test_other_versions_may_report_runs_but_never_add_to_them(monkeypatch):
     break_off(monkeypatch)
     finished = po.compare("riverswim", "psrl", steps=20, runs=2, out="whole")
@@ -136,6 +138,7 @@ def test_another_posterity_goes_on_only_if_it_makes_the_same_runs(monkeypatch):
     assert po.run_experiment(GRID, out="out").curves().equals(po.run_experiment(GRID).curves())
 
 
+@pytest.mark.slow
 def test_scikit_learn_counts_only_with_continuous_states(monkeypatch):
     class Still:
         def act(self, states):

@@ -38,6 +38,7 @@ def test_a_value_has_its_closed_form_posterior():
     assert "has 0" in document["withheld"]["equilibrium_value"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cooperative", "zero-sum", "general-sum"])
 def test_intervals_cover_games_drawn_from_the_prior(kind):
     rng, covered = np.random.default_rng(0), []
@@ -118,6 +119,7 @@ def test_a_refused_step_teaches_nothing():
     assert not posterior.visits.any()
 
 
+@pytest.mark.slow
 def test_the_reproduction():
     result = po.reproduce("games", runs=12)
     rows = {(row.case, row.method): row.mean for row in result.rows}
@@ -129,6 +131,7 @@ def test_the_reproduction():
     assert len(result.plot()["games"].axes) == 4
 
 
+@pytest.mark.slow
 def test_the_reproduction_is_the_same_on_two_processes(monkeypatch):
     monkeypatch.setattr("posterity.experiments.papers.games._RUNS_FOR_A_PROCESS", 1)
     one, two = (po.reproduce("games", runs=2, jobs=jobs).to_frame() for jobs in (1, 2))

@@ -70,6 +70,7 @@ def assert_uniform(ranks):
     assert stats.kstest(ranks, "uniform").pvalue > 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "repeats"), [(1, 200), (2, 80), (4, 30)])
 def test_simulation_based_calibration_of_a_parametric_posterior(count, repeats):
     rng, prior, ranks = np.random.default_rng(count), coin_prior(count), []
@@ -83,6 +84,7 @@ def test_simulation_based_calibration_of_a_parametric_posterior(count, repeats):
         assert_uniform(quantity)
 
 
+@pytest.mark.slow
 def test_simulation_based_calibration_of_a_dirichlet_posterior():
     rng, ranks = np.random.default_rng(0), []
     for seed in range(400):
@@ -155,6 +157,7 @@ def test_an_agents_posterior_brings_its_objective_and_later_data_change_nothing(
     assert found.optimal_value.draws == pytest.approx(9 * found.parameters["theta[0]"].draws)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_export_to_arviz():
     posterior, _ = tossed(coin_prior(2), [0.3, 0.6], 50, np.random.default_rng(0))

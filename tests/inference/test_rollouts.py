@@ -55,6 +55,7 @@ def test_distance_is_the_integral():
     assert po.hellinger(first, first, weights) == pytest.approx(0, abs=1e-7)
 
 
+@pytest.mark.slow
 def test_the_posterior_contracts_at_the_parametric_rate():
     agent = po.recipe("ds-psrl", exploration=1)
     options = {"steps": 400, "runs": 4, "draws": 2, "fit_from": 20, "theta": GLUCOSE_COEFFICIENTS}

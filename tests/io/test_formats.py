@@ -147,6 +147,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_random_log_comes_back_from_every_format(tmp_path, name, seed):
@@ -205,6 +206,7 @@ def test_the_columns_that_an_error_lists_are_not_the_title(tmp_path):
         read_steps(tmp_path / "log.csv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["dta", "json", "SAV", "csv.xz", "zip", "xls", "pq", "rds"])
 def test_a_missing_data_file_imports_nothing(tmp_path, monkeypatch, suffix):
     (tmp_path / "trial.py").write_text("raise SystemExit")

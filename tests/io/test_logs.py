@@ -81,6 +81,7 @@ def test_missed_visits(read):
     assert count(["2023-12", "2024-01", "2024-02", "2024-03", "2024-05"]) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spelling",
     [
@@ -199,6 +200,7 @@ def test_refusals(read, text, options, message):
 ROW = st.tuples(st.sampled_from(["x", "y", None]), st.sampled_from([0, 1, None]), st.booleans())
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.dictionaries(st.tuples(st.integers(0, 2), st.integers(0, 4)), ROW, min_size=3))
 def test_steps_match_a_row_by_row_reading(rows):

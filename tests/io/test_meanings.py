@@ -86,6 +86,7 @@ def test_rules_tell_codes_apart_too():
     assert steps.space.allowed[:, 0].tolist() == [True, False, True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "times",
     [
@@ -145,6 +146,7 @@ def test_a_missed_month_shows_in_any_spelling():
         assert in_order(times) == [(0, 1), (1, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("times", "message"),
     [

@@ -27,6 +27,7 @@ def read(source):
         return [names[at] for at in indices], numbers(table, "dose")[0].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [
@@ -119,6 +120,7 @@ def test_a_typed_column_says_nothing_of_the_decimal_mark():
         numbers(table, "a", "b")
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=20, database=None)
 @given(
     st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1), st.sampled_from(".,")

@@ -30,6 +30,7 @@ def true_value(policy, steps):
     return total
 
 
+@pytest.mark.slow
 def test_fit_finds_the_true_values(log):
     options = COLUMNS | {"prior": po.Linear(), "reward": GLUCOSE.rewards, "draws": 100}
     fit = po.fit(log, po.Horizon(12), **options)
@@ -55,6 +56,7 @@ def ragged_log(rng, subjects):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_lags_never_reach_across_subjects_gaps_or_endings(seed):
     log = ragged_log(np.random.default_rng(seed), 300)
@@ -97,6 +99,7 @@ def test_a_model_that_lacks_a_lag_or_a_curve_gives_no_numbers(log):
     assert "squares and products" in fit.withheld["gain"]
 
 
+@pytest.mark.slow
 def test_fit_on_the_command_line(log, tmp_path, capsys):
     log.to_csv(tmp_path / "log.csv", index=False)
     flags = "--state glucose,diet,exercise --inputs diet,exercise --lags 1 --model linear"
@@ -120,6 +123,7 @@ def one_step_fit(seed, effect):
     return po.fit(rows, po.Horizon(1), prior="linear", draws=100, **columns)
 
 
+@pytest.mark.slow
 def test_a_plan_that_only_fits_noise_is_not_called_better():
     assert sum(one_step_fit(seed, 0).verdict == "better" for seed in range(8)) <= 1
     real = one_step_fit(0, 1)
@@ -133,6 +137,7 @@ def test_the_report_claims_no_more_than_was_worked_out(tmp_path):
     assert "more data would help" not in page
 
 
+@pytest.mark.slow
 def test_random_dropout_is_not_taken_for_a_model_that_does_not_fit():
     rng, subjects = np.random.default_rng(0), 3000
     ends, leaves = rng.geometric(0.3, subjects), rng.geometric(0.3, subjects)

@@ -84,6 +84,7 @@ def test_null_logs_are_seldom_better_and_a_fixed_policy_pays_nothing():
     assert np.mean(halves) == pytest.approx(1.96 * 2 / np.sqrt(300), rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("episodes", "length", "objective", "ending", "truth", "width"),
     [
@@ -117,6 +118,7 @@ def test_steps_that_stand_alone_are_linked_by_their_next_states():
     near(fit.contrast(1), 1 / 6, 0.25)  # (4/3 · 1/2 − 1/2) · 1/2 at each of 2 discounted steps
 
 
+@pytest.mark.slow
 def test_a_terminal_category_is_read_as_a_marked_ending():
     log = chain(100, 6, ending=0.1).assign(status="alive")
     dead = log[log.terminated].assign(time=log.time + 1, action=None, reward=None, status="dead")
@@ -127,6 +129,7 @@ def test_a_terminal_category_is_read_as_a_marked_ending():
     assert (fit.recommend(named).isna() == (named.status == "dead")).all()
 
 
+@pytest.mark.slow
 def test_adjust_removes_confounding_and_is_hidden_from_the_policy():
     log = trial(3000, confounding=1.0)
     assert po.fit(log, ONE, state="x").contrast(1, 0).low > 0.5
@@ -237,6 +240,7 @@ def test_tiny_logs_and_empty_columns_give_answers_or_reasons(n, tmp_path):
     assert len(po.recommend(tmp_path, log)) == n
 
 
+@pytest.mark.slow
 def test_units_costs_and_the_order_of_rows_do_not_matter():
     log = trial(500)
     plain = po.fit(log, ONE, state=XYZ)
@@ -247,6 +251,7 @@ def test_units_costs_and_the_order_of_rows_do_not_matter():
     assert costs.gain.low / 1e6 == pytest.approx(plain.gain.low, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_default_is_tabular_until_states_are_thin():
     def used(log, **options):
         return po.fit(log, ONE, draws=0, **options).estimator.method()["estimator"]

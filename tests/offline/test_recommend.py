@@ -45,6 +45,7 @@ def test_a_trial_whose_responders_have_no_second_action(staged):
     assert "missing" not in staged.rule.text
 
 
+@pytest.mark.slow
 def test_dropout_between_stages_is_counted():
     wide = two_stages(400)
     wide.loc[:39, ["mid", "A2", "y"]] = None
@@ -157,6 +158,7 @@ def test_a_damaged_or_newer_policy_is_refused(staged, tmp_path):
             po.recommend(tmp_path, two_stages(5))
 
 
+@pytest.mark.slow
 def test_the_command_line_fits_stages_and_recommends(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     two_stages(600).to_csv("trial.csv", index=False)

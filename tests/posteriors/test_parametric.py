@@ -21,6 +21,7 @@ def toss(posterior, heads, tails):
     return posterior
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tosses", [0, 40, 1_000_000])
 @pytest.mark.parametrize(
     ("count", "method", "tolerance"),
@@ -40,6 +41,7 @@ def test_matches_the_conjugate_posterior(count, method, tolerance, tosses):
     assert np.abs(sd / exact.std() - 1).max() < tolerance
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.integers(0, 50_000), st.integers(0, 50_000))
 def test_a_grid_has_the_quantiles_of_any_beta(heads, tails):
@@ -50,6 +52,7 @@ def test_a_grid_has_the_quantiles_of_any_beta(heads, tails):
     assert np.abs(running.table.weights[order].cumsum() - exact).max() < 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "tolerance"), [(1, 0.02), (2, 0.02), (5, 0.25)])
 def test_an_online_posterior_stays_accurate_as_it_narrows(count, tolerance):
     rng = np.random.default_rng(0)
@@ -83,6 +86,7 @@ def test_a_truth_far_out_in_the_priors_tail_is_found():
     assert mean[0] == pytest.approx(2, abs=0.01)  # 20 prior standard deviations away
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "particles"])
 def test_both_modes_are_kept(method):
     prior = po.Parametric(lambda root: one_coin(root**2), stats.uniform(-0.8, 1.8), method=method)
@@ -90,6 +94,7 @@ def test_both_modes_are_kept(method):
     assert running.table.weights @ (running.parameters[:, 0] > 0) == pytest.approx(0.5, abs=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tosses", [400, 40_000])
 def test_what_the_data_cannot_tell_apart_stays_uncertain(tosses):
     prior = po.Parametric(lambda a, b: one_coin((a + b) / 2), {"a": UNIFORM, "b": UNIFORM})

@@ -32,6 +32,7 @@ def test_glucose_is_the_papers_process():
     assert step.rewards == pytest.approx(glucose_reward(level))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("horizon", "optimum", "limit"), [(30, -17.77, 0.6), (50, -22.27, 1.0)])
 def test_default_planner_is_near_the_glucose_optimum(horizon, optimum, limit):
     model = po.glucose(horizon=horizon)

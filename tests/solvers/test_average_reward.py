@@ -33,6 +33,7 @@ def test_no_policy_has_a_higher_gain(mdp):
     assert_allclose(solution.values, brute_force.bias(mdp, solution.policy), atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("concentration", [0.001, 0.01, 0.1])
 def test_nearly_separate_classes_get_the_right_gain_or_rarely_an_error(concentration):
     refused = 0

@@ -40,6 +40,7 @@ def test_an_action_with_no_probability_is_never_drawn():
     assert drawn_action([0, 0.1, 0.7, 0.2, 0], 1 - 2**-53) == 3
 
 
+@pytest.mark.slow
 def test_logged_probabilities_match_frequencies_and_keep_to_the_limits(create):
     study, rng = create(actions=3, floor=0.1, ceiling={0: 0.7}), np.random.default_rng(0)
     made = []
@@ -56,6 +57,7 @@ def test_logged_probabilities_match_frequencies_and_keep_to_the_limits(create):
     assert study.audit()
 
 
+@pytest.mark.slow
 def test_probabilities_are_thompsons_mixed_with_exploration(create):
     study = create(states=1, objective=po.Horizon(1), rewards="beta", exploration=0.2, draws=5000)
     counts = {"wait": [1, 1], "nudge": [1, 1]}

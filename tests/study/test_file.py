@@ -24,6 +24,7 @@ def edit(path, script):
         database.executescript(script)
 
 
+@pytest.mark.slow
 @on_posix
 def test_killed_writers_lose_nothing(tmp_path):
     result = killed_writers(tmp_path, 20)

@@ -98,6 +98,7 @@ def test_a_bad_outcome_is_refused_before_it_can_spoil_an_update(create, outcome)
     assert study.history().empty
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "last_version"), [(1, 29), (10, 2), ("manual", 0), ("auto", 11 + 5 + 2)]
 )
@@ -144,6 +145,7 @@ def test_every_option_of_the_agent_is_stored(create):
     assert options["rewards"]["parts"]["strength"] == po.NormalGamma().strength
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "states", [["None", "=1+1", "NA", 'a,"b"'], [3, 10], [0.5, 1.5], [("a", 1), ("b", 2)]], ids=str
 )
