@@ -11,7 +11,8 @@ less likely to be learned, so the estimate has a long lower tail; and the final 
 more rows than any fold's. The upper end therefore gets more of the term than the lower end.
 
 The same correlation arises through the value function, and can at most double the variance. Without
-a horizon the estimate leans on that function most, so the variance is doubled there.
+a horizon the estimate leans on that function most, so the variance is doubled there. So it is for a
+fixed policy whose weights forget their past, which has no other term to cover it.
 
 Estimated propensities and values miss some of the same detail, which leaves a share of the
 confounding that they removed. So one limit moves by such a share, against that confounding.
@@ -55,7 +56,8 @@ def interval(panel: Panel, scores: Scores, baseline: Scores | None = None) -> Es
     estimate = float(totals.sum() / scores.episodes.sum())
     fixed, chosen = variance(totals, scores.episodes), variance(instability, scores.episodes)
     t = float(stdtrit(min(side.effective_clusters for side in sides) - 1, 0.975))
-    if panel.horizon is None:
+    forgets = min(side.memory for side in sides) < 1
+    if panel.horizon is None or (forgets and not chosen):
         fixed *= 2
     bias = CONFOUNDING_LEFT * (scores.confounding - (baseline.confounding if baseline else 0))
     low = estimate - t * (fixed + below * chosen) ** 0.5 - max(bias, 0)
