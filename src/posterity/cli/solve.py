@@ -48,25 +48,30 @@ def solve(
     from posterity.io.files import user_path
     from posterity.io.sources import resolve_game
     from posterity.solvers import exact
+    from posterity.solvers.solution import Solution
 
     if out is not None:
         flags.check_output(user_path(out), user_path(model), "model")
     model = flags.with_table_options(model, sheet, categorical, not_missing)
+    found: Solution | Equilibrium
     if game := resolve_game(model):
-        _solve_game(game, chosen, start, out, force, as_json)
-        return
-    mdp = flags.chosen_model(model, start)
-    solution = exact.solve(mdp, flags.required_objective(chosen, mdp.objective))
+        found = _solve_game(game, chosen, start)
+    else:
+        mdp = flags.chosen_model(model, start)
+        found = exact.solve(mdp, flags.required_objective(chosen, mdp.objective))
     if out is not None:
-        from posterity.io.policies import policy_frame
+        from posterity.io.policies import equilibrium_frame, policy_frame
         from posterity.io.writing import write_csv
 
-        write_csv(policy_frame(solution), out, "policy", force=force)
+        frame = policy_frame(found) if isinstance(found, Solution) else equilibrium_frame(found)
+        write_csv(frame, out, "policy", force=force)
         note(f"Wrote {out}")
     if as_json:
-        print_json(solution.to_dict())
+        print_json(found.to_dict())
+    elif isinstance(found, Solution):
+        _print_solution(found)
     else:
-        _print_solution(solution)
+        _print_equilibrium(found)
 
 
 def _print_solution(solution: "Solution") -> None:
@@ -91,30 +96,13 @@ def _print_solution(solution: "Solution") -> None:
         say("These are for the first step. --out and --json give the policy at every step.")
 
 
-def _solve_game(
-    game: "Game",
-    chosen: Objective | None,
-    start: str | None,
-    out: Path | None,
-    force: bool,
-    as_json: bool,
-) -> None:
+def _solve_game(game: "Game", chosen: Objective | None, start: str | None) -> "Equilibrium":
     from posterity.io.models import starting_from
     from posterity.solvers.exact import solve
 
     if start is not None:
         game = starting_from(game, start)
-    equilibrium = solve(game, chosen or game.objective)
-    if out is not None:
-        from posterity.io.policies import equilibrium_frame
-        from posterity.io.writing import write_csv
-
-        write_csv(equilibrium_frame(equilibrium), out, "policy", force=force)
-        note(f"Wrote {out}")
-    if as_json:
-        print_json(equilibrium.to_dict())
-    else:
-        _print_equilibrium(equilibrium)
+    return solve(game, chosen or game.objective)
 
 
 def _print_equilibrium(equilibrium: "Equilibrium") -> None:
