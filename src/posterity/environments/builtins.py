@@ -11,7 +11,7 @@ from posterity._core.errors import InputError, one_of, positive_number, whole_nu
 from posterity._core.options import call_with_options, parse_options
 from posterity._core.randomness import generator
 from posterity._core.types import Seed
-from posterity.environments import small_models
+from posterity.environments import published, small_models
 from posterity.environments.families import glucose, river, toy
 from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import AverageReward, Horizon
@@ -52,23 +52,33 @@ def riverswim(states: int = 6, unreachable: int = 0) -> MDP:
     return MDP(transitions, rewards, actions=["left", "right"], objective=Horizon(4 * (states - 1)))
 
 
-def deepsea(size: int = 8, seed: Seed = 0) -> MDP:
+def deepsea(size: int = 8, seed: Seed = 0, stochastic: bool = False) -> MDP:
     """DeepSea (Osband et al. 2019) on its reachable cells, numbered row by row.
 
     Each step descends a row, and moves left for free or right at a cost of .01/`size`. Only going
     right `size` times finds the treasure of 1. `seed` decides which action is right in each cell.
+
+    If it is `stochastic` (Osband et al. 2020), a move right fails with probability 1/`size`, and
+    rewards at the two ends of the last row have Gaussian noise of standard deviation 1.
     """
     size = whole_number("size", size, most=1000)
-    rows, columns = np.tril_indices(size)
-    cells = np.arange(len(rows))
-    goes_right = generator(seed).integers(2, size=(len(cells), 1)) == np.arange(2)
-    next_columns = np.maximum(columns[:, None] + np.where(goes_right, 1, -1), 0)
-    below = ((rows + 1) * (rows + 2) // 2)[:, None] + next_columns
-    successors = np.where(rows[:, None] == size - 1, 0, below)
-    rewards = goes_right * ((columns == size - 1) - 0.01 / size)[:, None]
-    pairs = np.arange(successors.size)
-    transitions = _transitions(len(cells), pairs, successors.ravel(), np.ones(len(pairs)))
-    return MDP(transitions, rewards, objective=Horizon(size))
+    rows, columns = (index[:, None] for index in np.tril_indices(size))
+    is_last = rows == size - 1
+    goes_right = generator(seed).integers(2, size=(len(rows), 1)) == np.arange(2)
+    next_row = (rows + 1) * (rows + 2) // 2
+    moved = np.where(is_last, 0, next_row + np.maximum(columns + np.where(goes_right, 1, -1), 0))
+    sunk = np.where(is_last, 0, next_row + columns).repeat(2)
+    fails = (goes_right & ~is_last).ravel() * (1 / size if stochastic else 0)
+    pairs, risky = np.arange(moved.size), np.flatnonzero(fails)
+    transitions = _transitions(
+        len(rows),
+        pairs=np.r_[pairs, risky],
+        successors=np.r_[moved.ravel(), sunk[risky]],
+        probabilities=np.r_[1 - fails, fails[risky]],
+    )
+    rewards = goes_right * ((columns == size - 1) - 0.01 / size)
+    noise = (is_last & np.isin(columns, (0, size - 1))) * np.ones(2) if stochastic else None
+    return MDP(transitions, rewards, reward_noise=noise, objective=Horizon(size))
 
 
 def random_mdp(
@@ -111,6 +121,11 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "riverswim": riverswim,
     "deepsea": deepsea,
     "random": random_mdp,
+    "sixarms": published.sixarms,
+    "garnet": published.garnet,
+    "bandit": published.bandit,
+    "blackjack": published.blackjack,
+    "icu-sepsis": published.icu_sepsis,
     "toy": toy,
     "river": river,
     "glucose": glucose,
