@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -52,6 +54,67 @@ def test_two_learners_and_an_opponent_over_a_horizon():
     assert run.to_frame().episode.max() == 199
     assert run.exploitability[-1, [0, 2]].max() < 0.2
     assert run.to_frame().equals(po.play(game, agent, po.Horizon(3), **options).to_frame())
+
+
+class Stubborn:
+    """It takes its last action, and keeps what it is told."""
+
+    def __init__(self, actions, heard):
+        self.action, self.heard = actions - 1, heard
+
+    def act(self, state):
+        return self.action
+
+    def observe(self, state, action, reward, next_state, terminated, truncated):
+        self.heard.append((state, action, reward, next_state))
+
+
+def test_each_player_has_an_agent_of_their_own():
+    rng, heard = np.random.default_rng(0), []
+    game = po.Game(rng.dirichlet([1, 1], (2, 2, 3, 2)), rng.random((3, 2, 2, 3, 2)))
+    agents = ["ds-psrl", partial(Stubborn, heard=heard), [[0.25, 0.75]] * 2]
+    run = po.play(game, agents, po.Discounted(0.5), steps=400)
+    steps = run.trajectories
+    assert run.agents == ["ds-psrl", "Stubborn", "fixed strategy"]
+    assert heard == list(
+        zip(steps.states, [2] * 400, run.rewards[:, 1], steps.next_states, strict=True)
+    )
+    assert run.actions[:, 2].mean() == pytest.approx(0.75, abs=0.07)
+    assert run.total_rewards[-1] == pytest.approx(run.rewards.sum(axis=0))
+    profile = po.evaluate(game, [run.policies[0], [2, 2], agents[2]], po.Discounted(0.5))
+    assert run.exploitability[-1] == pytest.approx(profile.temptations.max(axis=1))
+    assert run.exploitability_from_start[-1] == pytest.approx(profile.temptations @ game.start)
+
+
+@pytest.mark.parametrize("objective", [po.Discounted(0.5), po.Horizon(3)])
+@pytest.mark.parametrize("agent", ["psrl:independent=true,schedule=quarter", "pooled-ucb"])
+def test_an_independent_learner_finds_the_best_response(agent, objective):
+    game, other = po.random_game(3, 3, seed=1), [0, 2, 1]
+    run = po.play(game, {1: agent, 0: other}, objective, steps=2000)
+    at_random = po.evaluate(game, [other, np.full((3, 3), 1 / 3)], objective)
+    assert run.exploitability_from_start[-1, 1] < at_random.temptations[1] @ game.start / 5
+    assert run.posterior.visits.sum() == 2000
+
+
+def test_a_list_of_one_agent_is_that_agent():
+    game, other = po.random_game(2, 2), [[0.3, 0.7]] * 2
+
+    def log(agent, **options):
+        return po.play(game, agent, steps=40, **options).to_frame()
+
+    assert log(["psrl", "psrl"]).equals(log("psrl"))
+    assert log(["psrl", other]).equals(log("psrl", opponents={1: other}))
+
+
+def test_a_fixed_strategy_may_change_with_the_step():
+    plan = [[0, 0], [1, 1], [1, 1]]
+    run = po.play(po.random_game(2, 2), [plan, "psrl"], po.Horizon(3), steps=9)
+    assert run.actions[:, 0].tolist() == [0, 1, 1] * 3
+
+
+def test_independent_learners_in_pettingzoo():
+    run = po.play(Doors(), "psrl:independent=true", po.Discounted(0.5), reward_range=(0, 1))
+    assert run.rewards[-100:].mean() > 0.6
 
 
 def test_the_posterior_keeps_the_games_start():
@@ -121,7 +184,9 @@ def test_pettingzoo_endings_are_learned():
         (Doors(leavers=["a"]), {"reward_range": (0, 1)}, "keep each one until"),
         (Doors(), {}, "Give reward_range"),
         (make("aec", "classic/rps-v2"), {}, "parallel environment"),
-        (po.coordination(), {"agent": "ucrl2"}, "drawing games"),
+        (po.coordination(), {"agent": ["psrl"]}, "for each of the players"),
+        (po.coordination(), {"agent": ["psrl", [0, 5]]}, "Player 1: The policy"),
+        (po.coordination(), {"agent": "psrl:independent=true,rewards=known"}, "Player 0: "),
         (po.coordination(), {"draws": "own"}, "shared, separate"),
         (po.coordination(), {"opponents": {2: [0, 0]}}, "Unknown player 2"),
     ],

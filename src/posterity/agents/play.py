@@ -1,33 +1,29 @@
 """`play`: learners in a game, step by step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from posterity._core.errors import InputError, one_of, whole_number
+from posterity._core.errors import one_of, whole_number
 from posterity._core.randomness import stream
-from posterity._core.types import Label
-from posterity._core.work import tracked_job
-from posterity.agents.loop import Checked, Pace, Run
-from posterity.agents.players import GameLearner, SolveGameDraw
-from posterity.agents.registry import as_spec
+from posterity._core.types import Label, PolicyLike
+from posterity._core.work import Job, tracked_job
+from posterity.agents.lineup import Lineup, LineupLearner, LineupLike
+from posterity.agents.loop import Pace, Run
 from posterity.agents.sampling import PosteriorSampling
-from posterity.agents.spec import AgentSpec
 from posterity.environments.adapters import ParallelEnvironment
 from posterity.environments.games import BUILT_IN_GAMES, built_in_game
-from posterity.environments.stepping import GameEnvironment
+from posterity.environments.stepping import Environment, GameEnvironment
 from posterity.mdp.game import Game, game_objective
 from posterity.mdp.objectives import Objective, horizon_of
-from posterity.mdp.policies import player_policy
 from posterity.mdp.spaces import GameSpace
 from posterity.mdp.task import Task, checked_ranges
 from posterity.mdp.trajectories import Trajectories, Transition
 from posterity.posteriors.posterior import Posterior
-from posterity.posteriors.tabular import ACTING_TOLERANCE
 from posterity.solvers.games.profile import Profile
 
 if TYPE_CHECKING:
@@ -43,19 +39,40 @@ class Play:
     """One run of a game.
 
     Attributes:
-        posterior: what the players believe at its end.
-        policies: those in use at its end, exploration aside.
+        task: what the players were told.
+        agents: the name of each player's agent.
+        policies: those in use at its end. An agent that draws games has its plan, exploration
+            aside. For an independent learner, it is how often each action was taken in each state,
+            in the later half of the run.
         trajectories: its steps.
         checkpoints: the steps after which exploitability was measured.
-        exploitability: `[checkpoint, k]`, the most that each player could gain alone. Only for a
-            `Game`.
+        exploitability: `[checkpoint, k]`, the most that each player could gain alone, from any
+            state, with the policies then in use. Only for a `Game`.
+        exploitability_from_start: the same, from the game's start.
     """
 
-    posterior: Posterior
+    task: Task[GameSpace] = field(repr=False)
+    agents: list[str]
     policies: list[np.ndarray] = field(repr=False)
     trajectories: Trajectories[GameSpace] = field(repr=False)
     checkpoints: np.ndarray = field(repr=False)
     exploitability: np.ndarray | None = field(repr=False)
+    exploitability_from_start: np.ndarray | None = field(repr=False)
+    _believed: Posterior | None = field(repr=False)
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """That of the first agent that draws games or, with none, from the default prior."""
+        if self._believed is not None:
+            return self._believed
+        posterior = PosteriorSampling().posterior(self.task)
+        posterior.add(self.trajectories)
+        return posterior
+
+    @property
+    def total_rewards(self) -> np.ndarray:
+        """`[checkpoint, k]`: what each player has earned so far."""
+        return self.rewards.cumsum(axis=0)[self.checkpoints - 1]
 
     @property
     def actions(self) -> np.ndarray:
@@ -83,12 +100,12 @@ class Play:
 
 def play(
     env: "Game | str | ParallelEnv[Any, Any, Any]",
-    agent: str | AgentSpec = "epsilon-ts",
+    agent: LineupLike = "epsilon-ts",
     objective: Objective | None = None,
     *,
     steps: int = 1000,
     draws: str = "shared",
-    opponents: Mapping[Any, Any] | None = None,
+    opponents: Mapping[Any, PolicyLike] | None = None,
     exploit: bool = True,
     kind: str | None = None,
     reward_range: ArrayLike | None = None,
@@ -96,16 +113,18 @@ def play(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Play:
-    """Let the players learn a game by posterior sampling.
+    """Let the players learn a game, each with the same agent or with their own.
 
     Args:
         env: a `Game`, a built-in's name, or a PettingZoo parallel environment with discrete spaces.
-        agent: an agent that draws models, as a name or a `recipe`. Every learner follows its prior,
-            schedule and exploration.
-        draws: "shared" for one draw that all learners solve, or "separate" for one each.
-        opponents: stationary policies by player. Those players do not learn.
-        exploit: whether to learn the opponents' policies and respond to them. Otherwise the
-            learners keep to the equilibrium of the whole game.
+        agent: a name, a `recipe` or a class of your own. Or one for each player, as a list or a
+            dict, in which a policy is a fixed strategy. An agent that draws models learns the whole
+            game, unless it has the option `independent`. Any other sees only the state, and its own
+            actions and rewards.
+        draws: "shared" for one draw among players with the same agent, or "separate" for one each.
+        opponents: stationary policies by player, which take the place of their agents.
+        exploit: whether agents that draw games learn the fixed strategies and respond to them.
+            Otherwise they keep to the equilibrium of the whole game.
         kind, reward_range: as for `Posterior`. A `Game` brings its own.
         observer: in PettingZoo, a player who sees the whole state. By default the state is the
             tuple of all the players' observations.
@@ -113,73 +132,81 @@ def play(
         steps, seed, progress: as for `compare`.
 
     Returns:
-        A `Play`, with the steps taken, the posterior and the last policies.
+        A `Play`, with the steps taken, the rewards, the last policies and their exploitability.
 
     Example:
         >>> import posterity as po
-        >>> run = po.play(po.random_game(states=2, actions=2, kind="zero-sum"), "ds-psrl", steps=50)
+        >>> game = po.random_game(states=2, actions=2, kind="zero-sum")
+        >>> run = po.play(game, ["ds-psrl", "ucrl2"], steps=50)
         >>> run.rewards.shape
         (50, 2)
 
     References:
         Li and Laber (2019), section 4 and Algorithm 1.
     """
-    spec = as_spec(agent)
     steps, seed = whole_number("steps", steps, most=MAX_STEPS), whole_number("seed", seed, least=0)
+    problem = game_problem(env, objective, reward_range, kind, observer)
+    lineup = Lineup.of(agent, problem.task, draws=draws, opponents=opponents, exploit=exploit)
+    checkpoints = np.unique(np.geomspace(1, steps, _CHECKPOINTS).round().astype(int))
+    with tracked_job("Playing", steps, progress) as job:
+        return problem.play(lineup, checkpoints, [seed], job)
+
+
+@dataclass(frozen=True, eq=False)
+class GameProblem:
+    """What every run of one game shares. `game` is None where the model is unknown."""
+
+    task: Task[GameSpace]
+    new_environment: Callable[[], Environment]
+    game: Game | None
+
+    def play(self, lineup: Lineup, checkpoints: np.ndarray, key: Sequence[int], job: Job) -> Play:
+        """One run, to the last checkpoint. `key` is a seed, and then any number of the run."""
+        task, game, goal = self.task, self.game, game_objective(self.task.objective)
+        # An environment may end anywhere, so its draws have a state for that.
+        learner = LineupLearner(lineup, task, task.space if game else task.space.with_end, key)
+        recording, rng = _Recording(task.space, int(checkpoints[-1])), stream(*key, 0)
+        environment = self.new_environment()
+        run = Run(learner, lambda same: same, environment, recording, rng, stream(*key, 1))
+        anywhere, from_start, pace = [], [], Pace()
+        for checkpoint in checkpoints.tolist():
+            run.advance_to(checkpoint, job, pace)
+            if game and not job.stopped:
+                temptations = Profile(game, goal, learner.policies(rng)).temptations
+                anywhere.append(temptations.max(axis=1))
+                from_start.append(temptations @ game.start)
+        return Play(
+            task,
+            lineup.names,
+            [policy if len(policy) > 1 else policy[0] for policy in learner.policies(rng)],
+            recording.trajectories(),
+            checkpoints,
+            np.array(anywhere) if game else None,
+            np.array(from_start) if game else None,
+            learner.posterior(),
+        )
+
+
+def game_problem(
+    env: Any,
+    objective: Objective | None,
+    reward_range: ArrayLike | None = None,
+    kind: str | None = None,
+    observer: Label = None,
+) -> GameProblem:
+    """From the arguments of `play`. Runs of a PettingZoo environment all step the one given."""
     if isinstance(env, str):
         one_of("built-in game", env.partition(":")[0].strip().lower(), BUILT_IN_GAMES)
         env = built_in_game(env)
-    game = env if isinstance(env, Game) else None
-    goal = game.objective_or_own(objective) if game else game_objective(objective)
-    environment: Any
-    if game:
-        environment, task = GameEnvironment(game, goal), game.task(goal, reward_range, kind)
-    else:
-        environment = ParallelEnvironment(env, horizon_of(goal), observer)
-        ranges = checked_ranges(reward_range, environment.space)
-        task = Task(environment.space, goal, ranges, game_kind=kind)
-    if not isinstance(spec, PosteriorSampling):
-        raise InputError(f"Players learn by drawing games, which {spec.name} does not do.")
-
-    # An environment may end anywhere, so its draws have a state for that.
-    prior, space = spec.posterior(task), task.space if game else task.space.with_end
-    shared = one_of("way to draw", draws, {"shared": True, "separate": False})
-    fixed = _fixed_policies(opponents, task.space, space)
-    rule = SolveGameDraw(space, goal, fixed, shared=shared, exploit=exploit)
-    learner = GameLearner(prior.running(ACTING_TOLERANCE, space), rule, *spec.timing(task))
-    recording, rng = _Recording(task.space, steps), stream(seed, 0)
-    players, service = spec.exploring(learner, task), partial(spec.service, task=task)
-    recorder = Checked(recording, prior.check_step)
-    run = Run(players, service, environment, recorder, rng, stream(seed, 1))
-
-    def policies() -> list[np.ndarray]:
-        return [learner.policy(player, rng) for player in range(len(space.players))]
-
-    checkpoints = np.unique(np.geomspace(1, steps, _CHECKPOINTS).round().astype(int))
-    exploitability, pace = [], Pace()
-    with tracked_job("Playing", steps, progress) as job:
-        for checkpoint in checkpoints.tolist():
-            run.advance_to(checkpoint, job, pace)
-            if game:
-                exploitability.append(Profile(game, goal, policies()).temptations.max(axis=1))
-    last = [policy[:, : len(task.space.states)] for policy in policies()]
-    return Play(
-        prior.caught_up(learner.posterior),
-        [policy if len(policy) > 1 else policy[0] for policy in last],
-        recording.trajectories(),
-        checkpoints,
-        np.array(exploitability) if game else None,
-    )
-
-
-def _fixed_policies(opponents: Any, given: GameSpace, drawn: GameSpace) -> dict[int, np.ndarray]:
-    if opponents is None:
-        return {}
-    if not isinstance(opponents, Mapping):
-        raise InputError("opponents must be a dict from players to their policies.")
-    padding = (0, 0), (0, len(drawn.states) - len(given.states)), (0, 0)
-    indexed = {given.players.locate(player): policy for player, policy in opponents.items()}
-    return {k: np.pad(player_policy(policy, given, k), padding) for k, policy in indexed.items()}
+    if isinstance(env, Game):
+        goal = env.objective_or_own(objective)
+        task = env.task(goal, reward_range, kind)
+        return GameProblem(task, partial(GameEnvironment, env, goal), env)
+    goal = game_objective(objective)
+    environment = ParallelEnvironment(env, horizon_of(goal), observer)
+    ranges = checked_ranges(reward_range, environment.space)
+    task = Task(environment.space, goal, ranges, game_kind=kind)
+    return GameProblem(task, lambda: environment, None)
 
 
 class _Recording:
@@ -194,7 +221,7 @@ class _Recording:
         self._taken += 1
 
     def trajectories(self) -> Trajectories[GameSpace]:
-        states, actions, after, ends, cuts = self._path.T
+        states, actions, after, ends, cuts = self._path[: self._taken].T
         episodes = np.append(0, (ends | cuts).cumsum()[:-1])
-        columns = states, actions, self._rewards, after, ends > 0, cuts > 0
+        columns = states, actions, self._rewards[: self._taken], after, ends > 0, cuts > 0
         return Trajectories(self._space, *columns, episodes=episodes)

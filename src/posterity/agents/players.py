@@ -5,7 +5,7 @@ in their draws from it, unless they share one, and in when they explore.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -82,20 +82,18 @@ class GameLearner(ModelLearner):
     """What the players share: a posterior, a schedule, and the rule that makes their plans."""
 
     def exploring(self, exploration: Exploration | None, space: StateSpace) -> Players:
-        """Each player who learns explores independently of the others."""
+        """Each player explores independently of the others."""
         exploration = exploration or NO_EXPLORATION
         members = [
-            _Player(self, player)
-            if player in self.rule.fixed
-            else exploration.wrap(_Player(self, player), own, self.steps, compiled=False)
+            exploration.wrap(_Player(self, player), own, self.steps, compiled=False)
             for player, own in enumerate(self.rule.space.own)
         ]
         return Players(self, members)
 
     def policy(self, player: int, rng: np.random.Generator) -> np.ndarray:
         """`[stage, s, a]`: what the player does now, when not exploring."""
-        if self.progress[IS_STALE] and player not in self.rule.fixed:
-            self.rule.policies = dict(self.rule.fixed)
+        if self.progress[IS_STALE]:
+            self.rule.policies = {}
             self.schedule.restart()
             self.progress[IS_STALE] = 0
         if player not in self.rule.policies:
@@ -108,25 +106,21 @@ class GameLearner(ModelLearner):
 
 
 class SolveGameDraw:
-    """`fixed` holds some players' policies `[1, s, a]`, by index. The rest learn.
-
-    With `exploit` the learners also learn those policies, and solve the game that they leave.
-    """
+    """It learns the policies of any `opponents` too, and solves the game that they leave."""
 
     def __init__(
         self,
         space: GameSpace,
         objective: Objective,
-        fixed: Mapping[int, np.ndarray] = {},
+        opponents: Sequence[int] = (),
         *,
         shared: bool = True,
-        exploit: bool = True,
     ) -> None:
-        self.space, self.fixed, self.policies = space, dict(fixed), dict(fixed)
+        self.space, self.policies = space, dict[int, np.ndarray]()
         self._objective, self._shared = game_objective(objective), shared
-        self._learners = [k for k in range(len(space.own)) if k not in fixed]
+        self._learners = [k for k in range(len(space.own)) if k not in opponents]
         # Dirichlet counts of the opponents' actions, from a prior that is worth one step.
-        allowed = {k: space.own[k].allowed for k in fixed if exploit}
+        allowed = {k: space.own[k].allowed for k in opponents}
         self._opponents = {k: mask / mask.shape[1] for k, mask in allowed.items()}
         self._reference: Equilibrium | None = None
         self._reference_expires = 0
@@ -143,9 +137,9 @@ class SolveGameDraw:
     def plan(
         self, posterior: RunningGamePosterior, player: int, steps: int, rng: np.random.Generator
     ) -> None:
-        solvers = self._learners if self._opponents else range(len(self.space.own))
-        found = dict(zip(solvers, self._solve_draw(posterior, steps, rng).staged, strict=True))
-        self.policies |= {k: found[k] for k in (self._learners if self._shared else [player])}
+        drawn = self._solve_draw(posterior, steps, rng).staged
+        found = dict(zip(self._learners, drawn, strict=True))
+        self.policies |= found if self._shared else {player: found[player]}
 
     def _solve_draw(
         self,

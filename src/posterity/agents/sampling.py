@@ -60,6 +60,7 @@ class PosteriorSampling(ModelBasedSpec):
         prior, rewards, terminal: as for `Posterior`. A prior may also be named, such as "river".
         concentration: short for `prior=Dirichlet(concentration)`.
         planner: for continuous states, as for `plan`.
+        independent: in `play`, whether to learn an MDP of the player's own, and not the game.
     """
 
     prior: Any = None
@@ -67,6 +68,7 @@ class PosteriorSampling(ModelBasedSpec):
     rewards: Any = None
     terminal: Any = None
     planner: Any = None
+    independent: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -122,6 +124,8 @@ class PosteriorSampling(ModelBasedSpec):
         if isinstance(posterior, MixedPosterior):
             return MixedLearner.of(posterior, Cohort(posterior), *timing)
         if isinstance(posterior, MultiplayerPosterior):
+            if self.independent:
+                raise InputError("An independent learner plays one part. Give it its own actions.")
             # Play may end anywhere, so the draws have a state for that.
             running = posterior.running(ACTING_TOLERANCE, task.space.with_end)
             return GameLearner(running, SolveGameDraw(running.space, objective), *timing)
