@@ -222,14 +222,14 @@ class _Independent:
         return self._learner.act(state, self._rng)
 
     def observe(self, stage: int, transition: Transition) -> None:
-        state, joint, rewards, *after = transition
-        own = Transition(state, self._choices[joint], float(rewards[self._player]), *after)
+        state, action = transition.state, self._choices[transition.action]
+        own = transition._replace(action=action, reward=float(transition.reward[self._player]))
         if self._prior is not None and not self._prior.explains_anything:
             self._prior.check_step(own)
         if self._learner.observe(own):
             self._learner = self._spec.service(self._learner, self._task)
         stages, states, actions = self._shape
-        self._played.append((min(stage, stages - 1) * states + state) * actions + own.action)
+        self._played.append((min(stage, stages - 1) * states + state) * actions + action)
 
     def policy(self, player: int, rng: np.random.Generator) -> np.ndarray:
         """Its frequencies in the later half of the run or, where it has none, the next best."""
