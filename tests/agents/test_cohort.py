@@ -147,6 +147,37 @@ def test_a_saved_agent_keeps_what_it_learned(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("epsilon-ts", KNOWN),
+        ("psrl", {"prior": po.GaussianProcess(20)}),
+        ("tsde", KNOWN | {"planner": po.FittedQ(iterations=2, tuples=60, trees=2)}),
+    ],
+)
+def test_a_saved_agent_resumes_bit_for_bit(name, options, tmp_path):
+    unbroken, broken = (po.agent(name, **TOLD, **options) for _ in range(2))
+    code = {"rewards": GLUCOSE.rewards} if "rewards" in options else {}
+    for steps in (1, 5, 3, 2):
+        assert (stepped(unbroken, steps) == stepped(broken, steps)).all()
+        broken.save(tmp_path / "agent")
+        broken = po.load_agent(tmp_path / "agent", **code)
+    one, other = (a.learner.learner.rule.to_arrays() for a in (unbroken, broken))
+    np.testing.assert_equal(one, other)
+    assert len(one) > 1
+    assert broken.rng.bit_generator.state == unbroken.rng.bit_generator.state
+
+
+def test_a_damaged_plan_is_refused():
+    policy = po.plan(GLUCOSE, po.Horizon(3))
+    arrays = policy.to_arrays()
+    states = GLUCOSE.first_states(50, np.random.default_rng(0))
+    assert (policy.from_arrays(policy.space, arrays).q(states) == policy.q(states)).all()
+    for name in ("states", "projector", "coefficients", "metric", "bumps"):
+        with pytest.raises(po.InputError, match="damaged"):
+            policy.from_arrays(policy.space, arrays | {name: arrays[name][:, 1:]})
+
+
+@pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: po.agent("ucrl2", **TOLD), "needs finite states"),

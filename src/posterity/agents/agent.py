@@ -120,8 +120,8 @@ class Agent:
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write what it has learned, and all that it needs to go on.
 
-        In a finite MDP it resumes exactly as if there had been no break. With continuous states or
-        in a game, it begins a new plan. It replaces only a saved agent, unless `force` is true.
+        It resumes exactly as if there had been no break, but that in a game it begins a new plan.
+        It replaces only a saved agent, unless `force` is true.
         """
         learner = greedy_part(self.learner)
         arrays = _model_based(self.spec).to_arrays(self.task, learner) | learner.working_state()

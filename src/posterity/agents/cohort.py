@@ -14,15 +14,18 @@ import numpy as np
 from posterity._core.randomness import stream
 from posterity.agents.exploration import NO_EXPLORATION, Exploration
 from posterity.agents.learner import IS_STALE, STAGE, Learner, ModelLearner, Schedule, keep_time
+from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.continuous import Policy, pick
 from posterity.mdp.objectives import Discounted, Objective, discount_of
 from posterity.mdp.spaces import StateSpace
 from posterity.mdp.trajectories import CohortStep
+from posterity.posteriors.counts import Arrays
 from posterity.posteriors.regression import DrawnModel, RegressionPosterior
 from posterity.solvers.approximate import SimulationPlanner
 from posterity.solvers.fitted_values import lookahead
 
 _STEPS = 2  # a further place in `progress`, since a step may bring any number of rows
+_PLAN = "plan."  # before the names of its arrays in a file
 _STARTS = 256
 _GROWTH = 3  # of the data, between full plans
 
@@ -81,7 +84,7 @@ class SimulatingLearner(CohortLearner):
 
     @property
     def _needs_plan(self) -> bool:
-        """A plan may hold code, such as a regressor, so a resumed learner has none."""
+        """A resumed learner has none if its file is old, or its planner is the user's own."""
         return bool(self.progress[IS_STALE]) or self.rule.policy is None
 
 
@@ -111,6 +114,20 @@ class PlanDraw:
             plan, self._seen, self._steps = self.planner.plan, posterior.transitions, steps
         objective = early_objective(self.objective, steps, posterior.transitions)
         self.policy = plan(model, objective, rng, self.policy)
+
+    def to_arrays(self) -> Arrays:
+        """The plan in force, if its planner can restore one."""
+        policy: Any = self.policy
+        if policy is None or not hasattr(self.planner, "restore"):
+            return {}
+        arrays = policy.to_arrays() | {"made_after": np.array([self._seen, self._steps])}
+        return {_PLAN + name: array for name, array in arrays.items()}
+
+    def restore(self, space: ColumnSpace, arrays: Arrays) -> None:
+        own = {name.removeprefix(_PLAN): arrays[name] for name in arrays if name.startswith(_PLAN)}
+        if own and hasattr(self.planner, "restore"):
+            self._seen, self._steps = own["made_after"].tolist()
+            self.policy = self.planner.restore(space, own)
 
 
 def early_objective(objective: Objective, steps: int, transitions: int) -> Objective:

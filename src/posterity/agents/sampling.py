@@ -120,6 +120,8 @@ class PosteriorSampling(ModelBasedSpec):
         objective, timing = checked_objective(task.objective), self.timing(task)
         if isinstance(posterior, RegressionPosterior):
             rule = PlanDraw(checked_planner(self.planner), objective)
+            if isinstance(seen, dict):
+                rule.restore(task.space, seen)
             return SimulatingLearner.of(posterior, rule, *timing)
         if isinstance(posterior, MixedPosterior):
             return MixedLearner.of(posterior, Cohort(posterior), *timing)
@@ -134,7 +136,8 @@ class PosteriorSampling(ModelBasedSpec):
         return ModelLearner(draws, solver, *timing)
 
     def to_arrays(self, task: Task[Any], learner: ModelLearner) -> Arrays:
-        return self.posterior(task, learner).to_arrays()
+        plan = learner.rule.to_arrays() if isinstance(learner, SimulatingLearner) else {}
+        return self.posterior(task, learner).to_arrays() | plan
 
     def _service_greedy(self, learner: ModelLearner, task: Task[Any]) -> ModelLearner:
         if isinstance(learner, CohortLearner | GameLearner):

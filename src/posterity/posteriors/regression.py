@@ -25,6 +25,7 @@ from posterity.posteriors.posterior import Posterior, Prior
 from posterity.posteriors.rewards import Rewards
 
 CHUNK = 10_000  # rows whose features are held at a time
+_BLOCK = 512
 _MARGIN = 10  # ranges of the data, beyond which a drawn model may not go
 _FEWEST_INPUTS = 1024  # equally likely rows, that stand for a bootstrap's weights
 _MOST_INPUTS = 20_000
@@ -68,9 +69,13 @@ class Function(NamedTuple):
 
 
 class FunctionPosterior:
-    """It catches up with the transitions only when asked, and reads each once for each basis."""
+    """It catches up with the transitions only when asked.
 
-    _moments: Moments
+    It sums them in fixed blocks, so even its rounding does not depend on when it was asked.
+    """
+
+    _moments: Moments  # of the whole blocks
+    _summed: int  # the rows in those
     _read: int
 
     def __init__(
@@ -87,15 +92,19 @@ class FunctionPosterior:
         if (rows := self.prior.rows_to_choose_by(seen.size)) != self._chosen_by:
             self._choose_basis(seen.rows(slice(rows)))
         if seen.size > self._read:
-            for start in range(self._read, seen.size, CHUNK):
-                added = self._moments_of(seen.rows(slice(start, start + CHUNK)))
-                self._moments = self._moments.merged(added)
-            self._read, self._regression = seen.size, self.basis.regression(self._moments)
+            while self._summed + _BLOCK <= seen.size:
+                self._moments, self._summed = self._with_next_block(seen), self._summed + _BLOCK
+            self._regression = self.basis.regression(self._with_next_block(seen))
+            self._read = seen.size
         return self._regression
+
+    def _with_next_block(self, seen: Trajectories) -> Moments:
+        block = seen.rows(slice(self._summed, self._summed + _BLOCK))
+        return self._moments.merged(self._moments_of(block))
 
     def _choose_basis(self, first: Trajectories) -> None:
         self.basis = self.prior.choose(self._space, *self._usable(first))
-        self._chosen_by, self._read = first.size, 0
+        self._chosen_by, self._summed, self._read = first.size, 0, 0
         self._moments = self._moments_of(first.rows(slice(0)))
         self._regression = self.basis.regression(self._moments)
 
@@ -156,6 +165,7 @@ class RegressionPosterior(Posterior):
         return np.bincount(self.seen.actions, minlength=len(self.space.actions))
 
     @property
+    @one_blas_thread
     def is_ready(self) -> bool:
         """Whether it can be drawn from. A prior that scales with the data needs a few rows."""
         return all(unknown.regression(self.seen) is not None for unknown in self._unknowns.values())

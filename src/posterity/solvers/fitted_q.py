@@ -29,10 +29,18 @@ class RegressorPolicy(Policy):
     space: ColumnSpace
     regressors: list[Any]  # of Q, by the steps left − 1
     horizon: int
+    discount: float
+    tuples: Trajectories
+    seeds: list[int]  # one for each iteration
 
     def choose(self, states: np.ndarray, stage: int) -> np.ndarray:
         regressor = self.regressors[plan_index(self.horizon, stage, len(self.regressors))]
         return _q(regressor, self.space, states).argmax(axis=0)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """A regressor is code, so what is stored is all that is needed to fit it again."""
+        numbers = {name: np.array(getattr(self, name)) for name in ("horizon", "discount", "seeds")}
+        return self.tuples.to_arrays() | numbers
 
 
 @dataclass(frozen=True)
@@ -118,16 +126,36 @@ class FittedQ:
         rng: np.random.Generator,
     ) -> RegressorPolicy:
         """As `fit`, from transitions that are already encoded."""
-        horizon, regressors = horizon_of(objective), list[Any]()
+        horizon = horizon_of(objective)
+        iterations = min(self.iterations, horizon or self.iterations)
+        seeds = [int(rng.integers(2**32)) for _ in range(iterations)]
+        return self._iterate(space, horizon, discount_of(objective), tuples, seeds)
+
+    def restore(self, space: ColumnSpace, arrays: dict[str, np.ndarray]) -> RegressorPolicy:
+        """The policy whose `to_arrays` gave these."""
+        tuples, seeds = Trajectories.from_arrays(space, arrays), arrays["seeds"].tolist()
+        horizon, discount = int(arrays["horizon"]), float(arrays["discount"])
+        return self._iterate(space, horizon, discount, tuples, seeds[: self.iterations])
+
+    def _iterate(
+        self,
+        space: ColumnSpace,
+        horizon: int,
+        discount: float,
+        tuples: Trajectories,
+        seeds: list[int],
+    ) -> RegressorPolicy:
+        regressors = list[Any]()
         inputs, targets = _inputs(space, tuples.states, tuples.actions), tuples.rewards
-        for _ in range(min(self.iterations, horizon or self.iterations)):
+        for seed in seeds:
             if regressors:
                 ahead = _q(regressors[-1], space, tuples.next_states).max(axis=0)
-                targets = tuples.rewards + discount_of(objective) * ahead * ~tuples.terminated
-            regressors.append(self._new_regressor(rng).fit(inputs, targets))
-        return RegressorPolicy(space, regressors if horizon else regressors[-1:], horizon)
+                targets = tuples.rewards + discount * ahead * ~tuples.terminated
+            regressors.append(self._new_regressor(seed).fit(inputs, targets))
+        kept = regressors if horizon else regressors[-1:]
+        return RegressorPolicy(space, kept, horizon, discount, tuples, seeds)
 
-    def _new_regressor(self, rng: np.random.Generator) -> Any:
+    def _new_regressor(self, seed: int) -> Any:
         from sklearn.base import clone
         from sklearn.ensemble import RandomForestRegressor
 
@@ -137,7 +165,7 @@ class FittedQ:
             for name, value in given.get_params().items()
             if name.endswith("random_state") and value is None
         ]
-        return clone(given).set_params(**dict.fromkeys(unseeded, int(rng.integers(2**32))))
+        return clone(given).set_params(**dict.fromkeys(unseeded, seed))
 
 
 def _inputs(space: ColumnSpace, states: np.ndarray, actions: np.ndarray) -> np.ndarray:

@@ -8,12 +8,13 @@ matrix, so a similar model is solved again in a few milliseconds.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import linalg
 
 from posterity._core.blas import one_blas_thread
+from posterity._core.errors import InputError
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.continuous import Policy, Simulator, continuing_rollout, returns
 from posterity.mdp.objectives import Objective, discount_of, horizon_of, steps_that_matter
@@ -103,6 +104,30 @@ class FittedPolicy(Policy):
     def choose(self, states: np.ndarray, stage: int) -> np.ndarray:
         return self.q(states, stage).argmax(axis=0)
 
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """All of it but the space, under the names that files give the parts."""
+        parts = self.approximator._asdict() | self.approximator.basis._asdict()
+        parts |= {name: getattr(self, name) for name in ("epsilon", "coefficients", "horizon")}
+        return {name: np.asarray(part) for name, part in parts.items() if name != "basis"}
+
+    @classmethod
+    def from_arrays(cls, space: ColumnSpace, arrays: dict[str, np.ndarray]) -> Self:
+        """What `to_arrays` stored, after checking that it fits `space`."""
+        try:
+            basis = Basis(*(arrays[name] for name in Basis._fields))
+            states, projector = arrays["states"], arrays["projector"]
+            approximator = Approximator(states, basis, projector, bool(arrays["can_end"]))
+            parts = float(arrays["epsilon"]), arrays["coefficients"], int(arrays["horizon"])
+            policy = cls(space, approximator, *parts)
+            fitted = projector @ policy.q(space.encode("states", states)).T
+            if fitted.T.shape != policy.coefficients.shape[1:] or fitted.shape[1] != len(
+                space.actions
+            ):
+                raise ValueError("its shapes differ")
+        except (KeyError, TypeError, ValueError, IndexError) as error:
+            raise InputError(f"The stored plan is damaged ({error!r}).") from None
+        return policy
+
 
 @dataclass(frozen=True)
 class FittedValues:
@@ -145,6 +170,10 @@ class FittedValues:
         self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any
     ) -> FittedPolicy:
         return _solve(model, objective, earlier.approximator, earlier.epsilon, rng, outcomes=1)
+
+    def restore(self, space: ColumnSpace, arrays: dict[str, np.ndarray]) -> FittedPolicy:
+        """The policy whose `to_arrays` gave these."""
+        return FittedPolicy.from_arrays(space, arrays)
 
 
 def plan_index(horizon: int, stage: int, count: int) -> int:
