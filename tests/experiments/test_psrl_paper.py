@@ -104,7 +104,7 @@ def test_a_misspecified_prior_is_soon_overcome(cells):
 def test_the_published_figures_stand_beside_ours(poster, tmp_path):
     assert [row["published"] for row in poster.to_dict()["rows"][:4]] == [68.8, 1260, 106, 3640]
     axes = poster.plot()["regret"].axes[0]
-    assert [text.get_text() for text in axes.get_legend().texts] == ["psrl", "ucrl2"]
+    assert [text.get_text() for text in axes.figure.legends[0].texts] == ["psrl", "ucrl2"]
     assert [text.xy for text in axes.texts] == [(10_000, 68.8), (10_000, 1260)]
     poster.save(tmp_path)
     assert {"table.csv", "regret.pdf", "claims.png"} <= {file.name for file in tmp_path.iterdir()}

@@ -49,7 +49,7 @@ def break_off(monkeypatch, grid=GRID, at=8):
 
 def test_resuming_makes_only_the_missing_runs_and_gives_the_unbroken_result(monkeypatch):
     break_off(monkeypatch)
-    with pytest.raises(po.InputError, match="holds 17 of 20 runs"):
+    with pytest.raises(po.InputError, match="holds 7 of 20 runs"):  # interpreted ones come first
         po.load_results("out")
     edit("own.py", "LEAN = 0.7", "# A comment changes nothing.\nLEAN = 0.7")
     resumed = po.run_experiment(GRID, out="out", jobs=3)

@@ -62,9 +62,7 @@ StepsFlag = Annotated[
     int | None, typer.Option(metavar="N", help="Steps in each run.  [default: 10000]")
 ]
 SeedFlag = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same result.")]
-JobsFlag = Annotated[
-    int | None, typer.Option(metavar="N", help="Threads.  [default: one for each core]")
-]
+JobsFlag = Annotated[int | None, typer.Option(metavar="N", help="Cores to use.  [default: all]")]
 OutFlag = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write tables and figures to this folder.")
 ]

@@ -5,24 +5,29 @@ import functools
 import logging
 import pickle
 import queue
-import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import cloudpickle
 from distributed import Client, Future, KilledWorker, as_completed, get_worker
 
 from posterity._core.errors import InputError, PosterityError
 from posterity._core.memory import require_memory
 from posterity._core.work import Job
-from posterity.agents.loop import Pace
-from posterity.experiments.provenance import changed_versions, is_users_module, versions
-from posterity.experiments.runs import ComparisonSpec, Result, RunResult, RunTable, curves_size
+from posterity.experiments.batches import Backlog, Batch
+from posterity.experiments.provenance import changed_versions, pickled_with_code, versions
+from posterity.experiments.runs import (
+    ComparisonSpec,
+    Result,
+    RunResult,
+    RunTable,
+    curves_size,
+    pending_runs,
+)
 
 _BATCH_SECONDS = 1.0  # long beside Dask's cost for a task, and little to lose with a worker
 _LOOK_SECONDS = 0.5  # between counts of the workers
@@ -55,12 +60,6 @@ def connected(client: object) -> Iterator[Client]:
         yield own
 
 
-class _Batch(NamedTuple):
-    table: RunTable
-    agent: int
-    runs: list[int]
-
-
 @dataclass(frozen=True)
 class Cluster:
     client: Client
@@ -71,13 +70,15 @@ class Cluster:
         require_memory("This", {"the curves": curves_size(specs)}, remedy)
 
     def complete(self, specs: list[ComparisonSpec], tables: list[RunTable], job: Job) -> None:
-        dispatch = _Dispatch(self.client)
-        with self._watching(dispatch.sent):
-            dispatch.run(specs, tables, job)
+        sent: dict[Future[Any], Batch] = {}
+        for spec in specs:
+            spec.release()
+        with self._watching(sent):
+            self._dispatch(Backlog(pending_runs(specs, tables), _BATCH_SECONDS), sent, job)
 
     def map(self, task: Callable[[int], Result], count: int, job: Job) -> list[Result]:
         _say_if_idle(self.client)
-        shipped, wanted = _shipped(self.client, cloudpickle.dumps(task)), versions()
+        shipped, wanted = _shipped(self.client, pickled_with_code(task)), versions()
         futures = [
             self.client.submit(run_task, shipped, wanted, at, pure=False) for at in range(count)
         ]
@@ -105,54 +106,28 @@ class Cluster:
             if self.client.status == "running":
                 self.client.cancel(list(futures))
 
-
-class _Dispatch:
-    """Keeps each thread two batches ahead, and sizes batches by the time that earlier ones took."""
-
-    def __init__(self, client: Client) -> None:
-        self.client, self.threads = client, 0
-        self.sent: dict[Future[Any], _Batch] = {}
-        self._seconds: dict[tuple[RunTable, int], float] = {}  # for one run of an agent
-
-    def run(self, specs: list[ComparisonSpec], tables: list[RunTable], job: Job) -> None:
+    def _dispatch(self, backlog: Backlog, sent: dict["Future[Any]", Batch], job: Job) -> None:
+        """Keep each of the workers' threads two batches ahead."""
+        client, threads, looked = self.client, 0, -_LOOK_SECONDS
         returned: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-        submissions, looked = self._submissions(specs, tables), -_LOOK_SECONDS
-        _say_if_idle(self.client)
-        while not job.stopped:
+        shipped = functools.lru_cache(maxsize=1)(lambda spec: _shipped(client, _packed(spec)))
+        _say_if_idle(client)
+        while backlog.unfinished and not job.stopped:
             if time.monotonic() - looked > _LOOK_SECONDS:
-                self.threads, looked = sum(self.client.nthreads().values()), time.monotonic()
-            while len(self.sent) < 2 * max(self.threads, 1) and (new := next(submissions, None)):
-                self.sent[new[0]] = new[1]
-                new[0].add_done_callback(returned.put)
-            if not self.sent:
-                return
+                threads, looked = sum(client.nthreads().values()), time.monotonic()
+            while len(sent) < 2 * max(threads, 1) and (batch := backlog.take(threads)):
+                arguments = shipped(batch.series.work), versions(), batch.series.group, batch.tasks
+                sent[future := client.submit(run_batch, *arguments, pure=False)] = batch
+                future.add_done_callback(returned.put)
             try:
                 future = returned.get(timeout=_LOOK_SECONDS)
             except queue.Empty:
                 continue
-            (table, agent, runs), (seconds, results) = self.sent.pop(future), future.result()
-            self._seconds[table, agent] = seconds / len(runs)
-            for run, result in zip(runs, results, strict=True):
-                table.add(agent, run, result)
-            job.report(len(runs) * table.metadata.steps)
-
-    def _submissions(
-        self, specs: list[ComparisonSpec], tables: list[RunTable]
-    ) -> Iterator[tuple["Future[Any]", _Batch]]:
-        for spec, table in zip(specs, tables, strict=True):
-            spec.source.release()
-            if table.done.all():
-                continue
-            shipped = _shipped(self.client, _packed(spec))
-            for agent in range(len(spec.agents)):
-                pending = table.pending(agent)
-                while pending:
-                    fitting = _BATCH_SECONDS / self._seconds.get((table, agent), _BATCH_SECONDS)
-                    size = max(1, int(min(fitting, len(pending) / max(self.threads, 1))))
-                    runs, pending = pending[:size], pending[size:]
-                    arguments = shipped, versions(), agent, runs
-                    future = self.client.submit(run_batch, *arguments, pure=False)
-                    yield future, _Batch(table, agent, runs)
+            batch, (seconds, steps, results) = sent.pop(future), future.result()
+            for run, result in zip(batch.tasks, results, strict=True):
+                batch.series.collect(run, result)
+            backlog.finish(batch, seconds)
+            job.report(steps)
 
 
 def _say_if_idle(client: Client) -> None:
@@ -170,38 +145,26 @@ def _shipped(client: Client, packed: bytes) -> Any:
 
 
 def _packed(spec: ComparisonSpec) -> bytes:
-    """Pickled with the user's own code in it, and not just its name."""
-    registered = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    modules = [
-        module
-        for name, module in list(sys.modules.items())
-        if is_users_module(name) and module.__name__ == name and name not in registered
-    ]
     try:
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-        return cloudpickle.dumps(spec)
+        return pickled_with_code(spec)
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"Cannot send {spec.metadata.environment} and its agents to the cluster: {error}. "
             "Open files, locks and connections inside the agent or the model that uses them."
         ) from None
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
 
 
 def run_batch(
     packed: bytes, wanted: dict[str, str], agent: int, runs: list[int]
-) -> tuple[float, list[RunResult | None]]:
-    """On a worker. Return the seconds taken, and the results."""
+) -> tuple[float, int, list[RunResult]]:
+    """On a worker. Return the seconds and the steps taken, and the results."""
     _require_versions(wanted)
     with _unpacking:
         spec = _unpacked(packed)
     with contextlib.nullcontext() if spec.is_compiled[agent] else _interpreting:
-        started, job, pace = time.perf_counter(), Job(), Pace()
-        results = [spec.run(agent, run, job, pace) for run in runs]
-        return max(time.perf_counter() - started, 1e-6), results
+        started = time.perf_counter()
+        results = list(spec.run_batch(agent, runs, Job()))
+        return time.perf_counter() - started, len(runs) * spec.metadata.steps, results
 
 
 def run_task(packed: bytes, wanted: dict[str, str], index: int) -> Any:

@@ -11,11 +11,11 @@ from posterity._core.types import Range
 from posterity._core.work import job_count, tracked_job
 from posterity.agents.spec import AgentSpec
 from posterity.experiments.comparison import TABLES, Comparison, Comparisons, figure_names
+from posterity.experiments.cores import Cores
 from posterity.experiments.runs import (
     ComparisonSpec,
     Executor,
     RunTable,
-    Threads,
     comparison_spec,
     pending_steps,
 )
@@ -76,7 +76,7 @@ def compare(
             1,000 otherwise.
         runs: of each agent. By default 100, or 10 with continuous states.
         seed: the result depends on it, and not on `jobs` or on which other agents run.
-        jobs: threads; by default, one for each core. Agents written in Python use one.
+        jobs: cores to use; by default, all. Agents in plain Python run in that many processes.
         reward_range: what agents are told; by default, that of the model.
         actions: a grid of actions, for a Gymnasium environment whose own are continuous.
         checkpoints: how many points the curves have, or the steps at which they have them.
@@ -182,7 +182,7 @@ def _result(kind: str, comparisons: list[Comparison]) -> Comparison | Comparison
 def executor_for(jobs: int | None, client: ClientLike | None) -> Iterator[Executor]:
     """This machine's cores, or a cluster."""
     if client is None:
-        yield Threads(job_count(jobs))
+        yield Cores(job_count(jobs))
         return
     if jobs is not None:
         raise InputError(

@@ -50,7 +50,7 @@ def run_experiment(
             grid.
         out: a folder for the finished runs and the results. The same call again resumes.
         force: whether to replace other results or runs that are in `out`.
-        jobs: threads; by default, one for each core.
+        jobs: cores to use; by default, all.
         client: a Dask client or a scheduler's address, to run on its cluster.
         progress: whether to show a bar; by default, at a terminal or in a notebook.
 

@@ -59,6 +59,27 @@ def is_users_module(name: str | None) -> bool:
     return isinstance(file, str) and file.endswith(".py") and not _is_installed(name, file)
 
 
+def pickled_with_code(value: Any) -> bytes:
+    """For a worker. It holds the user's own code as it now is, and not just its name."""
+    import cloudpickle
+
+    registered = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if is_users_module(name)
+        and getattr(module, "__name__", "") == name
+        and name not in registered
+    ]
+    try:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        return cloudpickle.dumps(value)
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
 def _is_installed(module: str, file: str) -> bool:
     """In one of Python's own folders, or put by an installer anywhere else on the path."""
     if file.startswith(_library_folders()):

@@ -1,7 +1,11 @@
 """The runs of a comparison: what is to be run, the table of what has been, and who runs them."""
 
+import contextlib
+import copy
 import math
-from collections.abc import Callable
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -9,14 +13,16 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from posterity._core.arrays import numeric
+from posterity._core.blas import one_blas_thread
 from posterity._core.errors import InputError, whole_number
-from posterity._core.memory import require_memory, room_for
+from posterity._core.randomness import stream
 from posterity._core.work import Job
 from posterity.agents.footprint import MemoryUse, learner_size, memory_use
 from posterity.agents.loop import MISTAKES, QUANTITIES, REGRET, REWARD, Pace, new_metrics
 from posterity.agents.problem import Problem, ProblemSource
 from posterity.agents.registry import agent_specs
 from posterity.agents.spec import AgentSpec
+from posterity.experiments.batches import Series
 from posterity.experiments.comparison import Comparison
 from posterity.io.sources import resolve_environment
 from posterity.mdp.columns import ColumnSpace
@@ -27,6 +33,7 @@ from posterity.mdp.task import checked_range
 MAX_STEPS = 10**12
 MAX_RUNS = 100_000
 MAX_RECORDED = 50_000_000  # agents × runs × checkpoints
+_GLOBAL_STREAM = 100  # apart from those of `agents.problem`
 
 
 class Metadata(NamedTuple):
@@ -74,6 +81,41 @@ class ComparisonSpec:
         running = problem.start_run(self.agents[agent], metrics, metadata.seed, run)
         running.advance_to(metadata.steps, job, pace)
         return None if job.stopped else RunResult(metrics.curves, problem.regret_withheld)
+
+    def run_batch(self, group: int, tasks: list[int], job: Job) -> Iterator[RunResult]:
+        """Some runs of one agent. Interpreted ones must have the process to themselves."""
+        self.source.problem(0)
+        pace, seed = Pace(), self.metadata.seed
+        for run in tasks:
+            with contextlib.nullcontext() if self.is_compiled[group] else _repeatable(seed, run):
+                result = self.run(group, run, job, pace)
+            if result is None:
+                return
+            yield result
+
+    def release(self) -> None:
+        self.source.release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker works the problem out for itself."""
+        source = copy.copy(self.source)
+        source.release()
+        return vars(self) | {"source": source}
+
+
+@contextlib.contextmanager
+def _repeatable(seed: int, run: int) -> Iterator[None]:
+    """Users' code may draw from the global generators, and BLAS rounds by its number of threads."""
+    before = random.getstate(), np.random.get_state()  # noqa: NPY002
+    own = int(stream(seed, run, _GLOBAL_STREAM).integers(2**32))
+    random.seed(own)
+    np.random.seed(own)  # noqa: NPY002
+    try:
+        with one_blas_thread:
+            yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])  # noqa: NPY002
 
 
 def comparison_spec(
@@ -193,6 +235,16 @@ class RunTable:
         )
 
 
+def pending_runs(
+    specs: list[ComparisonSpec], tables: list[RunTable], compiled: bool = True
+) -> Iterator[Series]:
+    """Those of interpreted agents and, unless told otherwise, those of `compiled` ones."""
+    for spec, table in zip(specs, tables, strict=True):
+        for agent, is_compiled in enumerate(spec.is_compiled):
+            if compiled or not is_compiled:
+                yield Series(spec, agent, deque(table.pending(agent)), partial(table.add, agent))
+
+
 def pending_steps(tables: list[RunTable]) -> int:
     return sum(int((~table.done).sum()) * table.metadata.steps for table in tables)
 
@@ -207,7 +259,7 @@ Result = TypeVar("Result")
 
 
 class Executor(Protocol):
-    """What makes runs: this machine's threads, or a Dask cluster."""
+    """What makes runs: this machine's cores, or a Dask cluster."""
 
     def check_memory(self, specs: list[ComparisonSpec]) -> None:
         """Refuse work that would not fit."""
@@ -217,54 +269,3 @@ class Executor(Protocol):
 
     def map(self, task: Callable[[int], Result], count: int, job: Job) -> list[Result]:
         """The results of a task written in Python, for 0 to `count` − 1."""
-
-
-@dataclass(frozen=True)
-class Threads:
-    """An executor that uses `jobs` threads, or fewer where memory holds no more."""
-
-    jobs: int
-
-    def check_memory(self, specs: list[ComparisonSpec]) -> None:
-        remedy = "Use fewer runs or checkpoints, a shorter horizon, or a machine with more memory."
-        curves = curves_size(specs)
-        for spec in specs:
-            shared, per_run = spec.memory
-            parts = {"the curves": curves, "the model": shared, "one run": max(per_run)}
-            require_memory(spec.metadata.environment, parts, remedy)
-
-    def complete(self, specs: list[ComparisonSpec], tables: list[RunTable], job: Job) -> None:
-        curves = curves_size(specs)
-        for spec, table in zip(specs, tables, strict=True):
-            shared, per_run = spec.memory
-            room = room_for(curves + shared + self.jobs * max(per_run)) - curves - shared
-            for agent, size in enumerate(per_run):
-                if runs := table.pending(agent):
-                    spec.source.problem(0)  # before the threads, which would each work it out
-                    jobs = self.jobs if spec.is_compiled[agent] else 1
-                    task = partial(_add_run, spec, table, agent, runs, job, Pace())
-                    job.run(task, len(runs), int(max(1, min(jobs, room / max(size, 1)))))
-            spec.source.release()
-
-    def map(self, task: Callable[[int], Result], count: int, job: Job) -> list[Result]:
-        """In processes, since threads would take turns."""
-        import joblib
-
-        parallel, results = joblib.Parallel(min(self.jobs, count), return_as="generator"), []
-        for result in parallel(map(joblib.delayed(task), range(count))):
-            results.append(result)
-            job.report(1)
-        return results
-
-
-def _add_run(
-    spec: ComparisonSpec,
-    table: RunTable,
-    agent: int,
-    runs: list[int],
-    job: Job,
-    pace: Pace,
-    index: int,
-) -> None:
-    if result := spec.run(agent, runs[index], job, pace):
-        table.add(agent, runs[index], result)

@@ -62,14 +62,14 @@ def draw_decay(
     bands: Mapping[str, Band],
     slopes: Sequence[float] = (),
     anchor: int = 0,
-) -> None:
+) -> dict[str, Any]:
     """Errors on log-log axes, with reference slopes that leave the first curve at `anchor`."""
     axes.set_xscale("log")
     first = next(iter(bands.values())).centre
     if not any(band.centre.any() for band in bands.values()):
         axes.set(xlim=times[[0, -1]], yticks=[])
         axes.text(0.5, 0.5, "exactly 0 throughout", ha="center", transform=axes.transAxes)
-        return
+        return {}
     lines = _draw_log_bands(axes, times, bands)
     if not first.all():
         next(iter(lines.values())).set(marker="o", markersize=3)  # a lone point draws no line
@@ -79,7 +79,8 @@ def draw_decay(
         for slope, dashes in zip(slopes, (":", "--", "-."), strict=False):
             name = f"slope {slope:g}".replace("-", "−")
             lines[name] = draw_slope(axes, times[anchor:], first[anchor], slope, dashes)
-    legend(axes, lines, "lower left")
+    legend(axes, lines)
+    return lines
 
 
 def draw_slope(axes: Axes, times: np.ndarray, first: float, slope: float, dashes: str = ":") -> Any:

@@ -98,7 +98,7 @@ class StudySimulation:
             axes.set(xticks=self.sizes, xlim=(self.sizes[0] - 6 * step, self.sizes[-1] + 6 * step))
             style.label(axes, "Subjects", title=title)
         panels[1].set_ylim(0, 1.03)
-        style.legend(panels[0], lines)
+        style.share_legend(figure, lines)
         return figure
 
     def to_dict(self) -> dict[str, Any]:

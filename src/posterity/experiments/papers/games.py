@@ -8,8 +8,8 @@ import numpy as np
 from posterity._core.randomness import stream
 from posterity._core.work import tracked_job
 from posterity.environments.games import coordination, random_game
+from posterity.experiments.cores import Cores
 from posterity.experiments.reproduce import Reproduction, Row, RunOptions
-from posterity.experiments.runs import Threads
 from posterity.inference.distance import hellinger
 from posterity.inference.estimates import fitted_rate, mean_over_runs
 from posterity.inference.games import regrets
@@ -53,7 +53,7 @@ def reproduce(settings: RunOptions) -> Reproduction:
     runs, seed = settings.runs, settings.seed
     processes = min(settings.jobs, max(runs // _RUNS_FOR_A_PROCESS, 1))
     with tracked_job("Solving", runs, settings.progress) as job:
-        done = Threads(processes).map(partial(_run, seed), runs, job)
+        done = Cores(processes).map(partial(_run, seed), runs, job)
     results = {case: np.transpose([run[case] for run in done], (2, 0, 1)) for case in done[0]}
 
     rows = []
@@ -134,9 +134,8 @@ def _figure(results: dict[str, np.ndarray]) -> Any:
     for axes, kind in zip(panels, KINDS, strict=False):
         lines = curves.draw_totals(axes, _SIZES, bands(_MEASURES.values(), results[kind]), log=True)
         lines["1/√n"] = curves.draw_slope(axes, _SIZES, 3 * results[kind][:, :, 0].mean(), -0.5)
-        axes.get_legend().remove()
+        style.legend(axes, lines)
         style.label(axes, observations, "Mean, with 95% band", f"Random {kind} games")
-    style.legend(panels[1], lines)
     tied = panels[-1]
     lines = curves.draw_bands(
         tied, _SIZES, bands([f"{w} draws" for w in _WAYS], results["tied"][:2])

@@ -104,8 +104,8 @@ def _regret_figure(cases: dict[str, Comparison]) -> Any:
             colour = lines[method].get_color()
             curves.mark_point(axes, comparison.steps, published, "published mean", colour)
         axes.set_ylim(top=1.12 * axes.dataLim.ymax)
-        style.legend(axes, lines, "upper left")
         style.label(axes, "Step", "Cumulative regret", f"{case} ({shown})")
+    style.share_legend(figure, lines)
     return figure
 
 

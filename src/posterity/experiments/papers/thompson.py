@@ -107,6 +107,7 @@ def _river_figure(errors: dict[tuple[str, str], np.ndarray]) -> Any:
     figure, panels = style.panels(2, 2)
     for axes, (case, (start, theta)) in zip(panels, _CASES.items(), strict=True):
         bands = {method: mean_band(errors[case, method]) for method in _METHODS}
-        curves.draw_decay(axes, _CHECKPOINTS, bands)
+        lines = curves.draw_decay(axes, _CHECKPOINTS, bands)
         style.label(axes, "Steps", "Mean |draw − θ|", f"From state {start}, θ = {theta}")
+    style.share_legend(figure, lines)
     return figure
