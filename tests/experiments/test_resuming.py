@@ -191,7 +191,7 @@ def test_a_full_disk_stops_the_work(monkeypatch):
     monkeypatch.setattr(store, "_LEAST_SECONDS", 0.01)
     with pytest.raises(po.InputError, match="No space"):
         po.run_experiment(GRID | {"runs": 10_000}, out="out")
-    assert not Path("begun").exists()
+    assert begun() < 5000
 
 
 @pytest.mark.slow

@@ -110,7 +110,7 @@ class Cluster:
         """Keep each of the workers' threads two batches ahead."""
         client, threads, looked = self.client, 0, -_LOOK_SECONDS
         returned: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-        shipped = functools.lru_cache(maxsize=1)(lambda spec: _shipped(client, _packed(spec)))
+        shipped: Any = functools.lru_cache(1)(lambda spec: _shipped(client, _packed(spec)))
         _say_if_idle(client)
         while backlog.unfinished and not job.stopped:
             if time.monotonic() - looked > _LOOK_SECONDS:
