@@ -1,10 +1,11 @@
 """A study under kills, at a million decisions, as a service, and through to `fit`'s intervals.
 
 Run `python benchmarks/study.py` with `kills [KILLS]`, `speed [DECISIONS]`, `memory [PEOPLE]`,
-`service [SECONDS]` or `coverage [STUDIES]`.
+`service [SECONDS]`, `coverage [STUDIES]` or `null [STUDIES] [SUBJECTS] [DECISIONS]`.
 """
 
 import asyncio
+import gc
 import http.client
 import itertools
 import json
@@ -135,11 +136,12 @@ def _fill(study: po.Study, decisions: int) -> None:
 
     with store.Store(study.path).writing() as database:
         database.execute("PRAGMA cache_size = -400000")
-        names = [[f"p{subject}"] for subject in range(subjects)]
-        database.executemany("INSERT INTO subjects VALUES (NULL, ?1, ?1, 0)", names)
+        for subject in range(subjects):
+            names = subject + 1, f"p{subject}", f"p{subject}"
+            store.insert(database, "subjects", *names, 0, store.checksum(names))
         for table, made in (("decisions", rows()), ("outcomes", outcomes())):
             for cells in made:
-                store.insert(database, table, *cells, store.checksum(*cells))
+                store.insert(database, table, *cells, store.checksum(cells))
         database.execute("UPDATE progress SET last_decision = ?1, last_outcome = ?1", [decisions])
 
 
@@ -297,6 +299,7 @@ def service(folder: Path, seconds: int = 30, rate: int = 200) -> None:
 
     try:
         server.request("GET", "/status")
+        gc.freeze()  # a pause of this client would count against the service
         with ThreadPoolExecutor(1) as pool:
             updates, start = pool.submit(keep_updating), time.perf_counter()
             try:
@@ -352,6 +355,42 @@ def coverage(folder: Path, studies: int = 100) -> None:
         print(f"| {name} | {' | '.join(cells)} | {results['better'].mean():.0%} |", flush=True)
 
 
+def null_study(seed: int, subjects: int, decisions: int) -> po.Study:
+    """The default design, on people who differ, and whose rewards have mean 0 whatever is done."""
+    fields = {name: CONTEXT[name] for name in ("context", "actions")}
+    study = po.Study.create(None, **fields, decisions=decisions, seed=seed)
+    rng = np.random.default_rng(seed)
+    levels = rng.normal(0, 0.45, subjects)
+    for day in range(decisions):
+        rewards = {}
+        for who, level in enumerate(levels):
+            context = _context(rng)
+            key = study.decide(f"{who}-{day}", who, context, available=rng.random() < 0.8).key
+            if rng.random() < 0.9:
+                rewards[key] = rng.normal(level + 0.45 * context["steps"], 0.77)
+        for key, reward in rewards.items():
+            study.record(key, reward)
+    return study
+
+
+def null_findings(study: po.Study) -> dict[str, float]:
+    """Whether each interval of `study.fit()` holds 0, and NaN where it is withheld."""
+    fit = study.fit(jobs=1)
+    intervals = {"gain": fit.gain, "current": fit.current, "learned": fit.learned}
+    intervals |= {f"always {arm}": fit.arms.get(arm) for arm in CONTEXT["actions"]}
+    intervals["nudge - wait"] = fit.contrast("nudge", "wait")
+    covers = {
+        name: np.nan if found is None else float(found.low <= 0 <= found.high)
+        for name, found in intervals.items()
+    }
+    return covers | {"says better": float(fit.verdict == "better")}
+
+
+def null(folder: Path, studies: int = 1000, subjects: int = 40, decisions: int = 20) -> None:
+    found = (null_findings(null_study(seed, subjects, decisions)) for seed in range(studies))
+    print(pd.DataFrame(found).agg(["mean", "count"]).T)
+
+
 def kills(folder: Path, count: int = 200) -> None:
     for name, value in killed_writers(folder, count).items():
         print(f"{name}: {value:,}")
@@ -359,7 +398,6 @@ def kills(folder: Path, count: int = 200) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        run = {each.__name__: each for each in (kills, speed, memory, service, coverage)}[
-            sys.argv[1]
-        ]
+        runs = (kills, speed, memory, service, coverage, null)
+        run = {each.__name__: each for each in runs}[sys.argv[1]]
         run(Path(scratch), *map(int, sys.argv[2:]))

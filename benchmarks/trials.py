@@ -326,8 +326,9 @@ def speed() -> None:
         allocation = cohort.fitted()
         times.append(time.process_time())
     print(f"An update of 1,000 people × 100 decisions: {np.median(np.diff(times)):.2f} s")
+    context, dose = cohort.contexts[3, 50].tolist(), NO_DOSE.tolist()
     for _ in range(10_000):
-        allocation.probabilities(3, 50, cohort.contexts[3, 50], NO_DOSE, 0.1)
+        allocation.of_decision(3, 50, context, dose, 0.1)
     print(f"A decision's probabilities: {(time.process_time() - times[-1]) * 100:.0f} µs")
 
 

@@ -42,7 +42,7 @@ def fitted(steps, prior=None):
 
 def chance(posterior, subject=10**6, steps=0.0, step=50):
     context = np.array([steps, np.nan])
-    return posterior.allocation().probabilities(subject, step, context, NO_DOSE + 0.5, 0.1)[1]
+    return posterior.allocation().of_decision(subject, step, context, NO_DOSE + 0.5, 0.1)[1]
 
 
 def test_elimination_and_averaging_match_the_dense_model():
@@ -163,7 +163,7 @@ def test_stored_arrays_give_the_same_probabilities_singly_or_together():
     columns = seen.subjects, seen.steps, seen.states, np.random.default_rng(0).random((100, 4))
     together = allocation.probabilities(*columns, 0.1)
     stored = Allocation.from_arrays(allocation.to_arrays())
-    singly = [stored.probabilities(*row, 0.1) for row in zip(*columns, strict=True)]
+    singly = [stored.probabilities(*(c[[at]] for c in columns), 0.1)[0] for at in range(100)]
     assert np.array_equal(singly, together)
     assert together.min() >= 0.1
     assert np.ptp(together[:, 1]) > 0.1
@@ -230,6 +230,9 @@ def test_an_agent_learns_and_resumes(tmp_path):
         actions = agent.act(state)
         agent.observe(state, actions, rng.normal((actions == "nudge") * own, 0.3), state)
     assert agent.posterior.subject_count == 20
+    seen = agent.posterior.seen
+    assert not seen.terminated.any()
+    assert (seen.truncated == (seen.steps == 29)).all()
     assert agent.probabilities(state)["nudge"] == pytest.approx(0.5 + 0.4 * own, abs=0.02)
     agent.save(tmp_path / "agent.npz")
     resumed = po.load_agent(tmp_path / "agent.npz")

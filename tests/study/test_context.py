@@ -95,8 +95,8 @@ def test_a_live_decision_has_the_probabilities_that_the_model_gives_in_bulk(acti
     for _ in range(200):
         context = np.where(rng.random(2) < 0.2, np.nan, [3 * rng.normal(), rng.integers(2)])
         asked = *rng.integers([20, 60]).tolist(), context, rng.random(len(DECAYS)), 0.05
-        due = allocation.probabilities(*asked)
-        assert allocation.probabilities_of_one(*asked) == pytest.approx(due, abs=1e-12)
+        [due] = allocation.probabilities(*(np.array([part]) for part in asked[:4]), 0.05)
+        assert allocation.of_decision(*asked) == pytest.approx(due, abs=1e-12)
 
 
 def test_an_audit_works_each_probability_out_again_from_its_version(tmp_path, create):
@@ -182,3 +182,15 @@ def test_a_missing_reward_is_not_recorded():
     study = po.Study.create(None, **DESIGN)
     with pytest.raises(po.InputError, match="nothing to record"):
         study.record(study.decide("key", "person", HOME).key, None)
+
+
+def test_status_is_blind_unless_asked(create):
+    study = run_days(po.Study.create(None, **DESIGN), 10)
+    assert study.status()["policy"] == []
+    [first, second, *_] = study.status(policy=True)["policy"]
+    due = study.decide("new", "new", first["state"], wait=False).probabilities
+    assert {row["action"]: row["probability"] for row in (first, second)} == due
+    assert create("open.db").status()["policy"]
+    blind = create("blind.db", blind=True)
+    assert not blind.status()["policy"]
+    assert blind.status(policy=True)["policy"]

@@ -189,6 +189,8 @@ def test_an_audit_finds_what_was_changed(first_format, change, fault):
         ("DELETE FROM outcomes WHERE id = 2", "is missing"),
         ("DELETE FROM outcomes WHERE id = (SELECT max(id) FROM outcomes)", "is missing"),
         ("DELETE FROM outcomes", "is missing"),
+        ("UPDATE subjects SET name = 'p9' WHERE id = 1", "name was changed"),
+        ("DELETE FROM subjects WHERE id = 2", "is missing"),
         ("DELETE FROM decisions WHERE id = (SELECT max(id) FROM decisions)", "is missing"),
     ],
 )

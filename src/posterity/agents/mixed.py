@@ -26,9 +26,9 @@ class Cohort:
     """The subjects of this episode, with their doses and the allocation in force."""
 
     def __init__(self, posterior: MixedPosterior) -> None:
-        """Those of the posterior's subjects who have not terminated carry on."""
+        """Those of the posterior's subjects whose episode has not ended carry on."""
         seen: Any = posterior.seen
-        self.subjects = np.setdiff1d(seen.subjects, seen.subjects[seen.terminated])
+        self.subjects = np.setdiff1d(seen.subjects, seen.subjects[seen.terminated | seen.truncated])
         self.doses, self.step = np.tile(NO_DOSE, (len(self.subjects), 1)), 0
         live = seen.rows(np.isin(seen.subjects, self.subjects))
         for step in range(live.steps.max(initial=-1) + 1):
@@ -76,9 +76,11 @@ class MixedLearner(CohortLearner):
         subjects, step, doses = cohort.members(rows.size, self.posterior.subject_count)
         probabilities = self.probabilities(rows.states, None)
         is_last = transition.truncated or self.progress[STAGE] + 1 == self.horizon
-        leaves = rows.terminated | is_last
+        leaves, truncated = rows.terminated | is_last, ~rows.terminated & is_last
         self.posterior.add(
-            replace(rows, terminated=leaves, subjects=subjects, action_probabilities=probabilities)
+            replace(
+                rows, truncated=truncated, subjects=subjects, action_probabilities=probabilities
+            )
         )
         cohort.subjects, cohort.step = subjects[~leaves], step + 1
         cohort.doses = next_dose(doses, rows.actions)[~leaves]

@@ -74,6 +74,9 @@ def create(
         str | None, option("ACTION=P", "While updates fail.  [default: the last good version]")
     ] = None,
     deadline: Annotated[str | None, option("TIME", "For a reward to count, such as 36h.")] = None,
+    blind: Annotated[
+        bool, option("", "With states, keep the policy out of `status`.", "--blind")
+    ] = False,
     update_every: Annotated[
         str | None, option("N|auto|manual", "Outcomes between updates.  [default: auto]")
     ] = None,
@@ -105,6 +108,7 @@ def create(
         "burn_in_probabilities": _by_action("--burn-in-probabilities", burn_in_probabilities),
         "fallback": _by_action("--fallback", fallback),
         "deadline": deadline,
+        "blind": blind or None,
         "update_every": _number_or_text(update_every),
         "draws": draws,
         "pilot": pilot and Path(flags.with_table_options(str(pilot), sheet)),
@@ -218,10 +222,11 @@ def update(path: StudyArgument, as_json: flags.JsonFlag = False) -> None:
 def status(
     path: StudyArgument,
     step: Annotated[int, option("N", "Within the horizon, the step whose policy to show.")] = 0,
+    unblind: Annotated[bool, option("", "Show the policy of a blind study.", "--unblind")] = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Show enrolment, missing outcomes, and the policy with its uncertainty."""
-    (print_json if as_json else _print_status)(po.Study(path).status(step))
+    """Show enrolment and missing outcomes. Unless the study is blind, show its policy too."""
+    (print_json if as_json else _print_status)(po.Study(path).status(step, policy=unblind or None))
 
 
 @study.command()
@@ -360,7 +365,8 @@ def _print_status(status: dict[str, Any]) -> None:
         return
     say()
     step = "" if status["step"] is None else f", step {status['step']}"
-    say(f"Policy ({status['objective']}{step}, exploration {number(status['exploration'])})")
+    aim = status["objective"] or "for a new subject"
+    say(f"Policy ({aim}{step}, exploration {number(status['exploration'])})")
     headers = [name.replace("_", " ") for name in rows[0]]
     cells = [[_cell(*entry) for entry in row.items()] for row in rows[:_ROWS_SHOWN]]
     print_table(headers, cells, numeric=headers[2:])
@@ -370,5 +376,9 @@ def _print_status(status: dict[str, Any]) -> None:
 
 def _cell(name: str, value: Any) -> Any:
     if isinstance(value, dict):
-        return ", ".join(f"{variable}={number(entry)}" for variable, entry in value.items())
+        return ", ".join(f"{field}={_field(entry)}" for field, entry in value.items())
     return f"{value:.1%}" if name in ("probability", "chance_best") else value
+
+
+def _field(value: Any) -> str:
+    return number(value) if isinstance(value, float) else "" if value is None else str(value)

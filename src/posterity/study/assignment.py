@@ -6,12 +6,11 @@ change.
 """
 
 import bisect
-import hmac
 import itertools
 from collections.abc import Sequence
 from functools import cached_property
 from operator import le
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -39,11 +38,6 @@ class Situation(NamedTuple):
     state: Stored
     subject: int = 0
     dose: bytes | None = None
-
-    @classmethod
-    def of(cls, design: Design, step: int, state: Stored, subject: int, dose: Any) -> "Situation":
-        """Without what does not matter in this design, so that like decisions can share work."""
-        return cls(step, state, subject, dose) if design.has_context else cls(step, state)
 
 
 class Version(NamedTuple):
@@ -136,7 +130,7 @@ class Policy:
         row, count = from_doubles(state), len(design.space.actions)
         if dose is not None:
             doses, floor = from_doubles(dose), min(design.document["floor"])
-            return self._allocation.probabilities_of_one(subject, step, row, doses, floor)
+            return self._allocation.of_decision(subject, step, row, doses, floor)
         if not plans:  # too few transitions to draw from
             return [1 / count] * count
         from posterity.solvers.fitted_values import Basis
@@ -208,14 +202,9 @@ def limited(shares: np.ndarray, floor: np.ndarray, ceiling: np.ndarray) -> np.nd
     return np.clip(np.interp(1, sums, corners) * shares, floor, ceiling)
 
 
-def keyed_hash(design: Design, text: str) -> bytes:
-    """HMAC-SHA256 under the digits of the study's seed."""
-    return hmac.digest(design.document["seed"].encode(), text.encode(), "sha256")
-
-
 def uniform_draw(design: Design, number: int, key: str) -> float:
     """Without the seed, no number of earlier draws says anything of this one."""
-    return (int.from_bytes(keyed_hash(design, f"{number}:{key}")[:8]) >> 11) / 2**53
+    return (int.from_bytes(design.keyed_hash(f"{number}:{key}")[:8]) >> 11) / 2**53
 
 
 def drawn_action(chances: Sequence[float], uniform: float) -> int:

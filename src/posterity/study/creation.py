@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import StrictInt, StrictStr
+from pydantic import StrictBool, StrictInt, StrictStr
 
 from posterity._core.errors import InputError, probability, whole_number
 from posterity._core.options import call_with_options
@@ -30,6 +30,7 @@ from posterity.posteriors.linear import Linear, NamedFeatures
 from posterity.posteriors.mixed.prior import MixedEffects
 from posterity.posteriors.rewards import ANY_REWARD
 from posterity.posteriors.tabular import TabularPosterior
+from posterity.study.decisions import flag
 from posterity.study.design import Design, find_label, seconds
 from posterity.study.outcomes import WIDTHS_AT_FIRST, is_implausible, widths_outside
 from posterity.study.tables import OWN_COLUMNS, probability_columns
@@ -80,6 +81,7 @@ class StudySettings(ObjectiveSettings):
     burn_in_probabilities: dict[str, Number] | None = None
     fallback: dict[str, Number] | None = None
     deadline: StrictStr | None = None
+    blind: StrictBool | None = None
     update_every: WholeNumber | Literal["auto", "manual"] | None = None
     draws: WholeNumber | None = None
     pilot: Path | None = None
@@ -206,7 +208,7 @@ def _check_limits(design: Design) -> None:
 
 
 def _add_safeguards(design: Design, settings: dict[str, Any], actions: Labels) -> None:
-    """The limits are checked, and any burn-in, fallback and deadline are added."""
+    """The limits are checked, and any burn-in, fallback, deadline and blinding are added."""
     _check_limits(design)
     if burn_in := whole_number("burn_in", settings["burn_in"], least=0):
         design.document["burn_in"] = burn_in
@@ -217,6 +219,8 @@ def _add_safeguards(design: Design, settings: dict[str, Any], actions: Labels) -
             design.document[name] = _fixed_probabilities(name, settings[name], design, actions)
     if settings["deadline"] is not None:
         design.document["deadline"] = seconds("deadline", settings["deadline"])
+    if flag("blind", settings["blind"]):
+        design.document["blind"] = True
 
 
 def _fixed_probabilities(name: str, given: Any, design: Design, actions: Labels) -> list[float]:

@@ -19,7 +19,6 @@ from posterity.study.assignment import (
     Situation,
     Source,
     drawn_action,
-    keyed_hash,
     uniform_draw,
 )
 from posterity.study.design import Design, Stored, from_doubles, to_doubles
@@ -124,18 +123,18 @@ def checked_step(design: Design, step: Any) -> int:
 
 def flag(name: str, given: Any) -> bool:
     """True or False, or 1 or 0."""
-    if not (isinstance(given, int | np.bool_ | np.integer) and given in (0, 1)):
+    if not (isinstance(given, (int, np.bool_, np.integer)) and given in (0, 1)):
         raise InputError(f"{name} must be True or False, not {given!r:.60}.")
     return bool(given)
 
 
 def identifier(kind: str, given: Any) -> str | int:
     """A key or a subject, as it is stored."""
-    if isinstance(given, str | uuid.UUID):
+    if isinstance(given, (str, uuid.UUID)):
         text = str(given)
         if text.strip() and text.isprintable() and len(text) <= MAX_NAME:
             return text
-    elif isinstance(given, int | numbers.Integral) and not isinstance(given, bool):
+    elif isinstance(given, (int, numbers.Integral)) and not isinstance(given, bool):
         return int(given) if abs(int(given)) < 2**63 else str(given)
     raise InputError(
         f"A {kind} is a whole number, or printable text of at most {MAX_NAME:,} characters, "
@@ -172,7 +171,10 @@ def make_decision(
     design, version, number = policy.design, policy.version.id, progress.last_decision + 1
     subject = _enrolled(database, design, request)
     source = _source(design, request, subject, progress)
-    situation = Situation.of(design, subject.step, request.state, subject.id, subject.dose)
+    # Without a context the subject does not matter, and like decisions share their work.
+    situation = Situation(
+        subject.step, request.state, subject.id * design.has_context, subject.dose
+    )
     try:
         assignment = policy.assignment(source, situation)
     except Exception as error:
@@ -185,7 +187,7 @@ def make_decision(
     row = (number, request.key, subject.id, subject.time, subject.step, request.state, version)
     drawn = uniform, action, chances[action]
     cells = (*row, *texts, *drawn, now(), source, request.extras, subject.dose)
-    insert(database, "decisions", *cells, checksum(*cells))
+    insert(database, "decisions", *cells, checksum(cells))
     database.execute("UPDATE progress SET last_decision = ?", [number])
     return _decision(design, request, subject, action, chances, version, source)
 
@@ -237,7 +239,8 @@ def _enrolled(database: Database, design: Design, request: Request) -> Subject:
     is_known = last is not None and str(last[1]) == str(request.subject)
     if not is_known and find_subject(database, design, request.subject) is None:
         number = single(database, "SELECT coalesce(max(id), 0) + 1 FROM subjects")
-        insert(database, "subjects", number, request.subject, folded(request.subject), 0)
+        names = number, request.subject, folded(request.subject)
+        insert(database, "subjects", *names, 0, checksum(names))
         dose = to_doubles(NO_DOSE) if design.has_context else None
         return Subject(number, request.subject, 0, request.step or 0, dose)
     if not is_known or last[2]:
@@ -288,4 +291,4 @@ def find_subject(database: Database, design: Design, name: str | int) -> int | N
 
 def erased_name(design: Design, name: str | int) -> str:
     """What stands for an erased subject, so that a late retry cannot enrol them again."""
-    return "ERASED " + keyed_hash(design, f"subject {folded_forms(name)[0]}").hex()
+    return "ERASED " + design.keyed_hash(f"subject {folded_forms(name)[0]}").hex()

@@ -6,12 +6,13 @@ as little-endian doubles. A next state leaves out its lags, which follow from th
 
 import contextlib
 import difflib
+import hmac
 import json
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,11 @@ class Design:
         return "context" in self.document
 
     @property
+    def is_blind(self) -> bool:
+        """Whether its status leaves the policy out, unless that is asked for."""
+        return self.has_context or self.document.get("blind", False)
+
+    @property
     def keeps_plans(self) -> bool:
         """Of past versions. A linear model's take megabytes, and hold subjects' own states."""
         return self.is_finite or self.has_context
@@ -101,6 +107,12 @@ class Design:
     def seed(self) -> int:
         """The secret from which all its random numbers follow."""
         return int(self.document["seed"])
+
+    def keyed_hash(self, text: str) -> bytes:
+        """HMAC-SHA256 under the digits of the seed."""
+        keyed = _keyed(self.document["seed"]).copy()
+        keyed.update(text.encode())
+        return keyed.digest()
 
     def allowed(self, state: Stored) -> np.ndarray:
         """A mask of the actions, with none in a terminal state."""
@@ -192,6 +204,12 @@ class Design:
         return values
 
 
+@lru_cache(8)
+def _keyed(seed: str) -> hmac.HMAC:
+    """Copying it is quicker than keying a new one."""
+    return hmac.new(seed.encode(), digestmod="sha256")
+
+
 def to_doubles(values: Sequence[float] | np.ndarray) -> bytes:
     """A row of numbers, as it is stored."""
     return struct.pack(f"<{len(values)}d", *values)
@@ -228,7 +246,7 @@ def seconds(name: str, given: Any) -> float:
 
 def _is_missing(value: Any) -> bool:
     """None, NaN, or pandas' NA, which is neither equal nor unequal to itself."""
-    if isinstance(value, float | np.floating):
+    if isinstance(value, (float, np.floating)):
         return bool(value != value)
     return value is None or type(value).__name__ == "NAType"
 

@@ -32,6 +32,7 @@ from posterity.study.store import Arrays, Database, Store, insert, now, packed, 
 from posterity.study.tables import probability_rows
 
 _CHUNK = 4000  # outcomes read in one transaction, which writers must wait for
+_STEPS_CHUNK = 1000  # the same where every update reads every step, so that they often do wait
 _IMPUTATIONS = 50
 
 
@@ -157,9 +158,11 @@ class News:
 
     def earlier_steps(self, state: int, action: int) -> Trajectories:
         """The whole ones of a finite state and action, that came before and still stand."""
-        pair = "typeof(state) = 'integer' AND state = :s AND coalesce(delivered, action) = :a"
-        condition = f"{is_whole(self.design)} AND {pair} AND +o.id <= :since"
-        return self._standing(condition, s=state, a=action)
+        pair = f"{is_whole(self.design)} AND typeof(state) = 'integer' AND state = :s"
+        # Two queries, so that each has an index.
+        ways = "action = :a AND delivered IS NULL", "delivered = :a AND +state = state"
+        parts = (f"{pair} AND {way} AND +o.id <= :since" for way in ways)
+        return Trajectories.joined([self._standing(part, s=state, a=action) for part in parts])
 
     def corrected_pairs(self) -> list[tuple[int, int]]:
         """The finite states and actions of remembered steps that have been corrected."""
@@ -178,8 +181,8 @@ class News:
             WHERE d.id > :first AND d.id <= :first + :size"""
         [(last,)] = self._rows("SELECT last_decision FROM progress")
         parts = []
-        for first in range(0, last + 1, _CHUNK):
-            rows = self._rows(query, first=first, size=_CHUNK)
+        for first in range(0, last + 1, _STEPS_CHUNK):
+            rows = self._rows(query, first=first, size=_STEPS_CHUNK)
             states, actions, rewards, subjects, steps, chances = _columns(rows, 6)
             contexts = self.design.encoded(states)
             taken = np.array(actions, np.int64), np.array(rewards, float)

@@ -62,6 +62,9 @@ class Transition(NamedTuple):
     extras: str | None = None
 
 
+_NO_TRANSITION = Transition()
+
+
 class Report(NamedTuple):
     """What `record` was told. A part that is None stays as it was."""
 
@@ -108,7 +111,7 @@ class Report(NamedTuple):
 
 def _checked_reward(design: Design, given: Any) -> float:
     reward = finite_number(
-        "The reward", int(given) if isinstance(given, bool | np.bool_) else given
+        "The reward", int(given) if isinstance(given, (bool, np.bool_)) else given
     )
     low, high = design.document["reward_bounds"]
     if not low <= reward <= high:
@@ -139,16 +142,16 @@ def record_outcome(
         )
     decision, state, action, decided_at, last_outcome, replaces, late = rows[-1][:7]
     earlier = [Report(Transition._make(row[7:11]), *row[11:]) for row in rows if replaces]
-    last: Any = earlier[-1] if earlier else Report(Transition(), 0, action)
+    last: Any = earlier[-1] if earlier else Report(_NO_TRANSITION, 0, action)
     merged: Any = Report._make(
-        old if new is None else new for old, new in zip(last, report, strict=True)
+        [old if new is None else new for old, new in zip(last, report, strict=True)]
     )
     transition, dropout, delivered = merged
     reward, next_state, terminated, extras = transition
 
     status: Any = "repeated"
     if merged != last:
-        status = "new" if last.transition == Transition() else "corrected"
+        status = "new" if last.transition == _NO_TRANSITION else "corrected"
         if merged in earlier and not restore:
             raise ConflictError(
                 f"This outcome of {key!r} was recorded before and then corrected, so it may be a "
@@ -163,7 +166,7 @@ def record_outcome(
             late = int(reward is not None and _is_overdue(design, decided_at, recorded_at))
         row = (number, decision, reward, next_state, terminated, dropout, replaces, recorded_at)
         cells = (*row, None if delivered == action else delivered, late, extras)
-        insert(database, "outcomes", *cells, checksum(*cells))
+        insert(database, "outcomes", *cells, checksum(cells))
         database.execute("UPDATE progress SET last_outcome = ?", [number])
         if design.has_context and delivered != last.delivered:
             database.execute(_MARK_REVISED, [decision])
@@ -243,10 +246,11 @@ def withdraw(database: Database, design: Design, name: str | int, erase: bool) -
             rows = database.execute(f"SELECT id FROM {table} WHERE {condition}", [subject])
             ids[table] = sorted(number for (number,) in rows)
             database.execute(f"DELETE FROM {table} WHERE {condition}", [subject])
-        query = "UPDATE subjects SET name = '', folded = ? WHERE id = ?"
-        database.execute(query, [erased_name(design, name), subject])
+        names = subject, "", erased_name(design, name)
+        query = "UPDATE subjects SET name = ?2, folded = ?3, checksum = ?4 WHERE id = ?1"
+        database.execute(query, [*names, checksum(names)])
         database.execute("UPDATE progress SET last_outcome = last_outcome + 1")
         erasure, erased = single(database, "SELECT last_outcome FROM progress"), json.dumps(ids)
     cells = subject, withdrawn_at or now(), erasure, erased
     database.execute("DELETE FROM withdrawals WHERE subject = ?", [subject])
-    insert(database, "withdrawals", *cells, checksum(*cells))
+    insert(database, "withdrawals", *cells, checksum(cells))

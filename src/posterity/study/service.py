@@ -8,6 +8,7 @@ is logged.
 import asyncio
 import base64
 import contextlib
+import gc
 import hmac
 import ipaddress
 import logging
@@ -298,6 +299,9 @@ def serve(
         config = uvicorn.Config(
             app, lifespan="off", ws="none", timeout_graceful_shutdown=5, **quiet
         )
+        config.load()
+        # A full collection would go through all that was imported, and stall every request.
+        gc.freeze()
         uvicorn.Server(config).run([listener])
 
 

@@ -6,17 +6,19 @@ is nothing to close.
 """
 
 import contextlib
-import hashlib
+import functools
 import io
 import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path, PurePath
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from posterity._core.errors import InputError, StorageError
@@ -86,6 +88,8 @@ _TO_SECOND_FORMAT = (
     )""",
     # Whether late news of a delivery has changed the subject's dose since their last decision.
     "ALTER TABLE subjects ADD is_revised INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE subjects ADD checksum INTEGER",
+    "UPDATE subjects SET checksum = checksum(id, name, folded)",
     "CREATE INDEX decisions_by_source ON decisions (source) WHERE source != 'posterior'",
     "CREATE INDEX decisions_by_version ON decisions (version) WHERE dose IS NOT NULL",
     "ALTER TABLE outcomes ADD delivered INTEGER",  # NULL if it is the action that was assigned
@@ -95,6 +99,7 @@ _TO_SECOND_FORMAT = (
     """UPDATE outcomes SET checksum = checksum(id, decision, reward, next_state, terminated,
         dropout, replaces, recorded_at, delivered, late, extras)""",
     "CREATE INDEX dropouts ON outcomes (id) WHERE dropout",
+    "CREATE INDEX other_deliveries ON outcomes (delivered) WHERE delivered IS NOT NULL",
     """CREATE TABLE withdrawals (
         subject INTEGER PRIMARY KEY REFERENCES subjects,
         withdrawn_at TEXT NOT NULL,
@@ -338,7 +343,7 @@ if hasattr(os, "register_at_fork"):
 
 def _migrate(database: Database) -> None:
     if single(database, "PRAGMA user_version") == 1:  # unless another process was first
-        database.create_function("checksum", -1, checksum)
+        database.create_function("checksum", -1, lambda *cells: checksum(cells))
         for statement in _TO_SECOND_FORMAT:
             database.execute(statement)
 
@@ -364,12 +369,17 @@ def single(database: Database, query: str, *values: Any) -> Any:
 
 def insert(database: Database, table: str, *cells: Any) -> None:
     """Add a row, from its cells in the order of the table's columns."""
-    database.execute(f"INSERT INTO {table} VALUES ({'?, ' * (len(cells) - 1)}?)", cells)
+    database.execute(_insertion(table, len(cells)), cells)
 
 
-def checksum(*cells: Any) -> int:
+@functools.cache
+def _insertion(table: str, width: int) -> str:
+    return f"INSERT INTO {table} VALUES ({', '.join('?' * width)})"
+
+
+def checksum(cells: Sequence[Any]) -> int:
     """Of a row's other cells, which must be of the types that SQLite gives back."""
-    return int.from_bytes(hashlib.blake2b(ascii(cells).encode(), digest_size=7).digest())
+    return zlib.crc32(msgpack.packb(cells))
 
 
 def now() -> str:
@@ -387,10 +397,9 @@ def packed(arrays: Mapping[str, Any], compress: bool = True) -> bytes:
 def unpacked(blob: bytes) -> Arrays:
     """The arrays that `packed` was given."""
     from zipfile import BadZipFile
-    from zlib import error as BadCompression
 
     try:
         with np.load(io.BytesIO(blob), allow_pickle=False) as archive:
             return dict(archive)
-    except (BadZipFile, BadCompression, ValueError, TypeError, EOFError):
+    except (BadZipFile, zlib.error, ValueError, TypeError, EOFError):
         raise StorageError("The study's arrays are damaged. Go back to a copy.") from None

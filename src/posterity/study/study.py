@@ -103,6 +103,7 @@ class Study:
         burn_in_probabilities: Mapping[Any, float] | None = None,
         fallback: Mapping[Any, float] | None = None,
         deadline: timedelta | str | None = None,
+        blind: bool = False,
         update_every: int | Literal["auto", "manual"] = "auto",
         draws: int = 500,
         pilot: TableLike | None = None,
@@ -137,6 +138,7 @@ class Study:
                 version of the posterior is used.
             deadline: how long after a decision its reward may come, such as "36h". A later one is
                 stored and marked, but not learned from.
+            blind: keep the policy out of `status` unless it is asked for. With a context, it is.
             update_every: a number of outcomes; "manual"; or "auto", for whenever they have grown
                 by a tenth or by 1,000, or one that was learned from is corrected.
             draws: from each version of the posterior.
@@ -323,18 +325,20 @@ class Study:
                 query = "UPDATE progress SET failed_outcome = ?, failure = ?"
                 database.execute(query, [before.last_outcome, reason])
 
-    def status(self, step: int = 0, *, policy: bool = True) -> dict[str, Any]:
+    def status(self, step: int = 0, *, policy: bool | None = None) -> dict[str, Any]:
         """Enrolment, missing outcomes, and the policy of the next decision. Nothing is written.
 
         Args:
             step: within the horizon, the step whose policy to show.
-            policy: False leaves the policy out, which is quicker and keeps a trial blind.
+            policy: whether to show it. By default a study that has a context, or was created
+                `blind`, does not, since the policy reveals which action is doing better.
 
         Returns:
             Counts; the `version` and how many outcomes are `waiting`; any `update_failure`; and
             under `policy` a row for each state and allowed action.
         """
         design, step = self._design, checked_step(self._design, step)
+        policy = not design.is_blind if policy is None else policy
         with self._store.reading() as database:
             progress, states = Progress.read(database), tables.states_to_show(database, design)
             shown = self._policy(database, progress.version)
@@ -355,7 +359,7 @@ class Study:
             "pilot": design.document.get("pilot"),
             "objective": design.objective and str(design.objective),
             "exploration": shown.version.exploration,
-            "step": step if design.horizon else None,
+            "step": step if design.horizon or design.has_context else None,
             "policy": list(tables.policy_rows(shown, source, step, states)) if policy else [],
         }
 

@@ -6,8 +6,10 @@ or an audit does not wait for the rest of the model to load.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from operator import mul, sub
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,6 +24,13 @@ NO_DOSE.flags.writeable = False
 FARTHEST = 4.0  # standard deviations, beyond which a value of the context counts as no further
 # Thompson sampling has a sharpness of about 1.7. The floor explores too, so more is better.
 SHARPNESS = 16.0
+
+# The formulas below take a namespace `xp`. With NumPy, each quantity is an array over decisions.
+# With this one it is a float, which for a single live decision is several times quicker.
+_FLOATS = SimpleNamespace(
+    minimum=min, maximum=max, exp=math.exp, where=lambda test, yes, no: yes if test else no
+)
+_DECAYS = DECAYS.tolist()
 
 
 def next_dose(dose: np.ndarray, action: ArrayLike) -> np.ndarray:
@@ -48,9 +57,17 @@ class Scaling(NamedTuple):
         return np.where(self.levels < 0, values, np.maximum(1 - np.abs(values - self.levels), 0))
 
     def features(self, contexts: np.ndarray) -> np.ndarray:
-        """`[..., feature]`. A missing value counts as the average."""
-        scaled = (self.raw(contexts) - self.centres) / self.scales
-        return np.where(np.isnan(scaled), 0.0, np.minimum(np.maximum(scaled, -FARTHEST), FARTHEST))
+        """`[row, feature]`. A missing value counts as the average."""
+        return np.reshape(
+            [*self.each_feature(np, contexts.T)], (len(self.columns), len(contexts))
+        ).T
+
+    def each_feature(self, xp: Any, context: Any) -> Iterator[Any]:
+        """From the context's values `[column]`."""
+        for column, level, centre, scale in zip(*map(np.ndarray.tolist, self), strict=True):
+            given = context[column]
+            scaled = ((given if level < 0 else given == level) - centre) / scale
+            yield xp.where(given == given, xp.minimum(xp.maximum(scaled, -FARTHEST), FARTHEST), 0.0)
 
 
 class Allocation(NamedTuple):
@@ -77,67 +94,52 @@ class Allocation(NamedTuple):
 
     def probabilities(
         self,
-        subject: ArrayLike,
-        step: ArrayLike,
-        context: np.ndarray,
-        dose: np.ndarray,
+        subjects: np.ndarray,
+        steps: np.ndarray,
+        contexts: np.ndarray,
+        doses: np.ndarray,
         floor: float = 0.0,
     ) -> np.ndarray:
-        """Each action's probability, for one decision or with a row for each of many.
-
-        It is a softmax of the advantages, in units of their posterior standard deviation.
+        """`[decision, action]`, for arguments with a row for each decision.
 
         Args:
-            subject: an index. One that the posterior has not seen is a new subject.
-            step: how many decisions the subject has had.
-            context: encoded by the `ColumnSpace`.
-            dose: `NO_DOSE` at first, and then what `next_dose` gives.
+            subjects: indices. One that the posterior has not seen is a new subject.
+            steps: how many decisions the subject has had.
+            contexts: encoded by the `ColumnSpace`.
+            doses: `NO_DOSE` at first, and then what `next_dose` gives.
             floor: the least probability of any action.
         """
-        row, steps = np.minimum(subject, len(self.means) - 1), np.asarray(step)[..., None]
-        kept = self.discount * DECAYS
-        later = (1 - kept ** np.maximum(self.horizon - 1 - steps, 0)) / (1 - kept)
-        terms = np.concatenate(
-            [
-                steps >= 0,
-                self.scaling.features(context),
-                np.minimum(steps, self.last_step),
-                dose,
-                later * (self.discount / MEMORIES),
-            ],
-            axis=-1,
-        )
-        terms = (terms - self.offsets)[..., None, :]
-        advantages = (self.means[row] * terms).sum(axis=-1)
-        variance = (self.variances[row] * terms**2).sum(axis=(-2, -1))
-        actions = advantages.shape[-1]
-        scores = advantages * (SHARPNESS / np.sqrt(variance / (actions - 1)))[..., None]
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        return floor + (1 - actions * floor) * weights / weights.sum(axis=-1, keepdims=True)
+        rows = np.minimum(subjects, len(self.means) - 1)
+        own = (part[rows, 1:].transpose(1, 2, 0) for part in (self.means, self.variances))
+        return np.transpose(self._softmax(np, steps, contexts.T, doses.T, floor, *own))
 
-    def probabilities_of_one(
+    def of_decision(
         self, subject: int, step: int, context: Sequence[float], dose: Sequence[float], floor: float
     ) -> list[float]:
-        """`probabilities` for a live decision, without NumPy's overhead on tiny arrays."""
-        values = [1.0]
-        for column, level, centre, scale in zip(*map(np.ndarray.tolist, self.scaling), strict=True):
-            given = context[column]
-            scaled = ((given if level < 0 else given == level) - centre) / scale
-            values.append(min(max(scaled, -FARTHEST), FARTHEST) if given == given else 0.0)
-        values += [min(step, self.last_step), *dose]
-        left = max(self.horizon - 1 - step, 0)
-        for decay, memory in zip(DECAYS.tolist(), MEMORIES.tolist(), strict=True):
-            kept = self.discount * decay
-            values.append((1 - kept**left) / (1 - kept) * self.discount / memory)
-        terms, row = (
-            list(map(sub, values, self.offsets.tolist())),
-            min(subject, len(self.means) - 1),
-        )
+        """One row of `probabilities`."""
+        row = min(subject, len(self.means) - 1)
+        means, variances = self.means[row, 1:].tolist(), self.variances[row, 1:].tolist()
+        return self._softmax(_FLOATS, step, context, dose, floor, means, variances)
+
+    def _softmax(
+        self, xp: Any, step: Any, context: Any, dose: Any, floor: float, means: Any, variances: Any
+    ) -> list[Any]:
+        """Of the advantages, in units of their posterior standard deviation.
+
+        `means` and `variances` are the subject's, as `[action but the first][term]`.
+        """
+        values = [1.0, *self.scaling.each_feature(xp, context), xp.minimum(step, self.last_step)]
+        values.extend(dose)
+        left, discount = xp.maximum(self.horizon - 1 - step, 0), self.discount
+        for decay in _DECAYS:
+            kept = discount * decay
+            values.append((1 - kept**left) * ((discount - kept) / (1 - kept)))
+        terms = list(map(sub, values, self.offsets.tolist()))
         squares = list(map(mul, terms, terms))
-        advantages = [sum(map(mul, means, terms)) for means in self.means[row].tolist()]
-        variance = sum(sum(map(mul, each, squares)) for each in self.variances[row].tolist())
-        sharpness, best = SHARPNESS / math.sqrt(variance / (len(advantages) - 1)), max(advantages)
-        weights = [math.exp((advantage - best) * sharpness) for advantage in advantages]
+        advantages = [0.0] + [sum(map(mul, each, terms)) for each in means]
+        variance = sum([sum(map(mul, each, squares)) for each in variances]) / len(variances)
+        sharpness, best = SHARPNESS / variance**0.5, reduce(xp.maximum, advantages)
+        weights = [xp.exp((advantage - best) * sharpness) for advantage in advantages]
         share = (1 - len(weights) * floor) / sum(weights)
         return [floor + share * weight for weight in weights]
 
@@ -150,5 +152,6 @@ class Allocation(NamedTuple):
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         """What `to_arrays` gave."""
         scaling = Scaling(*(arrays[name] for name in Scaling._fields))
-        parts: list[Any] = [arrays[name][()] for name in cls._fields[1:]]
+        stored = (arrays[name] for name in cls._fields[1:])
+        parts: list[Any] = [part if part.ndim else part.item() for part in stored]
         return cls(scaling, *parts)

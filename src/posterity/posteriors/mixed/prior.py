@@ -32,7 +32,7 @@ from posterity.posteriors.rewards import Rewards
 DELAYS = np.array([0.5, 0.12, 0.2, 0.13, 0.05])  # prior probabilities: of none, then of each memory
 _LEFT_OUT = 0.01  # the factor on the prior sd of a term that a model leaves out
 _FEWEST_REWARDS = 10  # with less, their scale is unknown
-_EXTRA_COLUMNS = ("subjects", "steps", "action_probabilities")
+_EXTRA_COLUMNS = ("subjects", "steps", "action_probabilities", "truncated")
 
 
 @dataclass(frozen=True)
@@ -233,7 +233,7 @@ class MixedPosterior(Posterior):
         vars(self).pop("fitted", None)
 
     def _completed(self, steps: Trajectories, subjects: np.ndarray) -> Trajectories:
-        """With the columns that the model reads, and no others."""
+        """With the columns that the model and its agent read, and no others."""
         times, probabilities = steps.steps, steps.action_probabilities
         if times is None:
             order, times = subjects.argsort(kind="stable"), np.empty(steps.size, int)
@@ -242,7 +242,8 @@ class MixedPosterior(Posterior):
         if probabilities is None:
             actions = len(self.space.actions)
             probabilities = np.full((steps.size, actions), 1 / actions)
-        extra = dict(zip(_EXTRA_COLUMNS, (subjects, times, probabilities), strict=True))
+        is_cut = np.zeros(steps.size, bool) if steps.truncated is None else steps.truncated
+        extra = dict(zip(_EXTRA_COLUMNS, (subjects, times, probabilities, is_cut), strict=True))
         return Trajectories(self.space, *steps, **extra)
 
     @cached_property
