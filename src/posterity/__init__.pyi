@@ -9,6 +9,9 @@ from .agents.play import Play as Play
 from .agents.play import play as play
 from .agents.registry import recipe as recipe
 from .agents.spec import AgentSpec as AgentSpec
+from .agents.tabular import CountArrays as CountArrays
+from .agents.tabular import TabularSpec as TabularSpec
+from .agents.tabular import TabularTask as TabularTask
 from .environments.builtins import deepsea as deepsea
 from .environments.builtins import environment as environment
 from .environments.builtins import random_mdp as random_mdp

@@ -35,7 +35,7 @@ def path(tmp_path):
     return tmp_path / "agent.npz"
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", [name for name in AGENTS if name != "oracle"])
 @pytest.mark.parametrize(
     "objective", [po.Horizon(7), po.Discounted(0.9), po.UntilTerminal()], ids=str
 )

@@ -53,7 +53,7 @@ def test_the_posterior_is_a_copy():
     assert (earlier.transitions, learner.posterior.transitions) == (0, 1)
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", [name for name in AGENTS if name != "oracle"])
 @pytest.mark.parametrize("objective", [po.Horizon(4), po.AverageReward()], ids=str)
 def test_only_allowed_actions_are_chosen(name, objective):
     allowed = np.array([[0, 1, 1], [0, 0, 1], [1, 1, 0]], bool)

@@ -1,6 +1,6 @@
 """An agent that is stepped by hand, in the user's own labels, and kept in a file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -151,7 +151,7 @@ def _model_based(spec: AgentSpec) -> ModelBasedSpec:
 
 
 def agent(
-    name: str | AgentSpec = "default",
+    name: str | AgentSpec | Callable[..., object] = "default",
     *,
     states: StateSet,
     actions: LabelSet | Mapping[Any, LabelSet],
@@ -166,8 +166,8 @@ def agent(
     """Make a learning agent.
 
     Args:
-        name: an agent's name, perhaps with options as `name:key=value`, or a `recipe`. The
-            default is pooled-ucb; with continuous states psrl, and in a game epsilon-ts.
+        name: an agent's name, perhaps with options as `name:key=value`, a `recipe`, or your class.
+            The default is pooled-ucb; with continuous states psrl, and in a game epsilon-ts.
         states, actions: counts, lists of labels, or discrete Gymnasium spaces. For continuous
             states, give `Variables` or a Box.
         objective: what the agent maximises.
@@ -195,6 +195,8 @@ def agent(
     """
     objective = checked_objective(objective)
     space = state_space(states, actions, terminal, allowed, players)
+    if callable(name):
+        name, options = recipe(name, **options), {}
     ends: Any = terminal if isinstance(space, ColumnSpace) and as_list(terminal) else None
     if ends is not None and (not isinstance(name, AgentSpec) or name.name in AGENTS):
         options["terminal"] = ends  # a file holds no code, so `load_agent` must ask for it again

@@ -9,6 +9,7 @@ import numpy as np
 
 from posterity._core.errors import InputError
 from posterity._core.jit import CompileError, compiled_protocol, is_compilable, kernel
+from posterity._core.users_code import compile_failure
 from posterity._core.work import Job
 from posterity.agents.learner import Learner
 from posterity.environments.stepping import Environment
@@ -132,9 +133,16 @@ class Run:
                 taken, needs_service = take_steps(self.learner, *self._others, wanted)
             except CompileError as error:
                 raise InputError(
-                    "A NamedTuple component is compiled, so its methods may use only numbers and "
-                    "the arrays that it holds. Make it a plain class to run it interpreted."
-                ) from error
+                    f"The agent cannot be compiled.\n{compile_failure(error, self.learner)}\n"
+                    "A NamedTuple's methods may use what Numba supports. Change that line, or make "
+                    "it a plain class to run it interpreted."
+                ) from None
+            except IndexError as error:
+                if not self.is_compiled:
+                    raise
+                raise InputError(
+                    f"In the agent's compiled code, an {error}. po.check_agent names the line."
+                ) from None
             pace.learn(taken, time.perf_counter() - started)
             self.steps += taken
             job.report(taken)

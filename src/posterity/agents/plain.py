@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,18 @@ class PlainAgent(AgentSpec):
         named = getattr(self.make, "func", self.make)
         object.__setattr__(self, "name", getattr(named, "__name__", type(self.make).__name__))
 
+    @staticmethod
+    def of(make: Callable[..., Any], options: dict[str, Any]) -> "PlainAgent":
+        """With `options` bound to `make`. One that it does not take may be `exploration`."""
+        signature, own = inspect.signature(make), dict(options)
+        rate = None if "exploration" in signature.parameters else own.pop("exploration", None)
+        try:
+            signature.bind_partial(**own)
+        except TypeError as error:
+            name = getattr(make, "__name__", make)
+            raise InputError(f"The options do not fit the agent {name}: {error}.") from None
+        return PlainAgent(make=partial(make, **own) if own else make, exploration=rate)
+
     def greedy_learner(self, task: Task[Any], rng: np.random.Generator) -> Learner:
         space = task.space
         goal = {"objective": task.objective, "reward_range": task.given_range}
@@ -39,6 +52,9 @@ class PlainAgent(AgentSpec):
         sizes = {"states": len(space.states), "actions": len(space.actions)}
         known = {"terminal": space.terminal, "allowed": space.allowed, "rng": rng}
         return _PlainLearner(self._made(sizes | goal | known), space)
+
+    def why_interpreted(self, learner: Learner) -> str:
+        return "it is a plain class. To have it compiled, write it as a po.TabularSpec"
 
     def _made(self, offered: dict[str, Any]) -> Any:
         agent = self.make(**_wanted(self.make, offered))

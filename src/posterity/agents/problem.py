@@ -2,10 +2,11 @@
 
 import contextlib
 import inspect
+import logging
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -63,11 +64,16 @@ class Problem:
     def trial_run(self, spec: AgentSpec) -> Run:
         """A run that is started only to check that the agent fits, and to inspect its learner."""
         self.check_prior(spec)
-        return self.start_run(spec, new_metrics(self.gaps, np.ones(1, np.int64)), 0, 0)
+        run = self.start_run(spec, new_metrics(self.gaps, np.ones(1, np.int64)), 0, 0)
+        if not run.is_compiled and isinstance(self.task.space, FiniteSpace):
+            reason = spec.why_interpreted(run.learner) or "the environment has no model to compile"
+            _announce_interpreting(spec.name, reason)
+        return run
 
     def start_run(self, spec: AgentSpec, recorder: Recorder, seed: int, run: int) -> Run:
         """Call `check_prior` first, once for all the runs."""
         task, spec, rng = self.task, spec_for(spec, self.task.space), stream(seed, run, _AGENT)
+        spec = spec if self.mdp is None else spec.on_model(self.mdp)
         prior = None if self.mdp is not None else spec.posterior(task)
         if prior is not None and not prior.explains_anything:
             recorder = Checked(recorder, prior.check_step)
@@ -75,6 +81,13 @@ class Problem:
         return Run(
             learner, service, self.new_environment(), recorder, rng, stream(seed, run, _ENVIRONMENT)
         )
+
+
+@cache
+def _announce_interpreting(agent: str, reason: str) -> None:
+    logging.getLogger("posterity").warning(
+        "%s runs in the interpreter, which is many times slower: %s.", agent, reason
+    )
 
 
 class ProblemSource:

@@ -1,11 +1,20 @@
 """Agents by name."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from posterity._core.errors import InputError, one_of
 from posterity._core.options import call_with_options, parse_options, split_names
+from posterity.agents.baselines.dirichlet import OPSRL, BayesUCBVI
+from posterity.agents.baselines.imed_rl import IMEDRL
+from posterity.agents.baselines.kl_ucrl import KLUCRL
+from posterity.agents.baselines.q_learning import OptimisticQ, QLearning
+from posterity.agents.baselines.reference import Oracle, Random
+from posterity.agents.baselines.rlsvi import RLSVI
+from posterity.agents.baselines.ucbvi import UCBVI
+from posterity.agents.baselines.ucrl3 import UCRL3
 from posterity.agents.plain import PlainAgent
 from posterity.agents.pooled_ucb import PooledUCB
 from posterity.agents.sampling import PosteriorSampling, WeakPriorSampling
@@ -23,6 +32,17 @@ AGENTS: dict[str, Callable[..., AgentSpec]] = {
     "tsmdp": partial(PosteriorSampling, schedule="return"),
     "tsde": partial(PosteriorSampling, schedule="dynamic"),
     "ds-psrl": partial(PosteriorSampling, schedule="powers-of-two"),
+    "ucbvi": UCBVI,
+    "bayes-ucbvi": BayesUCBVI,
+    "opsrl": OPSRL,
+    "rlsvi": RLSVI,
+    "optimistic-q": OptimisticQ,
+    "q-learning": QLearning,
+    "ucrl3": UCRL3,
+    "kl-ucrl": KLUCRL,
+    "imed-rl": IMEDRL,
+    "random": Random,
+    "oracle": Oracle,
 }
 DEFAULT = "pooled-ucb"
 SAMPLING_DEFAULT = "weak-prior-psrl"
@@ -31,12 +51,13 @@ _GAME_DEFAULT = "epsilon-ts"
 _SAMPLING_OPTIONS = ("prior", "rewards", "terminal", "planner")
 
 
-def recipe(name: str = "default", **options: Any) -> AgentSpec:
+def recipe(name: str | Callable[..., object] = "default", **options: Any) -> AgentSpec:
     """Describe an agent by its name and options, for `compare`, `play` or `agent`.
 
     Args:
-        name: an agent's name, perhaps with options as `name:key=value`.
-        options: the named agent's options.
+        name: an agent's name, perhaps with options as `name:key=value`; or your own class, which
+            is a `TabularSpec`, or plain Python with `act` and `observe`.
+        options: that agent's options.
 
     Returns:
         A frozen, checked specification that fits any task.
@@ -46,8 +67,10 @@ def recipe(name: str = "default", **options: Any) -> AgentSpec:
         >>> po.recipe("psrl:rewards=beta", exploration=0.1).options
         {'rewards': 'beta', 'exploration': 0.1}
     """
+    if callable(name):
+        return _users_recipe(name, options)
     if not isinstance(name, str):
-        raise InputError(f"An agent's name is text, not {name!r}.")
+        raise InputError(f"An agent is given by its name or its class, not as {name!r}.")
     name, written = parse_options(name)
     is_default, options = name.lower() == "default", written | options
     name = one_of("agent", name, {known: known for known in AGENTS} | {"default": DEFAULT})
@@ -64,7 +87,32 @@ def recipe(name: str = "default", **options: Any) -> AgentSpec:
     return spec
 
 
-def spec_for(agent: str | AgentSpec, space: StateSpace, **options: Any) -> AgentSpec:
+def _users_recipe(make: Any, options: dict[str, Any]) -> AgentSpec:
+    if isinstance(make, partial) and not make.args:
+        make, options = make.func, make.keywords | options
+    if isinstance(make, type) and issubclass(make, AgentSpec):
+        spec = call_with_options(make.__name__, _complete(make), options)
+    else:
+        spec = PlainAgent.of(make, options)
+    object.__setattr__(spec, "options", options)
+    return spec
+
+
+def _complete(cls: type[AgentSpec]) -> type[AgentSpec]:
+    """Refuse a class that lacks a method, or whose options would be ignored."""
+    if missing := sorted(cls.__abstractmethods__):
+        raise InputError(f"{cls.__name__} needs the method {missing[0]}.")
+    if "__dataclass_fields__" not in vars(cls) and inspect.get_annotations(cls):
+        raise InputError(
+            f"Put @dataclass(frozen=True, kw_only=True) above class {cls.__name__}, to make its "
+            "fields options."
+        )
+    return cls
+
+
+def spec_for(
+    agent: str | AgentSpec | Callable[..., object], space: StateSpace, **options: Any
+) -> AgentSpec:
     """From a name or a specification, and more options. The default depends on the `space`."""
     default = _other_default(space)
     if isinstance(agent, AgentSpec):
@@ -112,7 +160,7 @@ def as_spec(agent: Any) -> AgentSpec:
     if isinstance(agent, AgentSpec):
         return agent
     if callable(agent):
-        return PlainAgent(make=agent)
+        return recipe(agent)
     remedy = "its name or recipe" if hasattr(agent, "spec") else "its class, or a function"
     raise InputError(f"Each run needs a new agent, so in place of {agent!r} give {remedy}.")
 

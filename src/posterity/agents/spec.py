@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from posterity._core.errors import InputError, one_of
+from posterity._core.users_code import why_interpreted
 from posterity.agents.exploration import Exploration, greedy_part
 from posterity.agents.learner import Learner, ModelLearner, Rule, Schedule, first_progress
 from posterity.agents.schedules import SCHEDULES, ReturnToStart
 from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import checked_objective, horizon_of
 from posterity.mdp.spaces import GameSpace
 from posterity.mdp.task import Task
@@ -77,6 +79,14 @@ class AgentSpec(ABC):
     def _service_greedy(self, learner: Any, task: Task[Any]) -> Learner:
         """Do what compiled code cannot, such as growing an array."""
         return learner
+
+    def why_interpreted(self, learner: Learner) -> str | None:
+        """What keeps one of its learners from being compiled, if anything does."""
+        return why_interpreted(learner)
+
+    def on_model(self, mdp: MDP) -> "AgentSpec":
+        """The agent to run where this is the true model. Only an oracle looks at it."""
+        return self
 
     def posterior(self, task: Task[Any], learner: Learner | None = None) -> Posterior | None:
         """A copy of what a learner believes, or with none the prior. None if it keeps neither."""

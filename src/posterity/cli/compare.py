@@ -22,7 +22,9 @@ def compare(
         typer.Option(
             metavar="A,B",
             help="Any of default (pooled-ucb), psrl, weak-prior-psrl, ucrl2, epsilon-ts, tsmdp, "
-            "tsde and ds-psrl, with options as name:key=value; or module.Class for your own.  "
+            "tsde, ds-psrl, ucbvi, bayes-ucbvi, opsrl, rlsvi, optimistic-q, q-learning, ucrl3, "
+            "kl-ucrl, imed-rl, random and oracle, with options as name:key=value; or "
+            "module.Class for your own.  "
             "[default: psrl,ucrl2]",
         ),
     ] = None,

@@ -1,0 +1,133 @@
+"""Compile a user's own methods, and say where and why that fails.
+
+Our code is compiled bare, for speed. A user's may make arrays, has its indices checked, and may
+call its class's other methods and its file's functions with no decorator.
+"""
+
+import functools
+import inspect
+import linecache
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType
+from typing import Any, cast
+
+from numba import extending, types
+
+from posterity._core.jit import (
+    Function,
+    _options,
+    _registered_methods,
+    component_classes,
+    is_compilable,
+)
+
+_USERS_OPTIONS = _options(inline=False, allocates=True) | {"boundscheck": True}
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_STEP = re.compile(r"Failed in nopython mode pipeline \(step: .*\)")
+_files: set[str] = set()  # that hold the functions handed to the compiler
+
+
+def is_users(code: Any) -> bool:
+    """Whether a class or function is from outside posterity."""
+    return not str(code.__module__).startswith("posterity.")
+
+
+def method_or(default: Function) -> Function:
+    """A function that calls its first argument's method of the same name, or else `default`."""
+
+    def method_of(cls: type) -> Callable[..., Any]:
+        return getattr(cls, default.__name__, default)
+
+    @functools.wraps(default)
+    def call(component: Any, *arguments: Any) -> Any:
+        return method_of(type(component))(component, *arguments)
+
+    def ours(component: Any, *_: Any) -> Any:
+        method = method_of(component.instance_class)
+        return None if is_users(method) else method
+
+    def theirs(component: Any, *_: Any) -> Any:
+        method = method_of(component.instance_class)
+        return _with_helpers(method, component.instance_class) if is_users(method) else None
+
+    for resolve, options in ((ours, _options(inline=True)), (theirs, _USERS_OPTIONS)):
+        extending.overload(call, jit_options=options, strict=False)(resolve)
+    return cast(Function, call)
+
+
+def _with_helpers(function: Any, cls: type | None = None) -> Any:
+    """`function`, once compiled code can call the methods and functions that it names."""
+    _files.add(function.__code__.co_filename)
+    for name in _names_in(function.__code__):
+        if inspect.isfunction(getattr(cls, name, None)) and name not in _registered_methods:
+            _allow_method(name)
+        helper = function.__globals__.get(name)
+        if inspect.isfunction(helper) and helper.__globals__ is function.__globals__:
+            _allow_function(helper, cls)
+    return function
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
+
+
+@functools.cache
+def _allow_function(function: Any, cls: type | None) -> None:
+    extending.overload(function, jit_options=_USERS_OPTIONS, strict=False)(
+        lambda *_, **__: _with_helpers(function, cls)
+    )
+
+
+@functools.cache
+def _allow_method(name: str) -> None:
+    """Numba keeps one signature for each name, so this one takes any arguments."""
+
+    def resolve(component: Any, *arguments: Any) -> Any:
+        method = getattr(component.instance_class, name)
+        _allow_function(method, component.instance_class)
+        return lambda component, *arguments: method(component, *arguments)
+
+    extending.overload_method(types.BaseNamedTuple, name, jit_options=_USERS_OPTIONS)(resolve)
+
+
+def why_interpreted(component: Any) -> str | None:
+    """What keeps a component from being compiled, if anything does."""
+    if not isinstance(component, tuple):
+        return f"{type(component).__name__} is a plain class, and not a NamedTuple"
+    names = getattr(component, "_fields", range(len(component)))
+    for name, part in zip(names, component, strict=True):
+        if is_compilable((part,)):
+            continue
+        if isinstance(part, tuple) or not is_users(type(component)):
+            return why_interpreted(part)
+        return (
+            f"{type(component).__name__}.{name} is a {type(part).__name__}, and compiled code "
+            "holds only arrays, numbers and NamedTuples of them"
+        )
+    return None
+
+
+def compile_failure(error: Exception, component: Any) -> str:
+    """The user's line that Numba's long message blames, and the reason that it gives."""
+    text = _COLOURS.sub("", str(error))
+    files = _files | {
+        method.__code__.co_filename
+        for cls in filter(is_users, component_classes(component))
+        for method in vars(cls).values()
+        if inspect.isfunction(method)
+    }
+    by_name = {Path(file).name: file for file in files}
+    names = "|".join(map(re.escape, by_name))
+    place = re.search(rf'(?<![\w.])({names})(?:", line | \()(\d+)', text) if files else None
+    # Each caller wraps the message of its callee, so the cause follows the last such heading.
+    lines = _STEP.split(text[: place.start()] if place else text)[-1].strip().splitlines()
+    reason = " ".join(line.strip() for line in lines[:1] + [x for x in lines if ">>>" in x][:1])
+    if place is None:
+        return reason
+    file, number = by_name[place[1]], int(place[2])
+    return f'File "{file}", line {number}\n    {linecache.getline(file, number).strip()}\n{reason}'

@@ -1,0 +1,71 @@
+"""RLSVI: value iteration on the estimated model, with Gaussian noise on each reward.
+
+Osband, Van Roy and Wen (2016), "Generalization and exploration via randomized value functions",
+ICML, in the tabular form of Russo (2019), "Worst-case regret bounds for exploration via randomized
+value functions", NeurIPS. The published variance is Russo's: S H³ ln(2HSAk)/2(n + 1) in episode k.
+Q-values are clipped to those that there could be, so an untried action is tried first.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from posterity._core.jit import kernel
+from posterity.agents.baselines.shared import (
+    Backup,
+    ScaledBaseline,
+    ValueTable,
+    Widths,
+    expected,
+    practical_bonus,
+    steps_seen,
+    value_iteration,
+    value_table,
+)
+from posterity.agents.tabular import CountArrays, TabularTask
+
+
+class NoisyPlan(NamedTuple):
+    table: ValueTable
+    widths: Widths
+    noise: np.ndarray  # [stage, s, a], standard normal
+
+    def plan(self, counts: CountArrays, rng: np.random.Generator) -> None:
+        _draw_noise(self.noise, counts.visits, rng)
+        value_iteration(self, self.table, counts)
+
+    def choose(self, counts: CountArrays, stage: int, state: int, rng: np.random.Generator) -> int:
+        return self.table.policy[stage, state]
+
+    def q_value(self, counts: CountArrays, state: int, action: int, backup: Backup) -> float:
+        visits, width = counts.visits[state, action], backup.high - backup.low
+        if visits == 0:
+            return np.inf
+        if self.widths.is_published:
+            horizon = self.table.horizon or backup.span / width
+            log = math.log(2 * counts.visits.size * (horizon + steps_seen(counts)))
+            spread = width * math.sqrt(len(counts.visits) * horizon**3 * log / (2 * (visits + 1)))
+        else:
+            spread = practical_bonus(visits + 1, width, backup.span)
+        noise = self.widths.scale * spread * self.noise[backup.stage, state, action]
+        later = backup.discount * expected(counts, state, action, backup.values)
+        floor = backup.high + backup.discount * backup.ceiling - backup.span
+        return max(counts.rewards[state, action] + noise + later, floor)
+
+
+@kernel
+def _draw_noise(noise: np.ndarray, visits: np.ndarray, rng: np.random.Generator) -> None:
+    for stage in range(len(noise)):
+        for state in range(visits.shape[0]):
+            for action in range(visits.shape[1]):
+                if visits[state, action] > 0:
+                    noise[stage, state, action] = rng.standard_normal()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RLSVI(ScaledBaseline):
+    def rule(self, task: TabularTask) -> NoisyPlan:
+        table = value_table(task)
+        return NoisyPlan(table, self.widths(), np.zeros((task.stages, task.states, task.actions)))

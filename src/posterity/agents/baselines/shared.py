@@ -1,0 +1,207 @@
+"""What the baselines share: their options, and value iteration on each one's own Q-values.
+
+With a horizon, a plan is backward induction. With none, it goes on from the last plan's values
+until they settle, as extended value iteration does (Jaksch, Ortner and Auer 2010, section 3.1).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from posterity._core.errors import InputError, finite_number, one_of, positive_number
+from posterity._core.jit import compiled_protocol, kernel, portable
+from posterity._core.users_code import method_or
+from posterity.agents.learner import planning_discount
+from posterity.agents.tabular import CountArrays, TabularSpec, TabularTask
+from posterity.posteriors.counts import CAN_END, STEPS
+from posterity.solvers.bellman import stage_policy
+
+_DAMPING = 0.9  # so that periodic chains settle
+_ACCURACY = 0.1  # over √t, and in widths of the rewards' range
+_TIE = 1e-12
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Baseline(TabularSpec):
+    dense: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScaledBaseline(Baseline):
+    """One that explores by a bonus, a noise or a radius.
+
+    Attributes:
+        constants: "practical", or "published" for those of the paper's theorem.
+        scale: multiplies the bonus, the noise or the radius.
+        delta: the probability with which the published bounds may fail.
+    """
+
+    constants: str = "practical"
+    scale: float = 1.0
+    delta: float = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_published(self.constants)
+        positive_number("scale", self.scale)
+        check_delta(self.delta)
+
+    def widths(self) -> "Widths":
+        return Widths(is_published(self.constants), float(self.scale), float(self.delta))
+
+
+class Widths(NamedTuple):
+    is_published: bool
+    scale: float
+    delta: float
+
+
+def is_published(constants: str) -> bool:
+    return one_of("constants", constants, {"practical": False, "published": True})
+
+
+def check_delta(delta: float) -> None:
+    if not 0 < finite_number("delta", delta) < 1:
+        raise InputError(f"delta must be between 0 and 1, not {delta}.")
+
+
+@portable
+def practical_bonus(visits: float, width: float, span: float) -> float:
+    """The form of Bernstein's bonus with no constants, as in Ménard et al. (2021), section 4.
+
+    `width` is the range of one reward, and `span` that of a Q-value.
+    """
+    return width / math.sqrt(visits) + span / visits
+
+
+@portable
+def steps_seen(counts: CountArrays) -> int:
+    return counts.counts.totals[STEPS]
+
+
+@portable
+def expected(counts: CountArrays, state: int, action: int, values: np.ndarray) -> float:
+    """The mean of `values` over the states that have followed a pair, or 0 if none has."""
+    total = 0.0
+    for k in range(counts.support[state, action]):
+        total += counts.tallies[state, action, k] * values[counts.successors[state, action, k]]
+    return total / max(counts.visits[state, action], 1.0)
+
+
+@portable
+def best_at_random(scores: np.ndarray, rng: np.random.Generator) -> int:
+    """The position of the highest score, with ties broken at random."""
+    best, ties = 0, 1
+    for position in range(1, len(scores)):
+        if scores[position] > scores[best]:
+            best, ties = position, 1
+        elif scores[position] == scores[best]:
+            ties += 1
+            if rng.random() * ties < 1:
+                best = position
+    return best
+
+
+class ValueTable(NamedTuple):
+    policy: np.ndarray  # [stage, s]
+    values: np.ndarray  # [stage, s], with one more stage, and one more state for terminating
+    horizon: int
+    discount: float
+    low: float  # the range of a mean reward
+    high: float
+    seeks_gain: bool  # whether its paper plans for average reward
+
+
+def value_table(task: TabularTask, *, seeks_gain: bool = False) -> ValueTable:
+    policy = stage_policy(task.stages, task.states, task.actions)
+    values = np.zeros((task.stages + 1, task.states + 1))
+    return ValueTable(policy, values, task.horizon, task.discount, *task.reward_range, seeks_gain)
+
+
+class Backup(NamedTuple):
+    """What the Q-values of one stage are worked out from."""
+
+    stage: int
+    values: np.ndarray  # of the next state
+    best: float  # these three summarise them
+    worst: float
+    mean: float
+    ceiling: float  # the most that a next state could be worth; with no horizon, `best`
+    span: float  # of the Q-values that there could be
+    discount: float
+    low: float
+    high: float
+
+
+@compiled_protocol
+class QValues(Protocol):
+    def q_value(self, counts: CountArrays, state: int, action: int, backup: Backup) -> float:
+        """It is capped at the most that a pair could be worth, so an untried one may give ∞."""
+
+
+@method_or
+def begin_backup(q_values: QValues, counts: CountArrays, backup: Backup) -> None:
+    """Hear of new values before a sweep of `q_value`."""
+
+
+@kernel(inline=True)
+def backup_at(table: ValueTable, counts: CountArrays, stage: int) -> Backup:
+    values, states = table.values[stage + 1], len(counts.visits)
+    can_end = counts.counts.totals[CAN_END] > 0
+    best, worst, total = (0.0, 0.0, 0.0) if can_end else (-np.inf, np.inf, 0.0)
+    for state in range(states):
+        best, worst = max(best, values[state]), min(worst, values[state])
+        total += values[state]
+    low, high, discount = table.low, table.high, table.discount
+    if table.horizon:
+        left = float(table.horizon - stage - 1)
+        if discount < 1:
+            left = (1 - discount**left) / (1 - discount)
+        top, bottom = (max(high, 0.0), min(low, 0.0)) if can_end else (high, low)
+        ceiling, spread = top * left, (top - bottom) * left
+    else:
+        if table.seeks_gain:
+            discount = planning_discount(discount, counts.counts)
+        elif discount == 1:  # a method for episodes needs some limit, so it has a growing one
+            discount = 1 - 1 / (1 + states + math.sqrt(steps_seen(counts)))
+        ceiling, spread = best, best - worst
+    span = high - low + discount * spread
+    return Backup(stage, values, best, worst, total / states, ceiling, span, discount, low, high)
+
+
+@kernel
+def _sweep(q_values: QValues, table: ValueTable, counts: CountArrays, stage: int) -> None:
+    """Write a stage's values and policy. Ties go to the action least tried."""
+    backup, (states, actions) = backup_at(table, counts, stage), counts.visits.shape
+    begin_backup(q_values, counts, backup)
+    cap = backup.high + backup.discount * backup.ceiling
+    tie = _TIE * (abs(cap) + backup.span)
+    for state in range(states):
+        best, fewest, choice = -np.inf, np.inf, -1
+        for action in range(actions):
+            if counts.allowed[state, action]:
+                q = min(q_values.q_value(counts, state, action, backup), cap)
+                visits = counts.visits[state, action]
+                if q > best + tie or (q >= best - tie and visits < fewest):
+                    best, fewest, choice = q, visits, action
+        table.policy[stage, state] = choice
+        table.values[stage, state] = best if choice >= 0 else 0.0
+
+
+@kernel(inline=True)
+def value_iteration(q_values: QValues, table: ValueTable, counts: CountArrays) -> None:
+    """Values that have not settled within the limit are taken further by the next plan."""
+    states, values = len(counts.visits), table.values
+    accuracy = _ACCURACY * (table.high - table.low) / math.sqrt(steps_seen(counts) + 1)
+    for sweep in range(table.horizon or 1000 + 10 * states):
+        _sweep(q_values, table, counts, max(table.horizon - 1 - sweep, 0))
+        if not table.horizon:
+            least, most = np.inf, -np.inf
+            for state in range(states + counts.counts.totals[CAN_END]):
+                change = values[0, state] - values[1, state]
+                least, most = min(least, change), max(most, change)
+                values[1, state] += _DAMPING * change
+            if most - least < accuracy:
+                return

@@ -1,0 +1,189 @@
+"""UCRL3: an interval for each transition's probability, and optimism on few unseen successors.
+
+Bourel, Maillard and Talebi (2020), "Tightening exploration in upper confidence reinforcement
+learning", ICML. Its published constants are the ones used in practice. The intervals hold at all
+times at once (section 3.1), and the support is chosen by near-optimistic support selection (3.2).
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from posterity._core.errors import positive_number
+from posterity._core.jit import kernel, portable
+from posterity.agents.baselines.shared import (
+    Backup,
+    Baseline,
+    ValueTable,
+    check_delta,
+    value_iteration,
+    value_table,
+)
+from posterity.agents.tabular import CountArrays, TabularTask
+from posterity.posteriors.counts import CAN_END
+
+_PEELING = 1.12  # η
+_NEGLIGIBLE = 10.0  # γ, in κ = γ · span(V) · support / (most visits)^⅔
+_HALVINGS = 20
+
+
+class IntervalPlan(NamedTuple):
+    table: ValueTable
+    delta: float  # for each bound
+    scale: float
+    rewards: np.ndarray  # [s, a], upper bounds
+
+    def plan(self, counts: CountArrays, rng: np.random.Generator) -> None:
+        _plan(self, counts)
+
+    def choose(self, counts: CountArrays, stage: int, state: int, rng: np.random.Generator) -> int:
+        return self.table.policy[stage, state]
+
+
+class Intervals(NamedTuple):
+    rewards: np.ndarray
+    lower: np.ndarray  # these two are laid out as the tallies are
+    upper: np.ndarray
+    unseen: np.ndarray  # [s, a]: the upper bound for a state that has never followed
+    order: np.ndarray  # the next states that there can be, from the best down
+    room: np.ndarray  # [s]: for one pair, upper − lower; or −1 for a state that is unseen
+    negligible: float  # κ, for each unit of span and of support
+
+    def begin_backup(self, counts: CountArrays, backup: Backup) -> None:
+        """Sort by insertion, since the order hardly changes from one sweep to the next."""
+        order, values = self.order, backup.values
+        for position in range(1, len(order)):
+            state, at = order[position], position
+            while at > 0 and values[order[at - 1]] < values[state]:
+                order[at] = order[at - 1]
+                at -= 1
+            order[at] = state
+
+    def q_value(self, counts: CountArrays, state: int, action: int, backup: Backup) -> float:
+        if counts.visits[state, action] == 0:
+            return backup.high + backup.discount * backup.best
+        support, spare, sure = counts.support[state, action], 1.0, 0.0
+        successors = counts.successors[state, action]
+        for k in range(support):
+            lower, successor = self.lower[state, action, k], successors[k]
+            width = self.upper[state, action, k] - lower
+            self.room[successor] = max(self.room[successor], 0.0) + width  # endings may recur
+            spare, sure = spare - lower, sure + lower * (backup.values[successor] - backup.worst)
+
+        # Admit the fewest unseen states, best first, that leave the others with little to offer.
+        unseen = self.unseen[state, action]
+        negligible = self.negligible * (backup.best - backup.worst) * support
+        fewest, most = int(self.room[self.order[0]] < 0), len(self.order)
+        admitted, later = fewest, 0.0
+        while fewest <= most:
+            inside, outside = _best_use(self, backup, spare, unseen, admitted)
+            if outside <= min(negligible, sure + inside):
+                later, most = backup.worst + sure + inside, admitted - 1
+            else:
+                fewest = admitted + 1
+            admitted = (fewest + most) // 2
+        for k in range(support):
+            self.room[successors[k]] = -1.0
+        return self.rewards[state, action] + backup.discount * later
+
+
+@portable
+def _best_use(
+    intervals: Intervals, backup: Backup, spare: float, unseen: float, admitted: int
+) -> tuple[float, float]:
+    """The most that `spare` probability adds within the support, and that 1 adds outside it."""
+    inside, outside, whole = 0.0, 0.0, 1.0
+    for position in range(len(intervals.order)):
+        state = intervals.order[position]
+        room, height = intervals.room[state], backup.values[state] - backup.worst
+        if room < 0 and admitted == 0:
+            moved = min(unseen, whole)
+            outside, whole = outside + moved * height, whole - moved
+        else:
+            admitted -= room < 0
+            moved = min(unseen if room < 0 else room, spare)
+            inside, spare = inside + moved * height, spare - moved
+        if spare <= 0 and whole <= 0:
+            break
+    return inside, outside
+
+
+@kernel(allocates=True)
+def _plan(rule: IntervalPlan, counts: CountArrays) -> None:
+    states, shape = len(counts.visits), counts.tallies.shape
+    order = np.empty(states + counts.counts.totals[CAN_END], np.int64)
+    room, most_visits = np.empty(len(order)), 1.0
+    for state in range(len(order)):
+        order[state], room[state] = state, -1.0
+    for state in range(states):
+        for action in range(shape[1]):
+            most_visits = max(most_visits, counts.visits[state, action])
+    negligible = _NEGLIGIBLE / most_visits ** (2 / 3)
+    lower, upper, unseen = np.empty(shape), np.empty(shape), np.empty(counts.visits.shape)
+    intervals = Intervals(rule.rewards, lower, upper, unseen, order, room, negligible)
+    _set_bounds(rule, counts, intervals)
+    value_iteration(intervals, rule.table, counts)
+
+
+@kernel
+def _set_bounds(rule: IntervalPlan, counts: CountArrays, intervals: Intervals) -> None:
+    width, (states, actions) = rule.table.high - rule.table.low, counts.visits.shape
+    for state in range(states):
+        for action in range(actions):
+            visits = counts.visits[state, action]
+            if visits == 0:
+                continue
+            # ℓ/n of the Bernstein bounds, and β² of the sub-Gaussian ones.
+            laps = math.log(_PEELING * visits) * math.log(_PEELING**2 * visits)
+            peeled = _PEELING * math.log(laps / math.log(_PEELING) ** 2 / rule.delta)
+            laplace = 2 * (1 + 1 / visits) * math.log(math.sqrt(visits + 1) / rule.delta)
+            peeled, laplace = rule.scale * peeled / visits, rule.scale * laplace / visits
+
+            variance = counts.squares[state, action] / visits
+            bernstein = math.sqrt(2 * variance * peeled) + 7 / 3 * width * peeled
+            bonus = min(bernstein, width * math.sqrt(laplace) / 2)
+            rule.rewards[state, action] = min(
+                counts.rewards[state, action] + bonus, rule.table.high
+            )
+            intervals.unseen[state, action] = interval_end(0.0, 1.0, peeled, laplace)
+            for k in range(counts.support[state, action]):
+                share = counts.tallies[state, action, k] / visits
+                intervals.lower[state, action, k] = interval_end(share, 0.0, peeled, laplace)
+                intervals.upper[state, action, k] = interval_end(share, 1.0, peeled, laplace)
+
+
+@kernel
+def interval_end(share: float, limit: float, peeled: float, laplace: float) -> float:
+    """The probability nearest to `limit` under which both bounds allow the `share` observed."""
+    inside, outside = share, limit
+    for _ in range(_HALVINGS if share != limit else 0):
+        q = (inside + outside) / 2
+        proxy = variance = q * (1 - q)  # of the sub-Gaussian bound
+        if abs(q - 0.5) > 1e-6 and (q < 0.5 or q < share):
+            proxy = (0.5 - q) / math.log(1 / q - 1)
+        bernstein = math.sqrt(2 * variance * peeled) + peeled / 3
+        if abs(q - share) <= min(bernstein, math.sqrt(proxy * laplace)):
+            inside = q
+        else:
+            outside = q
+    return outside
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class UCRL3(Baseline):
+    """`delta` is the probability that a bound ever fails, and `scale` multiplies its logarithms."""
+
+    delta: float = 0.05
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_delta(self.delta)
+        positive_number("scale", self.scale)
+
+    def rule(self, task: TabularTask) -> IntervalPlan:
+        each = self.delta / (task.states * task.actions * (3 + 3 * task.states))
+        table = value_table(task, seeks_gain=True)
+        return IntervalPlan(table, each, float(self.scale), np.zeros(task.space.shape))
