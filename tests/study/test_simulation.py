@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import posterity as po
 from posterity.cli.app import app
 from posterity.posteriors.mixed.terms import Terms
+from posterity.study.design import Design
 from posterity.study.people import Invented, Response
 from posterity.study.simulation import Scenario
 from posterity.study.trial import Calendar
@@ -59,7 +60,7 @@ def test_a_simulated_run_is_what_the_study_would_do(settings):
     design, terms = study._design, Terms(study._design.space)
     response = Response(Response.coefficients_of(terms, 0.3), 0.2, 0.1)
     scenario = Scenario(
-        [design], [20], Invented(terms, 1, None, 0.8, 0.1), response, Calendar(2, 10), 0
+        [design], [20], Invented(design, 0, 1, None, 0.8, 0.1), response, Calendar(2, 10), 0
     )
     trial = scenario.trial(design, response, 20, 0)
     trial.run(adapts=True)
@@ -85,6 +86,69 @@ def test_a_simulated_run_is_what_the_study_would_do(settings):
     found, expected = study.effects().summary(), trial.findings()
     assert found["estimate"].to_numpy() == pytest.approx(expected.estimate)
     assert found["high"].to_numpy() == pytest.approx(expected.high)
+
+
+FINITE = {"states": ["low", "high", "gone"], "actions": ["wait", "nudge"], "reward_range": (0, 1)}
+LINEAR = {"states": po.Variables("level", 0, 60, lags=1), "actions": ["wait", "nudge"]}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        FINITE | {"objective": po.Discounted(0.8), "burn_in": 2, "floor": 0.2},
+        FINITE | {"objective": po.Horizon(3), "terminal": "gone", "rewards": "beta"},
+        FINITE | {"objective": po.UntilTerminal(), "allowed": {"gone": "nudge"}},
+        pytest.param(LINEAR | {"objective": po.Horizon(2)}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_simulated_run_with_states_is_what_the_study_would_do(settings):
+    study = po.Study.create(None, **settings, update_every="manual", seed=0)
+    design = Design(study._design.document | {"decisions": 6}, study._design.arrays)
+    people = Invented(design, 0.5, 0.25, None, 0.8, 0.1)
+    response = Response(Response.coefficients_of(people.terms, 0.1), 0.05, 0.05)
+    trial = Scenario([design], [24], people, response, Calendar(3, None), 0).trial(
+        design, response, 24, 0
+    )
+    trial.run(adapts=True)
+
+    def state(who, time):
+        stored = trial.states[who, time]
+        return design.space.states[stored] if design.is_finite else stored
+
+    for time in range(6):
+        if time == 3:
+            study.update()
+        for who in range(24):
+            at, key = (who, time), f"{who}-{time}"
+            known = {"available": trial.people.available[at], "step": trial.stages[at]}
+            decision = study.decide(key, who, state(*at), **known)
+            assert list(decision.probabilities.values()) == pytest.approx(trial.probabilities[at])
+            study.record(key, delivered=design.space.actions[trial.actions[at]])
+            if trial.people.reported[at]:
+                after = settings.get("terminal") if trial.ends[at] else state(who, time + 1)
+                study.record(key, trial.rewards[at], after, trial.ends[at])
+    assert np.ptp(trial.probabilities[trial.people.available][:, 1]) > 0.1
+
+    taken = np.take_along_axis(trial.probabilities, trial.actions[..., None], -1)
+    table = study.export().assign(probability=taken[..., 0].T.ravel())
+    study.export = lambda: table.assign(action=table["delivered"])
+    found, expected = study.effects().summary(), trial.findings()
+    assert found["estimate"].to_numpy() == pytest.approx(expected.estimate)
+    assert found["high"].to_numpy() == pytest.approx(expected.high)
+
+
+def test_a_file_with_states_is_simulated_on_invented_people_or_a_pilots(tmp_path):
+    path = tmp_path / "trial.toml"
+    settings = 'states = ["home", "work"]\nactions = ["wait", "nudge"]\nreward_range = [0, 200]\n'
+    path.write_text(f"{settings}discount = 0.5\nfloor = 0.1")
+    with pytest.raises(po.InputError, match="Give decisions"):
+        simulated(path)
+    adaptive, uniform = simulated(path, decisions=10, effect=80, availability=1).summary()["reward"]
+    assert uniform == pytest.approx(40)
+    assert 55 < adaptive < 0.9 * 80
+    pilot = {"pilot": pilot_table(effect=20), "pilot_columns": {"state": "place"}}
+    found = simulated(path, **pilot, decisions=20, subjects=40, effect=5)
+    assert found.findings[:, 0, -1, :, 0, 0].mean(axis=0) == pytest.approx([5, 0], abs=2)
 
 
 @pytest.mark.slow

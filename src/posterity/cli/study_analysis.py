@@ -36,7 +36,9 @@ def simulate(
         float, option("X", "What a treatment takes from later rewards in all.")
     ] = 0.0,
     pilot: Annotated[Path | None, option("LOG", "Resample its subjects.")] = None,
-    sd: Annotated[float | None, option("SD", "Of an invented reward.  [default: 1]")] = None,
+    sd: Annotated[
+        float | None, option("SD", "Of an invented reward.  [default: 1, or range/4]")
+    ] = None,
     rate: Annotated[float | None, option("P", "Of a binary reward, without treatment.")] = None,
     availability: Annotated[
         float | None, option("P", "The share of decisions with a choice.  [default: 0.8]")

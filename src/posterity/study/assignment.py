@@ -130,7 +130,7 @@ class Policy:
         row, count = from_doubles(state), len(design.space.actions)
         if dose is not None:
             doses, floor = from_doubles(dose), min(design.document["floor"])
-            return self._allocation.of_decision(subject, step, row, doses, floor)
+            return self.allocation.of_decision(subject, step, row, doses, floor)
         if not plans:  # too few transitions to draw from
             return [1 / count] * count
         from posterity.solvers.fitted_values import Basis
@@ -156,7 +156,8 @@ class Policy:
         return found
 
     @cached_property
-    def _allocation(self) -> Allocation:
+    def allocation(self) -> Allocation:
+        """The plans of a study with a context."""
         return Allocation.from_arrays(self.plans)
 
 

@@ -99,6 +99,15 @@ class Design:
         return Task(self.space, self.objective, checked_range(self.document["reward_range"]))
 
     @cached_property
+    def as_context(self) -> ColumnSpace:
+        """What is seen of a subject, as fields of a context: a finite state, or the variables."""
+        if self.has_context:
+            return self.space
+        if self.is_finite:
+            return state_space({"state": list(self.space.states)}, self.space.actions)
+        return state_space(dict.fromkeys(self.space.variables.names, "number"), self.space.actions)
+
+    @cached_property
     def limits(self) -> np.ndarray:
         """`[floor or ceiling, action]`."""
         return np.array([self.document["floor"], self.document["ceiling"]])

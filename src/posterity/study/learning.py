@@ -34,6 +34,7 @@ from posterity.study.tables import probability_rows
 _CHUNK = 4000  # outcomes read in one transaction, which writers must wait for
 _STEPS_CHUNK = 1000  # the same where every update reads every step, so that they often do wait
 _IMPUTATIONS = 50
+_RELEASE = metadata.version("posterity")
 
 
 class Draft(NamedTuple):
@@ -116,8 +117,7 @@ def draft(news: "News", number: int) -> Draft:
     if any(np.isnan(plan).any() for plan in plans.values()):
         raise ConvergenceError("The update gave plans that are not numbers, so it was not used.")
     [rate] = Exploration.of(design.document["exploration"]).rates(transitions + 1, 1).tolist()
-    version = Version(number, news.until, transitions, rate, metadata.version("posterity"), now())
-    return Draft(version, plans, memory)
+    return Draft(Version(number, news.until, transitions, rate, _RELEASE, now()), plans, memory)
 
 
 def stored_agent(design: Design) -> Any:

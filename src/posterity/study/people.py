@@ -3,6 +3,7 @@
     reward = what it would be untreated + effect of the action − burden × dose
 
 All chance is drawn before the study starts, so that designs meet the same people and the same luck.
+In a design with states, the state takes the place of the context, and so no action moves it.
 """
 
 from collections.abc import Mapping
@@ -13,9 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from posterity._core.errors import InputError, finite_number
+from posterity.mdp.columns import LARGEST
 from posterity.mdp.labels import Labels
 from posterity.posteriors.mixed.prior import MixedPosterior
 from posterity.posteriors.mixed.terms import Terms
+from posterity.study.design import Design
 
 DECAY = 0.85  # of the dose that a burden acts through, which is none of the model's own
 _PERSISTENCE = 0.5  # of a number in the context, from one decision to the next
@@ -38,11 +41,16 @@ class People(NamedTuple):
 class Invented:
     """Numbers in the context are standard normal, and its categories are equally likely."""
 
-    terms: Terms
-    sd: float  # of an untreated reward
+    design: Design
+    mean: float  # of an untreated reward
+    sd: float
     rate: float | None  # of success, if rewards are binary
     availability: float
     missing: float
+
+    @cached_property
+    def terms(self) -> Terms:
+        return Terms(self.design.as_context)
 
     def describe(self) -> dict[str, Any]:
         traits = ("sd", "rate", "availability", "missing")
@@ -57,6 +65,8 @@ class Invented:
         for at, name in enumerate(space.variables.names):
             if name in space.categories:
                 contexts[..., at] = rng.integers(len(space.categories[name]), size=shape)
+        if not self.design.has_context:
+            contexts = self._as_states(contexts, rng)
         everyone = np.ones(shape, bool)
         features = _centred_features(self.terms, contexts, everyone)
         signal = features @ rng.standard_normal(features.shape[-1])
@@ -64,14 +74,25 @@ class Invented:
         level += np.sqrt(_PERSON) * rng.standard_normal((shape[0], 1))
         if self.rate is None:
             noise = np.sqrt(1 - _PERSON - _CONTEXT) * rng.standard_normal(shape)
-            untreated = self.sd * (level + noise)
+            untreated = self.mean + self.sd * (level + noise)
         else:
             untreated = self.rate + min(self.rate, 1 - self.rate) * np.tanh(level) / 2
-        contexts[rng.random(contexts.shape) < _MISSING_CONTEXT] = np.nan
+        if self.design.has_context:
+            contexts[rng.random(contexts.shape) < _MISSING_CONTEXT] = np.nan
         available, reported = rng.random((2, *shape))
         return People(
             contexts, features, untreated, available < self.availability, reported >= self.missing
         )
+
+    def _as_states(self, contexts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """No finite state is terminal, and each variable keeps within its bounds."""
+        space = self.design.space
+        if self.design.is_finite:
+            return rng.choice(np.flatnonzero(~space.terminal), contexts.shape).astype(float)
+        low, high = space.bounds
+        scales = np.where((low > -LARGEST) & (high < LARGEST), (high - low) / 6, 1)
+        centres = np.clip(0, low + 3 * scales, high - 3 * scales)
+        return (centres + scales * contexts).clip(low, high)
 
 
 @dataclass(frozen=True, eq=False)

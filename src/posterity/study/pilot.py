@@ -1,4 +1,4 @@
-"""The pilot of a study with a context, read from a table such as a study's export."""
+"""A pilot as contexts and rewards, read from a table such as a study's export."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,8 @@ from posterity.io.logs.labels import Finder
 from posterity.io.logs.reading import Account, Reading, open_log
 from posterity.io.logs.timeline import timeline
 from posterity.io.table import Table, TableOptions
-from posterity.mdp.labels import Labels
+from posterity.mdp.labels import Labels, as_list
+from posterity.mdp.task import Task
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.mixed.prior import MixedEffects, MixedPosterior
 from posterity.study.design import Design
@@ -29,12 +30,10 @@ def pilot_posterior(
     `columns` are `fit`'s options for reading it, with `available` for the column that is false
     where there was no choice. An export's deliveries and probabilities are used where it has them.
     """
-    space, names = design.space, design.space.variables.names
+    space, names = design.as_context, design.as_context.variables.names
     given = {"subject": "subject", "time": "time", "state": names, **(columns or {})}
-    context, present = (
-        list(given["state"]),
-        column_names(source, list(given["state"]), TableOptions(given.get("sheet"))),
-    )
+    context = as_list(given["state"])
+    present = column_names(source, context, TableOptions(given.get("sheet")))
     if len(context) != len(names):
         raise InputError(f"Name a column of the pilot for each of {names}.")
     available = given.pop("available", "available" if "available" in present else None)
@@ -59,7 +58,10 @@ def pilot_posterior(
         line = timeline(table, reading, [*fields, actions, rewards], account)
 
     is_placed = np.isin(np.arange(account.rows), line.rows)
-    is_usable = account.set_aside(is_placed, np.isnan(actions), "no action")[line.rows]
+    is_usable = account.set_aside(is_placed, np.isnan(actions), "no action")
+    if not design.has_context:
+        is_usable = account.set_aside(is_usable, np.isnan(fields).any(axis=0), "no state")
+    is_usable = is_usable[line.rows]
     rows, count = line.rows[is_usable], len(space.actions)
     space.checked_rewards(np.nan_to_num(rewards))
     probabilities = np.transpose(logged) if logged else np.full((account.rows, count), np.nan)
@@ -77,7 +79,7 @@ def pilot_posterior(
         action_probabilities=probabilities,
     ).rows(rows)
     np.copyto(steps.subjects, line.subject[is_usable])  # type: ignore[arg-type]
-    posterior = MixedEffects().posterior(design.task)
+    posterior = MixedEffects().posterior(Task(space, None))
     posterior.add(steps)
     posterior.require_rewards()
     return posterior, account

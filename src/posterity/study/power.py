@@ -174,6 +174,8 @@ class StudySimulation:
         source = f"resampled from a pilot of {given['pilot']:,}" if given["pilot"] else "invented"
         reward = "sd {sd:.3g}" if given["rate"] is None else "binary, with a rate of {rate:.2g}"
         yield f"{given['runs']:,} runs of {given['decisions']:,} decisions; people {source}."
+        if "context" not in given["design"]:
+            yield "Actions change their rewards, and not their states."
         yield (
             f"Reward: {reward}. Available: {{availability:.0%}}. Missing: {{missing:.0%}}."
         ).format(**given)

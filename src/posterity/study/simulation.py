@@ -22,14 +22,13 @@ from posterity._core.work import tracked_job
 from posterity.experiments.compare import ClientLike, executor_for
 from posterity.io.files import PathLike
 from posterity.mdp.labels import as_list
-from posterity.posteriors.mixed.terms import Terms
 from posterity.study.creation import StudySettings
 from posterity.study.design import Design
 from posterity.study.people import Invented, Resampled, Response
 from posterity.study.pilot import pilot_posterior
 from posterity.study.power import StudySimulation
 from posterity.study.study import Study
-from posterity.study.trial import Calendar, Trial
+from posterity.study.trial import Calendar, ContextTrial, StateTrial, Trial
 
 SMALL_EFFECT = 0.1  # standard deviations of the reward
 MAX_RUNS = 100_000
@@ -65,18 +64,21 @@ def simulate_study(
     all, for false alarms. The analysis is that of `Study.effects`, at the 5% level.
 
     Args:
-        design: a study's TOML file, or a study. It must have a context.
+        design: a study's TOML file, or a study. If it has states and no context, people's states
+            come from outside as a context does, and actions change only their rewards.
         subjects: how many, or several sizes to try.
         effect: of each treatment on the next reward, in the reward's units; by default a tenth of
-            its standard deviation. Or give it by term, as `{"nudge": 0.1, "nudge*steps": 0.05}`.
+            its standard deviation. Or give it by term, as `{"nudge": 0.1, "nudge*steps": 0.05}`
+            or, with finite states, `{"nudge*state=high": 0.1}`.
         runs: of each size and floor.
         floors: to try in place of the design's own.
-        decisions: for each subject, in place of the design's own number.
+        decisions: for each subject, in place of the design's own number or its horizon.
         heterogeneity: the standard deviation of the effect between subjects. It costs power.
         burden: what one treatment takes from all of a subject's later rewards together.
         pilot, pilot_columns: a log whose subjects to resample, and `fit`'s options for reading it.
             By default the TOML file's own pilot, if it has one. Without one, people are invented.
-        sd: of an invented person's reward; by default 1.
+        sd: of an invented person's reward; by default 1 or, with states, a quarter of the width of
+            the design's `reward_range`, whose middle is then the mean.
         rate: in place of `sd`, the probability of a binary reward without treatment.
         availability, missing: the shares of an invented person's decisions that have a choice, by
             default 0.8, and whose reward is never recorded, by default 0.1.
@@ -105,8 +107,6 @@ def simulate_study(
         settings = StudySettings.read(design)
         if pilot is None:
             pilot, pilot_columns = settings.pilot, settings.pilot_columns
-        if settings.context is None:
-            raise InputError(_NO_CONTEXT)
         design = Study.create(None, **settings.arguments())
     if not isinstance(design, Study):
         raise InputError(f"The design is a TOML file or a Study, not {design!r:.60}.")
@@ -143,12 +143,6 @@ def simulate_study(
     )
 
 
-_NO_CONTEXT = (
-    "Only a study with a context can be simulated on people. For one with states, write their "
-    "dynamics as a model, and use compare."
-)
-
-
 @dataclass(frozen=True, eq=False)
 class Scenario:
     """All that a worker needs, with a design for each floor."""
@@ -164,8 +158,9 @@ class Scenario:
         """Whatever the design and the response, a run has the same people and random numbers."""
         rng, shape = stream(self.seed, subjects, run), (subjects, design.document["decisions"])
         people, is_binary = self.population.draw(shape, rng), self.population.rate is not None
-        effects, uniforms = response.draw(people, rng), rng.random((2, *shape))
-        return Trial(design, self.calendar, people, effects, response.burden, is_binary, uniforms)
+        effects, uniforms = response.draw(people, rng), rng.random((3, *shape))
+        kind = ContextTrial if design.has_context else StateTrial
+        return kind(design, self.calendar, people, effects, response.burden, is_binary, uniforms)
 
     def run(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Gains `[design]`, and `[design, with the effect or none, finding, action]`.
@@ -174,10 +169,12 @@ class Scenario:
         """
         run, size = divmod(index, len(self.sizes))
         gains, findings = [], []
+        seed = {"seed": str(stream(self.seed, run).integers(2**63))}  # of the posterior's draws
+        designs = [replace(each, document=each.document | seed) for each in self.designs]
         with one_blas_thread:
             for response in (self.response, self.response.null())[: 2 - self.response.is_null]:
                 trial = self.trial(self.designs[0], response, self.sizes[size], run)
-                for design in [*self.designs, None]:
+                for design in [*designs, None]:
                     trial.design = design or trial.design
                     gains.append(trial.run(adapts=design is not None))
                     findings.append(trial.findings())
@@ -202,19 +199,18 @@ class Scenario:
 
 
 def _designs(study: Study, floors: Any, decisions: int | None) -> list[Design]:
-    document = study.design
-    if "context" not in document:
-        raise InputError(_NO_CONTEXT)
-    if decisions is None and document["decisions"] is None:
+    own, document = study._design, study.design
+    if decisions is None and not (decisions := document.get("decisions") or own.horizon):
         raise InputError("Give decisions (--decisions): how many each subject has.")
-    if decisions is not None:
-        document["decisions"] = whole_number("decisions", decisions)
+    document["decisions"] = whole_number("decisions", decisions)
+    if len(document["actions"]) < 2:
+        raise InputError("A design with one action has no effect to detect.")
     count, designs = len(document["actions"]), []
     for floor in dict.fromkeys(probability("A floor", floor) for floor in as_list(floors)):
         if not 0 < floor <= (most := min(1 / count, *document["ceiling"])):
             raise InputError(f"A floor must be above 0 and at most {most:g}, not {floor:g}.")
-        designs.append(Design(document | {"floor": [floor] * count}, {}))
-    return designs or [Design(document, {})]
+        designs.append(Design(document | {"floor": [floor] * count}, own.arrays))
+    return designs or [Design(document, own.arrays)]
 
 
 def _population(
@@ -225,9 +221,11 @@ def _population(
         if given:
             raise InputError(f"The pilot's people have their own {min(given)}. Leave it out.")
         return Resampled(pilot_posterior(design, pilot, columns)[0])
+    low, high = (not design.has_context and design.document["reward_range"]) or (-2.0, 2.0)
     invented = Invented(
-        Terms(design.space),
-        positive_number("sd", given.get("sd", 1.0)),
+        design,
+        (low + high) / 2,
+        positive_number("sd", given.get("sd", (high - low) / 4)),
         None,
         probability("availability", given.get("availability", _AVAILABILITY)),
         probability("missing", given.get("missing", _MISSING)),

@@ -11,7 +11,13 @@ from numpy.typing import ArrayLike
 
 from posterity._core.arrays import mask, numeric
 from posterity._core.blas import one_blas_thread
-from posterity._core.errors import InputError, credible_level, finite_number, positive_number
+from posterity._core.errors import (
+    InputError,
+    credible_level,
+    finite_number,
+    positive_number,
+    whole_number,
+)
 from posterity._core.memory import require_memory
 from posterity._core.randomness import stream
 from posterity._core.types import Action, Start, State
@@ -30,6 +36,7 @@ from posterity.posteriors.posterior import Posterior, Prior
 from posterity.posteriors.rewards import Rewards
 
 DELAYS = np.array([0.5, 0.12, 0.2, 0.13, 0.05])  # prior probabilities: of none, then of each memory
+MAX_TERMS = 600
 _LEFT_OUT = 0.01  # the factor on the prior sd of a term that a model leaves out
 _FEWEST_REWARDS = 10  # with less, their scale is unknown
 _EXTRA_COLUMNS = ("subjects", "steps", "action_probabilities", "truncated")
@@ -142,6 +149,11 @@ class MixedPosterior(Posterior):
 
     def _begin(self, rewards: Any) -> None:
         self.terms, self._labels = Terms(self.space), dict[Any, int]()
+        whole_number(
+            "The number of terms (about twice the actions times the numbers and categories)",
+            len(self.terms.names),
+            most=MAX_TERMS,
+        )
         self._parts = (self._completed(self.space.no_steps(), np.empty(0, int)),)
         self._lengths = np.zeros(0, int)  # [subject]: the next step of each
         effects = Labels("term", [self.terms.names[at] for at in self.terms.among(*EFFECTS)])

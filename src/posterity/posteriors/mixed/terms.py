@@ -14,13 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dtbtrs
 
-from posterity._core.errors import InputError, whole_number
+from posterity._core.errors import InputError
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.mixed.allocation import DECAYS, MEMORIES, Scaling
 from posterity.posteriors.mixed.robust import spread, winsorised
 
-MAX_TERMS = 600
 KNOTS = 6  # of the piecewise linear trend in a subject's baseline
 
 # For each group of terms, the typical size of a coefficient, in standard deviations of the reward:
@@ -68,11 +67,6 @@ class Terms:
     def __post_init__(self) -> None:
         if len(self.space.actions) < 2:
             raise InputError("MixedEffects compares actions, so it needs at least two.")
-        whole_number(
-            "The number of terms (about twice the actions times the numbers and categories)",
-            len(self.names),
-            most=MAX_TERMS,
-        )
 
     @cached_property
     def features(self) -> dict[str, tuple[int, int]]:
