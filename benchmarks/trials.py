@@ -338,12 +338,13 @@ def coverage() -> None:
     print(po.simulate_study(study, subjects=40, effect=0, runs=1000).summary().T)
 
 
-def planning(runs: int = 20) -> None:
+def planning(runs: int = 200) -> None:
+    """The time by the clock, on every core, of simulating 80 people × 140 decisions."""
     for rule in ("auto", "manual"):
         study = po.Study.create(None, context=FEWER, actions=2, decisions=140, update_every=rule)
-        started = time.process_time()
-        found = po.simulate_study(study, subjects=80, effect=0.05, runs=runs, jobs=1)
-        print(f"{found}\nUpdates {rule}: {(time.process_time() - started) / runs:.2f} s a run\n")
+        started = time.perf_counter()
+        found = po.simulate_study(study, subjects=80, effect=0.05, runs=runs)
+        print(f"{found}\nUpdates {rule}: {time.perf_counter() - started:.0f} s\n")
 
 
 def main(which: str = "tuning", seeds: str = "20", first: str = "0") -> None:

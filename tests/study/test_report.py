@@ -1,6 +1,7 @@
 """A study's report and its analysis, on studies in which we know what happened."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -182,8 +183,19 @@ def test_the_service_shows_it_only_with_the_token(study, tmp_path):
         assert server.request("GET", "/report", Authorization="")[0] == 401
         assert "Blind report" in server.request("GET", "/report")[1]
         assert "Effects so far" in server.request("GET", "/report?unblind=true")[1]
+        if BROWSER:  # which gives the token as a password
+            address = f"http://anyone:{server.token}@127.0.0.1:{server.port}/report"
+            assert "Blind report" in browse(address, tmp_path)
     finally:
         server.kill()
+
+
+def browse(address, folder, *flags):
+    """The page's document, once a real browser has loaded it."""
+    flags += ("--headless", "--disable-background-networking", "--disable-component-update")
+    flags += ("--no-sandbox",) * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = [BROWSER, *flags, f"--user-data-dir={folder}/profile", "--dump-dom", address]
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
 
 
 _PROBE = """<iframe src="{page}" width="{width}" height="3000" onload="
@@ -191,7 +203,7 @@ _PROBE = """<iframe src="{page}" width="{width}" height="3000" onload="
   document.body.textContent = JSON.stringify({{
     text: page.body.innerText, scripts: page.scripts.length,
     drawn: [...page.images].map(image => image.naturalWidth > 0),
-    overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+    overflows: [...page.querySelectorAll('html, .scroll')].some(x => x.scrollWidth > x.clientWidth),
   }}).replaceAll('<', '[').replaceAll('>', ']')"></iframe>"""
 
 
@@ -203,15 +215,11 @@ def test_the_page_in_a_browser(study, tmp_path, unblind, width):
     CliRunner().invoke(app, ["study", "report", str(path), *["--unblind"] * unblind])
     [page] = tmp_path.glob("*.html")
     (probe := tmp_path / "probe.htm").write_text(_PROBE.format(page=page.name, width=width))
-    options = (
-        "--headless --no-sandbox --disable-background-networking --allow-file-access-from-files"
-    )
-    command = [BROWSER, *options.split(), f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
-    shown = subprocess.run([*command, probe.as_uri()], capture_output=True, text=True, check=True)
-    found = json.loads(re.search(r"<body>(.*)</body>", shown.stdout, re.S)[1])
+    shown = browse(probe.as_uri(), tmp_path, "--allow-file-access-from-files")
+    found = json.loads(re.search(r"<body>(.*)</body>", shown, re.S)[1])
     assert found["drawn"] == [True] * (6 if unblind else 4)
     assert not found["scripts"]
     assert not found["overflows"]
-    assert "Subjects: 30." in found["text"]
+    assert re.search(r"Subjects\s+30\s", found["text"])
     assert ("[script]nudge[/script] $x^$" in found["text"]) == unblind
     assert not re.search(r"person-\d|key-\d", page.read_text())

@@ -66,9 +66,9 @@ def _is_formula(cell: Any) -> bool:
         return True
 
 
-def to_json(document: Any) -> str:
+def to_json(document: Any, indent: int | None = 2) -> str:
     """Strict JSON: NaN and infinities become null, and keys become text."""
-    return json.dumps(_strict(document), indent=2, allow_nan=False)
+    return json.dumps(_strict(document), indent=indent, allow_nan=False)
 
 
 def _strict(value: Any) -> Any:

@@ -33,8 +33,8 @@ def _charts(document: Document) -> Iterator[tuple[str, Axes]]:
     yield "missing", _shares(document, {"missing": "Rewards missing", "unavailable": "Unavailable"})
     yield "fallbacks", _shares(document, {"fallbacks": "Made by a fallback"})
     if document["unblind"]:
-        axes = _calendar()
-        bands = {name: curves.Band(*band) for name, band in document["probabilities"].items()}
+        axes = _calendar(document["dates"])
+        bands = {str(name): curves.Band(*band) for name, band in document["probabilities"].items()}
         lines = curves.draw_bands(axes, document["dates"], bands)
         for line in lines.values():
             line.set(marker=".")
@@ -45,17 +45,25 @@ def _charts(document: Document) -> Iterator[tuple[str, Axes]]:
         yield "treatments", _histogram(document["treatments_each"], "Treatments so far")
 
 
-def _calendar() -> Axes:
+def _calendar(dates: np.ndarray) -> Axes:
     axes, locator = (
         style.panels(width=4.4, height=2.7)[1][0],
-        AutoDateLocator(minticks=3, maxticks=7),
+        AutoDateLocator(minticks=3, maxticks=6),
     )
-    axes.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
+    # By default a day is a bare number, and the corner names only the last month.
+    formats = ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%M:%S"]
+    zeros = ["%Y", "%Y", "%d %b", "%d %b", "%H:%M", "%H:%M"]
+    formatter = ConciseDateFormatter(
+        locator, formats=formats, zero_formats=zeros, show_offset=False
+    )
+    axes.xaxis.set(major_locator=locator, major_formatter=formatter)
+    margin = max((dates[-1] - dates[0]) // 20, np.timedelta64(3, "m"))
+    axes.set_xlim(dates[0] - margin, dates[-1] + margin)
     return axes
 
 
 def _lines(document: Document, names: dict[str, str]) -> Axes:
-    axes, lines, dates = _calendar(), {}, document["dates"]
+    axes, lines, dates = _calendar(document["dates"]), {}, document["dates"]
     for at, (key, name) in enumerate(names.items()):
         [lines[name]] = axes.plot(dates, document[key], marker=".", **style.line_style(at))
     style.legend(axes, lines)

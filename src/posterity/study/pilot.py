@@ -60,7 +60,7 @@ def pilot_posterior(
     is_placed = np.isin(np.arange(account.rows), line.rows)
     is_usable = account.set_aside(is_placed, np.isnan(actions), "no action")
     if not design.has_context:
-        is_usable = account.set_aside(is_usable, np.isnan(fields).any(axis=0), "no state")
+        is_usable = account.set_aside(is_usable, np.isnan(np.sum(fields, axis=0)), "no state")
     is_usable = is_usable[line.rows]
     rows, count = line.rows[is_usable], len(space.actions)
     space.checked_rewards(np.nan_to_num(rewards))

@@ -15,6 +15,7 @@ import logging
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -43,6 +44,8 @@ MAX_BODY = 65_536  # bytes
 _SHORTEST_TOKEN = 16  # characters, where other machines can connect
 _POLL = 2.0  # seconds between looks at whether an update is due
 _GATHERING = 0.001  # seconds for which a commit waits for other requests
+_GARBAGE = 2000  # new objects between collections
+_SWITCH_INTERVAL = 0.0002  # seconds, that a decision may wait after each SQL statement for a report
 _STATUSES = {NotFoundError: 404, ConflictError: 409, InputError: 422, StorageError: 503}
 
 
@@ -136,7 +139,8 @@ def application(study: Study, token: str, update: Callable[[], int]) -> FastAPI:
 
 
 def _json(document: Any, status: int = 200) -> Response:
-    return Response(to_json(document), status, media_type="application/json")
+    """With an indent, Python's encoder is slower, and leaves cycles for the garbage collector."""
+    return Response(to_json(document, indent=None), status, media_type="application/json")
 
 
 async def _refusal(request: Request, error: Exception) -> Response:
@@ -300,9 +304,15 @@ def serve(
             app, lifespan="off", ws="none", timeout_graceful_shutdown=5, **quiet
         )
         config.load()
-        # A full collection would go through all that was imported, and stall every request.
-        gc.freeze()
+        _keep_pauses_short()
         uvicorn.Server(config).run([listener])
+
+
+def _keep_pauses_short() -> None:
+    """Every request waits while garbage is collected, or another thread holds the interpreter."""
+    gc.freeze()  # so that no collection goes through what was imported
+    gc.set_threshold(_GARBAGE)  # other commands let it pile up, since they are soon over
+    sys.setswitchinterval(_SWITCH_INTERVAL)
 
 
 def _listening(host: str, port: int, token: str) -> socket.socket:
