@@ -67,6 +67,7 @@ def test_users_agents_and_parametric_models_give_the_local_results(client, proje
         "random",
         "Blackjack-v1 --reward-range -1,1 --agents ucrl2",
         "glucose --steps 3 --runs 2 --agents psrl",
+        "coordination --steps 20 --runs 3 --agents ds-psrl,own.Wanderer",
     ],
 )
 def test_the_command_takes_a_schedulers_address(client, project, capsys, env):

@@ -63,7 +63,12 @@ def test_each_point_of_the_grid_is_the_comparison_that_it_names(project, monkeyp
     for name, (model, horizon, steps) in cases.items():
         expected = po.compare(model, agents, po.Horizon(horizon), steps=steps, runs=3, seed=5)
         pd.testing.assert_frame_equal(result[name].curves(), expected.curves(), check_exact=True)
-        assert result.summary().loc[name].equals(expected.summary())
+        assert (
+            result.summary()
+            .drop(columns=["states", "horizon"])
+            .loc[name]
+            .equals(expected.summary())
+        )
 
 
 @pytest.mark.slow

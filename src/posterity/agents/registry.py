@@ -138,19 +138,24 @@ def _other_default(space: StateSpace) -> str | None:
 
 def agent_specs(agents: Any) -> dict[str, AgentSpec]:
     """From one agent, a list, or a dict by name."""
+    return {name: as_spec(agent) for name, agent in by_name(agents, _label).items()}
+
+
+def by_name(agents: Any, label: Callable[[Any], str]) -> dict[str, Any]:
+    """`label` names those that are not given in a dict."""
     if isinstance(agents, str):
         agents = split_names(agents)
     elif not isinstance(agents, Iterable):
         agents = [agents]
-    listed = agents.items() if isinstance(agents, Mapping) else [(_label(a), a) for a in agents]
-    specs: dict[str, AgentSpec] = {}
+    listed = agents.items() if isinstance(agents, Mapping) else [(label(a), a) for a in agents]
+    named: dict[str, Any] = {}
     for name, agent in listed:
-        if str(name) in specs:
+        if str(name) in named:
             raise InputError(f"Two agents are named {name!r}. Drop one, or name them in a dict.")
-        specs[str(name)] = as_spec(agent)
-    if not specs:
+        named[str(name)] = agent
+    if not named:
         raise InputError("Name at least one agent.")
-    return specs
+    return named
 
 
 def as_spec(agent: Any) -> AgentSpec:
@@ -161,6 +166,8 @@ def as_spec(agent: Any) -> AgentSpec:
         return agent
     if callable(agent):
         return recipe(agent)
+    if isinstance(agent, list | tuple):
+        raise InputError("An agent for each player needs a game. Give each agent on its own.")
     remedy = "its name or recipe" if hasattr(agent, "spec") else "its class, or a function"
     raise InputError(f"Each run needs a new agent, so in place of {agent!r} give {remedy}.")
 

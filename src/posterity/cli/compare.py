@@ -1,5 +1,8 @@
 """The commands that compare agents: `compare`, `suite`, `run` and `report`."""
 
+import math
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,10 +11,12 @@ import typer
 from posterity._core.errors import InputError
 from posterity._core.options import split_names
 from posterity.cli import flags
-from posterity.cli.output import note, number, print_json, print_table, say
+from posterity.cli.output import note, number, print_json, print_table, print_text, say
 
 if TYPE_CHECKING:
-    from posterity.experiments.comparison import Comparison
+    import pandas as pd
+
+    from posterity.experiments.comparison import Comparison, Comparisons
     from posterity.experiments.suite import SuiteResult
 
 
@@ -24,7 +29,7 @@ def compare(
             help="Any of default (pooled-ucb), psrl, weak-prior-psrl, ucrl2, epsilon-ts, tsmdp, "
             "tsde, ds-psrl, ucbvi, bayes-ucbvi, opsrl, rlsvi, optimistic-q, q-learning, ucrl3, "
             "kl-ucrl, imed-rl, random and oracle, with options as name:key=value; or "
-            "module.Class for your own.  "
+            "module.Class for your own. In a game, 'A vs B' gives each player its own.  "
             "[default: psrl,ucrl2]",
         ),
     ] = None,
@@ -55,7 +60,8 @@ def compare(
     """Compare learning agents on an environment, over many seeds.
 
     A built-in brings its own objective; give one for any other environment. With continuous
-    states the defaults are psrl,ds-psrl and 10 runs, of a cohort's horizon or else 1,000 steps.
+    states or a game the defaults are psrl,ds-psrl and 10 runs, of a cohort's horizon or else 1,000
+    steps. For more tables, use --out and then `report`.
     """
     objective = flags.chosen_objective(horizon, discount, average, until_terminal)
     bounds = flags.number_pair("--reward-range", reward_range)
@@ -74,12 +80,9 @@ def compare(
     [result] = run_comparisons(
         "comparison", [spec], out=out, force=force, jobs=jobs, client=scheduler
     )
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        _print_comparison(result)
+    _print_results(result, result.to_dict(), as_json)
     if out is not None:
-        note(f"Wrote the tables and {out / result.measure}.png")
+        note(f"Wrote the tables and {out / result.measure.partition('_')[0]}.png")
 
 
 def _chosen_agents(agents: str) -> dict[str, Any]:
@@ -91,40 +94,74 @@ def _chosen_agents(agents: str) -> dict[str, Any]:
     return {name: named_agent(name) for name in names}
 
 
-def _print_comparison(result: "Comparison") -> None:
-    document, measure = result.to_dict(), result.measure
+def _print_results(
+    results: "Comparison | Comparisons", document: dict[str, Any], as_json: bool
+) -> None:
+    if as_json:
+        print_json(document)
+        return
+    parts = list(results.values()) if isinstance(results, Mapping) else [results]
+    rows = defaultdict(list)
+    for kind in ("iqm", "tests"):
+        for row in document[kind]:
+            rows[kind, row.get("environment", parts[0].environment)].append(row)
+    for index, result in enumerate(parts):
+        name = result.environment
+        if index:
+            say()
+        own = document["environments"][name] if "environments" in document else document
+        _print_totals(result, own["agents"], rows["iqm", name])
+        if rows["tests", name] and result.runs > 1:
+            say()
+            _print_differences(result, rows["tests", name])
+        if result.regret_withheld and result.exploitability is None:
+            say()
+            say(f"No regret is given. {result.regret_withheld}")
+    count, runs = len(document["tests"]), max(part.runs for part in parts)
+    if count and runs > 1:
+        say()
+        say(
+            f"p is corrected for {count:,} tests (Holm)." if count > 1 else "p is of a paired test."
+        )
+        if runs < (needed := math.ceil(math.log2(count / 0.05)) + 1):
+            say(f"With fewer than {needed} runs, it cannot fall below 0.05.")
+
+
+def _print_totals(result: "Comparison", agents: dict[str, Any], iqms: list[dict[str, Any]]) -> None:
     runs = f"{result.runs:,} runs" if result.runs > 1 else "1 run"
     say(f"{result.title}: {runs} of {result.steps:,} steps")
     say()
-    columns = {
-        "regret": ("regret", "mean"),
-        "± se": ("regret", "se"),
-        "median": ("regret", "median"),
-    }
-    columns = {} if result.regret_withheld else columns
-    total = "cost" if result.costs else "reward"
-    columns |= {total: (total, "mean"), " ± se": (total, "se")}
-    rows = [
-        [name, *(number(totals[of][statistic]) for of, statistic in columns.values())]
-        for name, totals in document["agents"].items()
-    ]
-    print_table(["agent", *columns], rows, numeric=columns)
-    if document["differences"] and result.runs > 1:
-        say()
-        headers = [f"paired difference in {measure}", "mean", "± se", "95% interval"]
-        rows = [
-            [
-                f"{row['agent']} − {row['minus']}",
-                number(row["mean"]),
-                number(row["se"]),
-                f"{number(row['low'])} to {number(row['high'])}",
-            ]
-            for row in document["differences"]
-        ]
-        print_table(headers, rows, numeric=headers[1:])
-    if result.regret_withheld:
-        say()
-        say(f"No regret is given. {result.regret_withheld}")
+    rows = []
+    for (agent, measures), iqm in zip(agents.items(), iqms, strict=True):
+        row = [("agent", agent)]
+        for measure, own in measures.items():
+            if own is not None:
+                row += [(measure, number(own["mean"])), ("± se", number(own["se"]))]
+            if measure == result.measure:
+                row += [("median", number(own["median"])), ("IQM", number(iqm["iqm"]))]
+                row += [("its 95% interval", _interval(iqm["low"], iqm["high"]))]
+        rows.append(row)
+    headers = [header for header, _ in rows[0]]
+    print_table(headers, [[cell for _, cell in row] for row in rows], numeric=headers[1:])
+
+
+def _print_differences(result: "Comparison", tests: list[dict[str, Any]]) -> None:
+    from posterity.inference.estimates import mean_over_runs
+
+    headers = [f"paired difference in {result.measure}", "mean", "± se", "95% interval", "p"]
+    rows = []
+    for test in tests:
+        agent, other = test["agent"], test["minus"]
+        mean, se, low, high = map(
+            float, mean_over_runs(result.totals[agent] - result.totals[other])
+        )
+        cells = number(mean), number(se), _interval(low, high), f"{test['p_adjusted']:.2g}"
+        rows.append([f"{agent} − {other}", *cells])
+    print_table(headers, rows, numeric=headers[1:])
+
+
+def _interval(low: float | None, high: float | None) -> str:
+    return "–" if low is None or math.isnan(low) else f"{number(low)} to {number(high)}"
 
 
 def suite(
@@ -187,37 +224,77 @@ def run_file(
     """Run a grid of environments, agents and their options."""
     from posterity.experiments.experiment import run_experiment
 
-    _print_results(
-        run_experiment(file, out=out, force=force, jobs=jobs, client=scheduler), as_json, out
-    )
+    results = run_experiment(file, out=out, force=force, jobs=jobs, client=scheduler)
+    _print_results(results, results.to_dict(), as_json)
+    if out is not None:
+        note(f"Wrote the tables and figures to {out}")
 
 
 def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out of compare or run.")],
+    measure: Annotated[
+        str | None,
+        flags.option("NAME", "Judge by this, such as reward, or reward_PLAYER in a game."),
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        flags.option("AGENT", "Test only against it, and pool regret over environments by it."),
+    ] = None,
+    threshold: Annotated[
+        float | None,
+        flags.option(
+            "X", "Give the time to learn: until regret per episode, or step, is within X."
+        ),
+    ] = None,
+    latex: Annotated[bool, typer.Option("--latex", help="Print only a table in LaTeX.")] = False,
     out: flags.OutFlag = None,
     force: flags.ForceFlag = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Report stored runs again, without running anything."""
     from posterity.experiments.compare import load_results
+    from posterity.experiments.comparison import Comparisons
 
-    result = load_results(folder)
+    if latex and as_json:
+        raise InputError("Give only one of --latex and --json.")
+    results, tables = load_results(folder), {}
+    results = results if measure is None else results.by(measure)
+    if threshold is not None:
+        tables["time_to_learn"] = results.time_to_learn(threshold).reset_index()
+    if baseline is not None:
+        tables["tests"] = results.paired_tests(baseline)
+        if isinstance(results, Comparisons):
+            try:
+                tables["aggregate"] = results.aggregate(baseline).reset_index()
+            except InputError as reason:
+                note(f"Regret is not pooled over the environments. {reason}")
     if out is not None:
-        result.save(out, force=force)
-    _print_results(result, as_json, out)
-
-
-def _print_results(result: Any, as_json: bool, out: Path | None) -> None:
-    from posterity.experiments.comparison import Comparison
-
-    if as_json:
-        print_json(result.to_dict())
+        results.save(out, threshold=threshold, force=force)
+    if latex:
+        print_text(results.to_latex().rstrip())
     else:
-        for index, one in enumerate(
-            [result] if isinstance(result, Comparison) else result.values()
-        ):
-            if index:
-                say()
-            _print_comparison(one)
+        records = {name: table.to_dict("records") for name, table in tables.items()}
+        _print_results(results, results.to_dict() | records, as_json)
+        for name, caption in _CAPTIONS.items():
+            if name in tables and not as_json:
+                _print_frame(caption.format(baseline=baseline), tables[name])
     if out is not None:
         note(f"Wrote the tables and figures to {out}")
+
+
+_CAPTIONS = {
+    "time_to_learn": "Steps to learn: the median, with its 95% interval. inf is past the end.",
+    "aggregate": "Regret as a ratio to {baseline}'s, pooled: the IQM, with its 95% interval.",
+}
+
+
+def _print_frame(caption: str, table: "pd.DataFrame") -> None:
+    say()
+    say(caption)
+    say()
+    cells = table.map(lambda cell: number(cell) if isinstance(cell, float | None) else cell)
+    print_table(
+        list(table.columns),
+        cells.to_numpy().tolist(),
+        numeric=list(table.select_dtypes("number").columns),
+    )

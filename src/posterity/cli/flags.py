@@ -161,9 +161,9 @@ def chosen_model(model: str, start: str | None) -> "MDP":
 def chosen_environment(env: str, start: str | None, objective: Objective | None) -> Any:
     """What ENV and --start name. It is refused if neither it nor a flag gives an objective."""
     from posterity.environments.builtins import is_built_in
-    from posterity.io.sources import resolve_environment
+    from posterity.experiments.sources import named_source
 
-    chosen = resolve_environment(env) if start is None else chosen_model(env, start)
+    chosen = named_source(env) if start is None else chosen_model(env, start)
     if not (is_built_in(env) or inspect.isfunction(getattr(chosen, "func", chosen))):
         required_objective(objective, getattr(chosen, "objective", None))
     return chosen

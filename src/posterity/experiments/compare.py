@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Union
 from numpy.typing import ArrayLike
 
 from posterity._core.errors import InputError
-from posterity._core.types import Range
 from posterity._core.work import job_count, tracked_job
-from posterity.agents.spec import AgentSpec
-from posterity.experiments.comparison import TABLES, Comparison, Comparisons, figure_names
+from posterity.agents.lineup import AgentLike, LineupLike
+from posterity.experiments.comparison import Comparison, Comparisons
 from posterity.experiments.cores import Cores
 from posterity.experiments.runs import (
     ComparisonSpec,
@@ -20,24 +19,31 @@ from posterity.experiments.runs import (
     pending_steps,
 )
 from posterity.io.files import PathLike
-from posterity.io.results import claim_folder
 from posterity.mdp.continuous import ContinuousMDP
 from posterity.mdp.finite import MDP
+from posterity.mdp.game import Game
 from posterity.mdp.objectives import Objective
+from posterity.posteriors.posterior import Posterior, Prior
 
 if TYPE_CHECKING:
     import distributed
     import gymnasium
+    from pettingzoo import ParallelEnv
 
 EnvironmentLike: TypeAlias = Union[
-    str, MDP, ContinuousMDP, "gymnasium.Env[Any, Any]", Callable[..., Any]
+    str,
+    MDP,
+    ContinuousMDP,
+    Game,
+    Posterior,
+    Prior,
+    "gymnasium.Env[Any, Any]",
+    "ParallelEnv[Any, Any, Any]",
+    Callable[..., Any],
 ]
-"""A model, a Gymnasium environment, the name of one, or a function that makes one."""
+"""A model, a prior on models, an environment, the name of one, or a function that makes one."""
 
-AgentLike: TypeAlias = str | AgentSpec | Callable[..., Any]
-"""An agent's name or recipe, or the class or function that makes a user's own."""
-
-Agents: TypeAlias = AgentLike | Sequence[AgentLike] | Mapping[str, AgentLike]
+Agents: TypeAlias = AgentLike | Sequence[LineupLike] | Mapping[str, LineupLike]
 """One agent, a list, or a dict by the names that the results are to use."""
 
 ClientLike: TypeAlias = Union[str, "distributed.Client"]
@@ -53,9 +59,9 @@ def compare(
     runs: int | None = None,
     seed: int = 0,
     jobs: int | None = None,
-    reward_range: Range | None = None,
+    reward_range: ArrayLike | None = None,
     actions: ArrayLike | None = None,
-    checkpoints: int | ArrayLike = 200,
+    checkpoints: int | ArrayLike | None = None,
     out: PathLike | None = None,
     force: bool = False,
     client: ClientLike | None = None,
@@ -64,22 +70,27 @@ def compare(
     """Measure each agent's regret and reward in `runs` independent runs.
 
     Regret is the sum of the true action gaps V*(s) − Q*(s, a) along a run. Run k has the same model
-    and common random numbers for every agent, so differences between agents are paired.
+    and common random numbers for every agent, so differences between agents are paired. In a game,
+    exploitability and each player's reward take the place of regret.
 
     Args:
-        env: an MDP or a ContinuousMDP; a batch, one model a run; a Gymnasium environment; the name
-            of a built-in, a file or a Gymnasium id; or a function that makes one from `rng`.
-        agents: a list, or a dict by name, of names, recipes, or makers of a user's own agent.
-            By default psrl and ucrl2 or, with continuous states, psrl and ds-psrl.
+        env: an MDP, a ContinuousMDP or a Game; a batch, one model a run; a Gymnasium or PettingZoo
+            environment; the name of a built-in, a file or a Gymnasium id; or a function that makes
+            one from `rng`. With a Posterior or a Parametric prior, each run draws its model from
+            that, so the mean is the Bayesian regret.
+        agents: a list, or a dict by name, of names, recipes, or makers of a user's own agent. In a
+            game, an entry may be a list with one for each player, as for `play`. By default psrl
+            and ucrl2 or, with continuous states or a game, psrl and ds-psrl.
         objective: by default, the environment's own.
-        steps: in each run. By default 10,000; with continuous states, one horizon for a cohort and
-            1,000 otherwise.
-        runs: of each agent. By default 100, or 10 with continuous states.
+        steps: in each run. By default 10,000; or one horizon for a cohort; or 1,000 for a game or
+            other continuous states.
+        runs: of each agent. By default 100, or 10 with continuous states or a game.
         seed: the result depends on it, and not on `jobs` or on which other agents run.
         jobs: cores to use; by default, all. Agents in plain Python run in that many processes.
         reward_range: what agents are told; by default, that of the model.
         actions: a grid of actions, for a Gymnasium environment whose own are continuous.
-        checkpoints: how many points the curves have, or the steps at which they have them.
+        checkpoints: how many points the curves have, or the steps at which they have them. By
+            default 200, or 20 in a game.
         out: a folder for the finished runs and the results. The same call again resumes.
         force: whether to replace other results or runs that are in `out`.
         client: a Dask client or a scheduler's address, to run on its cluster.
@@ -163,9 +174,8 @@ def run_comparisons(
 
         from posterity.experiments.store import resumed
 
-        figures = ("regret", "reward", "cost") if kind == "comparison" else figure_names(len(specs))
         with resumed(out, kind, specs, executor, progress, force) as store:
-            claim_folder(out, store.settings, TABLES, figures, force=force)
+            _result(kind, store.comparisons())._claim(out, force)
             steps = pending_steps(store.tables)
             with tracked_job("Running", steps, progress) as job, store.saving(job):
                 executor.complete(specs, store.tables, job)

@@ -1,17 +1,20 @@
-"""The results of `compare` and of an experiment: their tables, their plots and their files."""
+"""What `compare` measured, and what an experiment did: a comparison for each environment."""
 
 import itertools
-import textwrap
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
+from posterity._core.errors import InputError, positive_number
+from posterity.experiments import figures
+from posterity.experiments.results import Results, Row
+from posterity.experiments.statistics import interquartile_mean, last_crossings
+from posterity.experiments.sweeps import Sweep, Variant
 from posterity.inference.estimates import mean_band, mean_over_runs
-from posterity.io.files import PathLike
-from posterity.io.results import write_results
-from posterity.mdp.objectives import Objective, objective_text
+from posterity.mdp.objectives import Objective, horizon_of, objective_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,27 +25,28 @@ if TYPE_CHECKING:
 
 Curves = dict[str, np.ndarray]
 
-TABLES = ("summary", "differences", "runs", "curves")
-_PANELS = 12  # in one saved figure
-
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Comparison(Results):
     """What `compare` measured. Run k of one agent is paired with run k of every other.
 
-    Each kind of curve is a dict by agent of running totals, as `[run, checkpoint]`.
+    Each kind of curve is a dict by agent, as `[run, checkpoint]`.
 
     Attributes:
         environment: its name.
         objective: what regret is measured under.
         seed: the seed of the runs.
         checkpoints: the steps at which the curves have points.
-        reward_curves: the reward so far.
+        reward_curves: the reward so far; in a game, `[run, player, checkpoint]`.
         regret_curves: the regret so far, or None if it is withheld.
         mistake_curves: the number of suboptimal actions so far, or None likewise.
         regret_withheld: why there is no regret, if there is none.
         settings: what identifies the experiment, if its runs were kept in a folder.
         costs: whether the model has costs. Tables and plots then give cost in place of reward.
+        players: their names, in a game.
+        exploitability_curves: in a `Game`, the most that any player could gain alone, from any
+            state, with the policies then in use.
+        exploitability_from_start_curves: the same, from the game's start.
 
     Example:
         >>> import posterity as po
@@ -61,11 +65,22 @@ class Comparison:
     regret_withheld: str | None
     settings: dict[str, Any] | None = field(default=None, repr=False)
     costs: bool = False
+    players: tuple[str, ...] = field(default=(), repr=False)
+    exploitability_curves: Curves | None = field(default=None, repr=False)
+    exploitability_from_start_curves: Curves | None = field(default=None, repr=False)
+    _sweep: Sweep | None = field(default=None, repr=False)
+    _chosen_measure: str | None = field(default=None, repr=False)
 
     @property
     def agents(self) -> list[str]:
         """The agents' names."""
         return list(self.reward_curves)
+
+    @property
+    def variants(self) -> Sweep:
+        """The swept options of the environment, and of each agent."""
+        unswept = Sweep(Variant(self.environment, {}), [Variant(name, {}) for name in self.agents])
+        return self._sweep or unswept
 
     @property
     def title(self) -> str:
@@ -87,12 +102,12 @@ class Comparison:
     @property
     def regret(self) -> Curves | None:
         """Each agent's total in each run, or None if regret is withheld."""
-        return None if self.regret_curves is None else _totals(self.regret_curves)
+        return self.regret_curves and _last(self.regret_curves)
 
     @property
     def reward(self) -> Curves:
-        """Each agent's total in each run."""
-        return _totals(self.reward_curves)
+        """Each agent's total in each run; in a game, `[run, player]`."""
+        return _last(self.reward_curves)
 
     @property
     def cost(self) -> Curves:
@@ -100,19 +115,82 @@ class Comparison:
         return {name: -totals for name, totals in self.reward.items()}
 
     @property
-    def measure(self) -> str:
-        """What agents are judged by: regret or, where that is withheld, reward or cost."""
-        return next(iter(self._measures))
+    def exploitability(self) -> Curves | None:
+        """Each agent's at the end of each run, or None if the environment is no `Game`."""
+        return self.exploitability_curves and _last(self.exploitability_curves)
 
     @property
-    def _measures(self) -> dict[str, Curves]:
-        regret = {} if self.regret_curves is None else {"regret": self.regret_curves}
-        if self.costs:
-            return regret | {"cost": {name: -own for name, own in self.reward_curves.items()}}
-        return regret | {"reward": self.reward_curves}
+    def measure(self) -> str:
+        """What agents are judged by: regret or exploitability where known, else reward or cost."""
+        return self._chosen_measure or next(iter(self._measures))
 
-    def to_dict(self) -> dict[str, Any]:
-        """The document that `posterity compare --json` prints."""
+    @cached_property
+    def totals(self) -> Curves:
+        """Each agent's `measure` at the end of each run."""
+        return _last(self._measures[self.measure])
+
+    def by(self, measure: str) -> Self:
+        """The same runs, judged by another measure, such as "reward" or a player's "reward_0"."""
+        if measure not in self._measures:
+            known = ", ".join(self._measures)
+            raise InputError(f"{self.environment} has no measure {measure!r}. It has: {known}.")
+        return replace(self, _chosen_measure=measure)
+
+    def learning_times(self, threshold: float = 0.1) -> Curves:
+        """Each agent's `time_to_learn` in each run, or infinity if it never learned."""
+        allowed: Any = positive_number("threshold", threshold)
+        measure = next(iter(self._measures))
+        if self.regret_curves is not None:
+            allowed = allowed * self.checkpoints / (horizon_of(self.objective) or 1)
+        elif self.exploitability_curves is None:
+            raise InputError(f"{self.environment} has no time to learn. {self.regret_withheld}")
+        return {
+            name: last_crossings(self.checkpoints, curves - allowed)
+            for name, curves in self._measures[measure].items()
+        }
+
+    def bands(self) -> dict[str, "Band"]:
+        """Each agent's mean curve, with its pointwise 95% confidence band."""
+        return {name: mean_band(curves) for name, curves in self._measures[self.measure].items()}
+
+    def plot(self, ax: "Axes | None" = None, log: bool = False) -> "Figure":
+        """Draw the mean curves with 95% confidence bands, and return the Matplotlib figure.
+
+        A game has a panel for each player's reward too, unless `ax` is given.
+        """
+        from posterity.report import style
+
+        if ax is None and self.players:
+            return figures.game_figure(self, log)
+        axes = style.panels()[1][0] if ax is None else ax
+        style.legend(axes, figures.draw_curves(axes, self, log, alone=ax is None))
+        return cast("Figure", axes.figure)
+
+    @cached_property
+    def _measures(self) -> dict[str, Curves]:
+        """By the names of their columns, with the default one first."""
+        known = {
+            "regret": self.regret_curves,
+            "exploitability": self.exploitability_curves,
+            "exploitability_from_start": self.exploitability_from_start_curves,
+        }
+        # Under a horizon, the worst state is often one that no episode starts in.
+        order = reversed(known) if horizon_of(self.objective) else iter(known)
+        measures = {name: curves for name in order if (curves := known[name])}
+        for at, player in enumerate(self.players):
+            measures[f"reward_{player}"] = {a: own[:, at] for a, own in self.reward_curves.items()}
+        if self.costs:
+            return measures | {"cost": {name: -own for name, own in self.reward_curves.items()}}
+        return measures if self.players else measures | {"reward": self.reward_curves}
+
+    @property
+    def _parts(self) -> list["Comparison"]:
+        return [self]
+
+    def _place(self, part: "Comparison") -> Row:
+        return {}
+
+    def _document(self) -> dict[str, Any]:
         return {
             "environment": self.environment,
             "objective": str(self.objective),
@@ -124,64 +202,9 @@ class Comparison:
             "withheld": {"regret": self.regret_withheld} if self.regret_withheld else {},
         }
 
-    def summary(self) -> "pd.DataFrame":
-        """A row for each agent: the mean, standard error and median of its totals."""
-        rows = [
-            {"agent": name}
-            | {
-                measure if statistic == "mean" else f"{measure}_{statistic}": value
-                for measure, statistics in self._statistics(name).items()
-                for statistic, value in statistics.items()
-            }
-            for name in self.agents
-        ]
-        return _frame(rows).set_index("agent")
-
-    def differences(self) -> "pd.DataFrame":
-        """For each two agents, the mean of `agent` − `minus` over paired runs, with 95% limits."""
-        columns = ["agent", "minus", "measure", "mean", "se", "low", "high"]
-        return _frame(self._differences(), columns=columns)
-
-    def to_frame(self) -> "pd.DataFrame":
-        """A row for each agent and run."""
-        columns = {"agent": np.repeat(self.agents, self.runs)}
-        columns["run"] = np.tile(np.arange(self.runs), len(self.agents))
-        for measure, curves in self._measures.items():
-            columns[measure] = np.concatenate(list(_totals(curves).values()))
-        return _frame(columns)
-
-    def curves(self) -> "pd.DataFrame":
-        """A row for each agent and checkpoint: means over runs, and their standard errors."""
-        columns = {"agent": np.repeat(self.agents, len(self.checkpoints))}
-        columns["step"] = np.tile(self.checkpoints, len(self.agents))
-        for measure, curves in self._measures.items():
-            means, errors, _, _ = np.concatenate(
-                [mean_over_runs(c) for c in curves.values()], axis=1
-            )
-            columns |= {measure: means, f"{measure}_se": errors}
-        return _frame(columns)
-
-    def bands(self) -> dict[str, "Band"]:
-        """Each agent's mean curve, with its pointwise 95% confidence band."""
-        return {name: mean_band(curves) for name, curves in self._measures[self.measure].items()}
-
-    def plot(self, ax: "Axes | None" = None, log: bool = False) -> "Figure":
-        """Draw the mean curves with 95% confidence bands, and return the Matplotlib figure."""
-        from posterity.report import curves, style
-
-        axes = style.panels()[1][0] if ax is None else ax
-        curves.draw_totals(axes, self.checkpoints, self.bands(), log)
-        spread = f"mean of {self.runs:,} runs, with 95% bands" if self.runs > 1 else "one run"
-        title = "\n".join([*textwrap.wrap(self.title, 60 if ax is None else 40), spread])
-        style.label(axes, "Step", f"Cumulative {self.measure}", title)
-        return cast("Figure", axes.figure)
-
-    def save(self, folder: PathLike, *, force: bool = False) -> None:
-        """Write the tables as CSV, the plot as PNG and PDF, and `result.json`.
-
-        A folder that holds other results is refused, unless `force` is true.
-        """
-        _save(self, folder, self.settings, {self.measure: self.plot()}, force)
+    def _curve_drawings(self) -> figures.Drawings:
+        name = self.measure.partition("_")[0]  # a player's name may be no name for a file
+        return {name: self.plot}
 
     def _statistics(self, name: str) -> dict[str, dict[str, float]]:
         statistics = {}
@@ -191,17 +214,16 @@ class Comparison:
             statistics[measure] = {"mean": mean, "se": se, "median": float(np.median(totals))}
         return statistics
 
-    def _differences(self) -> list[dict[str, Any]]:
-        totals = _totals(self._measures[self.measure])
+    def _differences(self) -> list[Row]:
         rows = []
-        for first, second in itertools.combinations(totals, 2):
-            difference = mean_over_runs(totals[first] - totals[second])
+        for first, second in itertools.combinations(self.totals, 2):
+            difference = mean_over_runs(self.totals[first] - self.totals[second])
             statistics = {name: float(value) for name, value in difference._asdict().items()}
             rows.append({"agent": first, "minus": second, "measure": self.measure} | statistics)
         return rows
 
 
-class Comparisons(Mapping[str, Comparison]):
+class Comparisons(Results, Mapping[str, Comparison]):
     """What `run_experiment` measured: a `Comparison` for each environment, by its name.
 
     Its tables are those of `Comparison`, stacked, with a column for the environment.
@@ -222,81 +244,59 @@ class Comparisons(Mapping[str, Comparison]):
     def __repr__(self) -> str:
         return f"Comparisons({list(self)})"
 
-    def to_dict(self) -> dict[str, Any]:
-        """The document that `posterity run --json` prints."""
-        return {"environments": {name: result.to_dict() for name, result in self.items()}}
+    def by(self, measure: str) -> "Comparisons":
+        """The same runs, judged by another measure, such as "reward"."""
+        return Comparisons([part.by(measure) for part in self._parts])
 
-    def summary(self) -> "pd.DataFrame":
-        """A row for each environment and agent."""
-        stacked = self._stacked(lambda result: result.summary().reset_index())
-        return stacked.set_index(["environment", "agent"])
+    def aggregate(self, baseline: str) -> "pd.DataFrame":
+        """A row for each agent: its regret over all the environments, as a ratio to `baseline`'s.
 
-    def differences(self) -> "pd.DataFrame":
-        """A row for each environment and pair of agents."""
-        return self._stacked(Comparison.differences)
+        Returns:
+            The interquartile mean over all runs and environments, of each run's regret divided by
+            the baseline's mean in that environment. Its 95% bootstrap limits need 8 runs, and hold
+            for these environments only.
+        """
+        import pandas as pd
 
-    def to_frame(self) -> "pd.DataFrame":
-        """A row for each environment, agent and run."""
-        return self._stacked(Comparison.to_frame)
+        if reason := self._why_no_aggregate(baseline):
+            raise InputError(reason)
+        parts, rows = self._parts, {}
+        scale = np.column_stack([part.totals[baseline] for part in parts])
+        for agent in self._agents:
+            if all(agent in part.totals for part in parts):
+                totals = np.column_stack([part.totals[agent] for part in parts])
+                rows[agent] = interquartile_mean(totals, scale)
+        return pd.DataFrame(list(rows.values()), pd.Index(rows, name="agent")).rename(
+            columns={"centre": "iqm"}
+        )
 
-    def curves(self) -> "pd.DataFrame":
-        """A row for each environment, agent and checkpoint."""
-        return self._stacked(Comparison.curves)
+    def _why_no_aggregate(self, baseline: str) -> str | None:
+        for part in self._parts:
+            if baseline not in part.agents:
+                return f"No agent is named {baseline!r}. There are {part.agents}."
+            is_loss = part.measure.startswith(("regret", "exploitability"))
+            if not (is_loss and part.totals[baseline].mean() > 0):
+                return f"A ratio needs {baseline} to have regret on {part.environment}."
+        is_even = len({part.runs for part in self._parts}) == 1
+        return None if is_even else "To be pooled, the environments need equal numbers of runs."
 
     def plot(self, log: bool = False) -> "Figure":
         """A Matplotlib figure with a panel for each environment."""
-        from posterity.report.style import panel_grid
+        return figures.curves_figure(self._parts, log)
 
-        figure, panels = panel_grid(len(self))
-        for result, axes in zip(self.values(), panels, strict=True):
-            result.plot(axes, log)
-        return figure
+    @property
+    def _parts(self) -> list[Comparison]:
+        return list(self.values())
 
-    def save(self, folder: PathLike, *, force: bool = False) -> None:
-        """Write the tables as CSV, the plots as PNG and PDF, and `result.json`.
+    def _place(self, part: Comparison) -> Row:
+        return {"environment": part.environment} | part.variants.environment.options
 
-        A folder that holds other results is refused, unless `force` is true.
-        """
-        results = list(self.values())
-        figures = {
-            name: Comparisons(results[page * _PANELS : (page + 1) * _PANELS]).plot()
-            for page, name in enumerate(figure_names(len(self)))
-        }
-        _save(self, folder, results[0].settings, figures, force)
+    def _document(self) -> dict[str, Any]:
+        return {"environments": {name: part._document() for name, part in self.items()}}
 
-    def _stacked(self, table: Callable[[Comparison], "pd.DataFrame"]) -> "pd.DataFrame":
-        import pandas as pd
-
-        tables = {name: table(result) for name, result in self.items()}
-        return pd.concat(tables, names=["environment"]).reset_index(0).reset_index(drop=True)
+    def _curve_drawings(self) -> figures.Drawings:
+        return figures.paged("curves", self._parts, figures.curves_figure)
 
 
-def figure_names(environments: int) -> list[str]:
-    return ["curves", *(f"curves-{page + 1}" for page in range(1, -(-environments // _PANELS)))]
-
-
-def _save(
-    result: Comparison | Comparisons,
-    folder: PathLike,
-    settings: Any,
-    figures: dict[str, "Figure"],
-    force: bool,
-) -> None:
-    frames = (
-        result.summary().reset_index(),
-        result.differences(),
-        result.to_frame(),
-        result.curves(),
-    )
-    tables = dict(zip(TABLES, frames, strict=True))
-    write_results(folder, settings, result.to_dict(), tables, figures, force=force)
-
-
-def _totals(curves: Curves) -> Curves:
-    return {name: curve[:, -1].copy() for name, curve in curves.items()}
-
-
-def _frame(data: Any, **options: Any) -> "pd.DataFrame":
-    import pandas as pd
-
-    return pd.DataFrame(data, **options)
+def _last(curves: Curves) -> Curves:
+    return {name: curve[..., -1].copy() for name, curve in curves.items()}

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -13,15 +14,18 @@ from posterity._core.errors import InputError, whole_number
 from posterity._core.options import parse_options
 from posterity._core.settings import Number, Settings, WholeNumber, checked
 from posterity.agents.registry import recipe
-from posterity.environments.builtins import is_built_in
-from posterity.experiments.compare import AgentLike, ClientLike, run_comparisons
+from posterity.environments.builtins import BUILT_IN, is_built_in
+from posterity.environments.games import BUILT_IN_GAMES
+from posterity.experiments.compare import ClientLike, run_comparisons
 from posterity.experiments.comparison import Comparisons
 from posterity.experiments.runs import ComparisonSpec, comparison_spec
+from posterity.experiments.sources import VERSUS, named_source
+from posterity.experiments.sweeps import Variant, agent_variant, sweeps, variant, with_options
 from posterity.io.files import PathLike, read_toml, readable_file, user_path
 from posterity.io.formats import has_data_suffix
 from posterity.io.loading import split_options
 from posterity.io.models import starting_from
-from posterity.io.sources import imported, is_dotted, resolve_environment, users_object
+from posterity.io.sources import imported, is_dotted, users_object
 from posterity.mdp.finite import MDP
 from posterity.mdp.settings import ObjectiveSettings
 
@@ -90,7 +94,7 @@ class _RunSettings(Settings):
     start: Any = None
     reward_range: Any = None
     actions: Any = None
-    checkpoints: Any = 200
+    checkpoints: Any = None
 
 
 class _Entry(Settings):
@@ -131,14 +135,15 @@ class _Point(NamedTuple):
 
 
 def _comparison_specs(experiment: _Experiment, folder: Path) -> list[ComparisonSpec]:
-    agents = {}
-    for point in _grid("agents", experiment.agents, {}):
+    agents, agent_points = {}, _grid("agents", experiment.agents, {})
+    for point in agent_points:
         with _blaming(point.label):
             agents[point.label] = named_agent(point.name, point.options, folder)
-    specs, shared = [], experiment.given(*_RunSettings.model_fields)
+    specs, variants, shared = [], [], experiment.given(*_RunSettings.model_fields)
     for label, name, options, settings in _grid("environments", experiment.environments, shared):
         with _blaming(label):
             env = _named_environment(name, options, folder)
+            variants.append(_environment_variant(name, options, settings))
             if (start := settings.pop("start", None)) is not None:
                 if not isinstance(env, MDP):
                     raise InputError("start is for one fixed model with finite states.")
@@ -147,7 +152,22 @@ def _comparison_specs(experiment: _Experiment, folder: Path) -> list[ComparisonS
             objective = ObjectiveSettings(**named).objective()
             specs.append(comparison_spec(env, agents, objective, name=label, **settings))
             specs[-1].source.release()  # so that only one model's action gaps are held at a time
-    return specs
+    written = [parse_options(p.name.partition(VERSUS)[0])[1] | p.options for p in agent_points]
+    swept = sweeps(variants, list(map(agent_variant, specs[0].agents, written)))
+    return [
+        replace(spec, metadata=spec.metadata._replace(sweep=sweep))
+        for spec, sweep in zip(specs, swept, strict=True)
+    ]
+
+
+def _environment_variant(text: str, options: dict[str, Any], settings: dict[str, Any]) -> Variant:
+    """Its settings count as options, since they too may be swept."""
+    name, written = text, dict[str, Any]()
+    with contextlib.suppress(InputError):  # a path or a Gymnasium id may hold a colon
+        name, written = parse_options(text)
+    shown = {key: settings[key] for key in (*_OBJECTIVES, *_AXES) if key in settings}
+    make = (BUILT_IN | BUILT_IN_GAMES).get(name.lower())
+    return variant(name, shown | written | options, make)
 
 
 def _grid(section: str, entries: Sequence[_Entry], shared: dict[str, Any]) -> list[_Point]:
@@ -162,10 +182,10 @@ def _grid(section: str, entries: Sequence[_Entry], shared: dict[str, Any]) -> li
         axes = {key: settings[key] for key in _AXES if isinstance(settings.get(key), list)}
         for options, varied in itertools.product(_product(entry.options), _product(axes)):
             if entry.label is None:
-                label = _with_options(entry.name, options)
+                label = with_options(entry.name, options)
             else:
                 swept = {k: v for k, v in options.items() if isinstance(entry.options[k], list)}
-                label = _with_options(str(entry.label), swept)
+                label = with_options(str(entry.label), swept)
             label += "".join(f" ({key} {value})" for key, value in varied.items())
             if label in points:
                 raise InputError(f"Two {section} are named {label!r}. Give one a label.")
@@ -195,8 +215,17 @@ def _blaming(label: str) -> Iterator[None]:
         raise InputError(f"In {label}: {message}") from None
 
 
-def named_agent(text: str, options: Mapping[str, Any] = {}, folder: Path = Path()) -> AgentLike:
-    """A built-in agent, or a user's module.Class. An option may be a module.name too."""
+def named_agent(text: str, options: Mapping[str, Any] = {}, folder: Path = Path()) -> Any:
+    """A built-in agent, or a user's module.Class. An option may be a module.name too.
+
+    "first vs second" is one for each player of a game, and `options` are then the first one's.
+    """
+    if VERSUS in text:
+        first, *others = (part.strip() for part in text.split(VERSUS))
+        made = {name: named_agent(name, {}, folder) for name in others}
+        if options or first not in made:  # players with the very same agent learn together
+            return [named_agent(first, options, folder), *(made[name] for name in others)]
+        return [made[name] for name in (first, *others)]
     name, written = parse_options(text)
     options = written | dict(options)
     if "." in name:
@@ -213,13 +242,7 @@ def _named_environment(text: str, options: Mapping[str, Any], folder: Path) -> A
         if path.exists() or has_data_suffix(path.name):
             if options:
                 raise InputError(f"{text} is a file, so it takes no options.")
-            return resolve_environment(str(file))
+            return named_source(str(file))
         if is_dotted(name) and ("=" in text or name == text):  # Gymnasium has module:id
             return users_object("model", name, parse_options(text)[1] | dict(options), folder)
-    return resolve_environment(_with_options(text, options))
-
-
-def _with_options(name: str, options: Mapping[str, Any]) -> str:
-    """The name:key=value form."""
-    listed = ",".join(f"{key}={value}" for key, value in options.items())
-    return f"{name}{',' if '=' in name else ':'}{listed}" if options else name
+    return named_source(with_options(text, options))

@@ -17,22 +17,29 @@ from posterity._core.blas import one_blas_thread
 from posterity._core.errors import InputError, whole_number
 from posterity._core.randomness import stream
 from posterity._core.work import Job
+from posterity.agents import play
 from posterity.agents.footprint import MemoryUse, learner_size, memory_use
+from posterity.agents.lineup import LineupLearner
 from posterity.agents.loop import MISTAKES, QUANTITIES, REGRET, REWARD, Pace, new_metrics
+from posterity.agents.play import GameProblem, Play
 from posterity.agents.problem import Problem, ProblemSource
 from posterity.agents.registry import agent_specs
-from posterity.agents.spec import AgentSpec
 from posterity.experiments.batches import Series
 from posterity.experiments.comparison import Comparison
-from posterity.io.sources import resolve_environment
+from posterity.experiments.sources import Source, lineups, named_source
+from posterity.experiments.sweeps import Sweep, Variant, agent_variant, sweeps
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import Objective, checked_objective, horizon_of
 from posterity.mdp.task import checked_range
+from posterity.posteriors.posterior import Posterior, Prior
 
 MAX_STEPS = 10**12
 MAX_RUNS = 100_000
 MAX_RECORDED = 50_000_000  # agents × runs × checkpoints
+_ANYWHERE, _FROM_START, _PLAYERS = range(3)  # a game's curves: exploitability, then each reward
+_NO_REGRET = "In a game the best action depends on the other players."
+_NO_GAME = "The game's model is unknown, so it has no exploitability either."
 _GLOBAL_STREAM = 100  # apart from those of `agents.problem`
 
 
@@ -46,6 +53,8 @@ class Metadata(NamedTuple):
     runs: int
     checkpoints: np.ndarray
     costs: bool = False
+    players: tuple[str, ...] = ()
+    sweep: Sweep | None = None
 
     @property
     def steps(self) -> int:
@@ -53,7 +62,8 @@ class Metadata(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.agents), self.runs, len(QUANTITIES), len(self.checkpoints)
+        quantities = _PLAYERS + len(self.players) if self.players else len(QUANTITIES)
+        return len(self.agents), self.runs, quantities, len(self.checkpoints)
 
 
 class RunResult(NamedTuple):
@@ -67,7 +77,7 @@ class ComparisonSpec:
 
     metadata: Metadata
     source: ProblemSource
-    agents: list[AgentSpec]
+    agents: list[Any]  # specifications or, in a game, lineups
     is_compiled: list[bool]  # threads only slow interpreted code, which may not be safe in them
     is_continuous: bool
     memory: MemoryUse
@@ -75,6 +85,10 @@ class ComparisonSpec:
     def run(self, agent: int, run: int, job: Job, pace: Pace) -> RunResult | None:
         """Make one run. Return None if the job was stopped part of the way."""
         metadata, problem = self.metadata, self.source.problem(run)
+        if isinstance(problem, GameProblem):
+            key = [metadata.seed, run]
+            played = problem.play(self.agents[agent], metadata.checkpoints, key, job)
+            return None if job.stopped else _game_result(played)
         metrics = new_metrics(problem.gaps, metadata.checkpoints)
         if run and self.source.is_per_run:
             problem.check_prior(self.agents[agent])
@@ -103,6 +117,15 @@ class ComparisonSpec:
         return vars(self) | {"source": source}
 
 
+def _game_result(played: Play) -> RunResult:
+    curves = np.pad(played.total_rewards.T, ((_PLAYERS, 0), (0, 0)))
+    if played.exploitability is None or played.exploitability_from_start is None:
+        return RunResult(curves, f"{_NO_REGRET} {_NO_GAME}")
+    curves[_ANYWHERE] = played.exploitability.max(axis=1)
+    curves[_FROM_START] = played.exploitability_from_start.max(axis=1)
+    return RunResult(curves, None)
+
+
 @contextlib.contextmanager
 def _repeatable(seed: int, run: int) -> Iterator[None]:
     """Users' code may draw from the global generators, and BLAS rounds by its number of threads."""
@@ -129,38 +152,73 @@ def comparison_spec(
     seed: int = 0,
     reward_range: Any = None,
     actions: Any = None,
-    checkpoints: Any = 200,
+    checkpoints: Any = None,
 ) -> ComparisonSpec:
     """Check the arguments of `compare`, and fill in the defaults. `name` is what to call `env`."""
     seed = whole_number("seed", seed, least=0)
     if isinstance(env, str):
-        name, env = name or env, resolve_environment(env)
-    source = ProblemSource(env, objective, checked_range(reward_range), actions, seed)
-    first = source.problem(0)
-    defaults = defaults_for(first)
-    steps = whole_number("steps", defaults.steps if steps is None else steps, most=MAX_STEPS)
+        name, env = name or env, named_source(env)
+    is_by_player = reward_range is not None and numeric("reward_range", reward_range).ndim > 1
+    bounds = reward_range if is_by_player else checked_range(reward_range)
+    source = Source(env, objective, bounds, actions, seed)
+    first: Problem | GameProblem = source.problem(0)
+    defaults, task = defaults_for(first), first.task
+    most = play.MAX_STEPS if isinstance(first, GameProblem) else MAX_STEPS
+    steps = whole_number("steps", defaults.steps if steps is None else steps, most=most)
     runs = run_count(defaults.runs if runs is None else runs)
     if isinstance(env, MDP) and runs > (env.batch_size or runs):
         raise InputError(f"Each run takes one of {env.batch_size} models, so {runs} are too many.")
-    specs = agent_specs(defaults.agents if agents is None else agents)
-    times = _checkpoints(checkpoints, steps)
+    agents = defaults.agents if agents is None else agents
+    specs = lineups(agents, task) if isinstance(first, GameProblem) else agent_specs(agents)
+    times = _checkpoints(defaults.checkpoints if checkpoints is None else checkpoints, steps)
     whole_number("Agents × runs × checkpoints", len(specs) * runs * len(times), most=MAX_RECORDED)
-    objective = checked_objective(first.task.objective)
+
+    objective = checked_objective(task.objective)
+    variants = list(map(agent_variant, specs.values()))
+    metadata = Metadata(name or _description(env, first), objective, list(specs), seed, runs, times)
+    metadata = metadata._replace(sweep=sweeps([Variant(metadata.environment, {})], variants)[0])
 
     # Every agent is started first, so that a fault in the last does not waste the others' runs.
+    if isinstance(first, GameProblem):
+        return _game_spec(metadata, source, list(specs.values()))
+    return _single_agent_spec(metadata, source, list(specs.values()))
+
+
+def _description(env: Any, problem: Problem | GameProblem) -> str:
+    if isinstance(env, Posterior | Prior):
+        return f"Draws from a prior on {problem.task.space}"
+    if isinstance(problem, Problem):
+        return problem.description
+    return repr(problem.game) if problem.game else f"A game of {problem.task.space}"
+
+
+def _single_agent_spec(metadata: Metadata, source: Source, agents: list[Any]) -> ComparisonSpec:
+    first, objective = source.problem(0), metadata.objective
     is_compiled, learner_sizes = [], []
-    for spec in specs.values():
+    for spec in agents:
         trial = first.trial_run(spec)
         is_compiled.append(trial.is_compiled)
-        learner_sizes.append(learner_size(trial.learner, first.mdp, objective, steps))
-    costs = first.mdp is not None and first.mdp.costs
+        learner_sizes.append(learner_size(trial.learner, first.mdp, objective, metadata.steps))
     return ComparisonSpec(
-        Metadata(name or first.description, objective, list(specs), seed, runs, times, costs),
+        metadata._replace(costs=first.mdp is not None and first.mdp.costs),
         source,
-        list(specs.values()),
+        agents,
         is_compiled,
         isinstance(first.task.space, ColumnSpace),
         memory_use(first.mdp, objective, source.is_per_run, learner_sizes),
+    )
+
+
+def _game_spec(metadata: Metadata, source: Source, agents: list[Any]) -> ComparisonSpec:
+    task = source.problem(0).task
+    for lineup in agents:
+        LineupLearner(lineup, task, task.space, [metadata.seed])
+    players = tuple(map(str, task.space.players))
+    steps_size = 16 * (len(players) + 5) * metadata.steps  # a run of a game keeps its steps
+    memory = MemoryUse(0, [steps_size] * len(agents))
+    interpreted = [False] * len(agents)
+    return ComparisonSpec(
+        metadata._replace(players=players), source, agents, interpreted, False, memory
     )
 
 
@@ -168,10 +226,13 @@ class Defaults(NamedTuple):
     agents: str
     steps: int
     runs: int
+    checkpoints: int = 200
 
 
-def defaults_for(problem: Problem) -> Defaults:
-    """A plan for continuous states costs thousands of times more, so less is run."""
+def defaults_for(problem: Problem | GameProblem) -> Defaults:
+    """A plan for a game or for continuous states costs far more, so less is run."""
+    if isinstance(problem, GameProblem):
+        return Defaults("psrl,ds-psrl", 1000, 10, 20)
     task = problem.task
     if not isinstance(task.space, ColumnSpace):
         return Defaults("psrl,ucrl2", 10_000, 100)
@@ -218,20 +279,29 @@ class RunTable:
     def comparison(self, settings: dict[str, Any] | None = None) -> Comparison:
         metadata, withheld = self.metadata, self.withheld
 
-        def by_agent(quantity: int) -> dict[str, np.ndarray]:
+        def by_agent(quantity: int | slice) -> dict[str, np.ndarray]:
             return dict(zip(metadata.agents, self.curves[:, :, quantity], strict=True))
 
+        def if_known(quantity: int, of_games: bool) -> dict[str, np.ndarray] | None:
+            return None if withheld or of_games != is_game else by_agent(quantity)
+
+        is_game = bool(metadata.players)
+        reason = _NO_REGRET if is_game else None
         return Comparison(
             environment=metadata.environment,
             objective=metadata.objective,
             seed=metadata.seed,
             checkpoints=metadata.checkpoints,
-            reward_curves=by_agent(REWARD),
-            regret_curves=None if withheld else by_agent(REGRET),
-            mistake_curves=None if withheld else by_agent(MISTAKES),
-            regret_withheld=withheld[min(withheld)] if withheld else None,
+            reward_curves=by_agent(slice(_PLAYERS, None) if is_game else REWARD),
+            regret_curves=if_known(REGRET, of_games=False),
+            mistake_curves=if_known(MISTAKES, of_games=False),
+            regret_withheld=withheld[min(withheld)] if withheld else reason,
             settings=settings,
             costs=metadata.costs,
+            players=metadata.players,
+            exploitability_curves=if_known(_ANYWHERE, of_games=True),
+            exploitability_from_start_curves=if_known(_FROM_START, of_games=True),
+            _sweep=metadata.sweep,
         )
 
 

@@ -28,19 +28,29 @@ from posterity._core.work import Job, tracked_job
 from posterity.experiments.comparison import Comparison
 from posterity.experiments.provenance import changed_versions, fingerprint, versions
 from posterity.experiments.runs import ComparisonSpec, Executor, Metadata, RunTable, pending_steps
+from posterity.experiments.sweeps import Sweep, Variant
 from posterity.io.archive import read_archive, write_archive
 from posterity.io.files import PathLike, atomic_path, user_path
 from posterity.io.results import RUNS_INDEX, writable_folder
 from posterity.io.writing import to_json
 from posterity.mdp.objectives import objective_from_json, objective_to_json
 
-VERSION = 2  # format 1 had other keys, and fingerprints that only its own version could work out
+# Format 1 had other keys, and fingerprints that only its own version could work out. Format 2 had
+# no games, and no swept options.
+VERSION = 3
 _CHUNKS, _LOCK, _CHUNK_KIND = "finished-runs", ".posterity.lock", "chunk of runs"
 _CHUNK_NAMES = "[0-9]*-[0-9]*-[0-9]*-*.npz"
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # between chunks
 _REPEATED_RUNS = 3  # of each agent in each environment
 
 _log = logging.getLogger("posterity")
+
+
+class _StoredSweep(BaseModel):
+    """Each variant is its family and its options."""
+
+    environment: Variant
+    agents: list[Variant]
 
 
 class _StoredComparison(BaseModel):
@@ -58,6 +68,8 @@ class _StoredComparison(BaseModel):
     actions: Any
     checkpoints: str  # on one line, with spaces between
     costs: bool = False
+    players: tuple[str, ...] = ()
+    sweep: _StoredSweep | None = None
     model: str  # a fingerprint
     agent_fingerprints: list[str] = Field(
         validation_alias=AliasChoices("agent_fingerprints", "agents' code or options")
@@ -67,11 +79,13 @@ class _StoredComparison(BaseModel):
     def of(cls, spec: ComparisonSpec) -> "_StoredComparison":
         metadata, source = spec.metadata, spec.source
         # A function may read a file, so its code does not tell all.
-        made = source.problem(0).mdp if callable(source.env) else None
+        first: Any = source.problem(0) if callable(source.env) else None
+        made = first and (first.game if metadata.players else first.mdp)
         source.release()
         fields = metadata._asdict() | {
             "objective": objective_to_json(metadata.objective),
             "steps": metadata.steps,
+            "sweep": metadata.sweep and metadata.sweep._asdict(),
             "reward_range": source.reward_range,
             "actions": source.grid,
             "checkpoints": " ".join(map(str, metadata.checkpoints)),
@@ -90,6 +104,8 @@ class _StoredComparison(BaseModel):
             self.runs,
             checkpoints,
             self.costs,
+            self.players,
+            Sweep(self.sweep.environment, self.sweep.agents) if self.sweep else None,
         )
 
 
@@ -311,14 +327,14 @@ def _new_index(kind: str, specs: list[ComparisonSpec]) -> _Index:
     if not any(spec.is_continuous for spec in specs):
         del used["scikit-learn"]  # only planners for continuous states use it
     experiment = _StoredExperiment(kind=kind, comparisons=list(map(_StoredComparison.of, specs)))
-    return _Index(format=VERSION, versions=used, settings=experiment.model_dump())
+    return _Index(format=VERSION, versions=used, settings=experiment.model_dump(mode="json"))
 
 
 def _difference(
     old: _StoredExperiment, new: _StoredExperiment, has_fingerprints: bool
 ) -> str | None:
     """The first thing in which two experiments differ."""
-    ignored = () if has_fingerprints else ("model", "agent_fingerprints")
+    ignored = ("sweep",) if has_fingerprints else ("sweep", "model", "agent_fingerprints")
     for before, now in zip(old.comparisons, new.comparisons, strict=False):
         for key, value in now:
             if key not in ignored and getattr(before, key) != value:

@@ -34,6 +34,14 @@ INPUT = "input_checksums"  # the setting that says what the input held; version 
 RUNS_INDEX = "experiment.json"  # of stored runs, which may not yet have a result
 _INDEX = "result.json"
 _FIGURE_FORMATS = ("png", "pdf")
+_ADDED_SINCE = (
+    "iqm.",
+    "tests.",
+    "table.tex",
+    "time-to-learn.",
+    "scaling-",
+    "sensitivity-",
+)  # 0.1.0
 
 
 def input_checksums(*sources: PathLike | None) -> list[str]:
@@ -84,7 +92,7 @@ def claim_folder(
         if index.exists() and _given(stored) != _given(settings):
             raise _from_another_input(index)
     earlier = _read_index(path / _INDEX)
-    names = [f"{name}.csv" for name in tables] + [f"{name}.html" for name in pages]
+    names = [f"{name}.csv" for name in tables] + list(map(_page_file, pages))
     for name in [*names, *_images(figures)]:
         if (path / name).exists() and not _is_ours(path / name, earlier):
             raise refusal_to_replace(path / name, "an earlier result as posterity wrote it")
@@ -129,7 +137,7 @@ def write_results(
             with opened(f"{name}.csv") as file:
                 dump_csv(table, file)
         for name, page in pages.items():
-            with opened(f"{name}.html") as file:
+            with opened(_page_file(name)) as file:
                 file.write(page.encode())
         for image, name in _images(figures).items():
             with opened(image) as file:
@@ -191,6 +199,10 @@ def _save_figure(figure: "Figure", file: IO[bytes], kind: str) -> None:
         figure.savefig(file, format=kind, dpi=200, metadata=undated)
 
 
+def _page_file(name: str) -> str:
+    return name if "." in name else f"{name}.html"
+
+
 def _images(figures: Iterable[str]) -> dict[str, str]:
     return {f"{name}.{kind}": name for name in figures for kind in _FIGURE_FORMATS}
 
@@ -206,5 +218,5 @@ def _read_index(file: Path) -> dict[str, Any]:
 
 def _is_ours(file: Path, index: dict[str, Any]) -> bool:
     if "files" not in index:  # results of version 0.1.0, or none at all
-        return bool(index)
+        return bool(index) and not file.name.startswith(_ADDED_SINCE)
     return file.is_file() and index["files"].get(file.name) == checksum(file)

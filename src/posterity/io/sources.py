@@ -47,7 +47,7 @@ def resolve_environment(
         except InputError:
             if not holds_game(text):
                 raise
-    raise InputError(f"{text} is a game. Solve it, or let agents learn it with po.play.")
+    raise InputError(f"{text} is a game. Solve it, play it, or compare agents on it.")
 
 
 def resolve_game(text: str) -> Game | None:

@@ -19,6 +19,7 @@ GUIDE = "#666666"
 _STYLES = len(_COLOURS) * len(_DASHES)
 _AXIS_ROOM = 0.52  # inches, for the ticks and the label of an axis
 _MOST_COLUMNS = 6
+_LETTERS_AN_INCH = 14
 
 
 class Figure(PlainFigure):
@@ -104,7 +105,8 @@ def _fitted_legend(owner: Any, entries: Mapping[str, Any], width: float, **placi
     if len(listed) > _STYLES:  # lines then look alike, and the tables tell them apart
         listed[_STYLES:] = [(f"and {len(listed) - _STYLES:,} more", Line2D([], [], linestyle=""))]
     # Given outright, so that a name which starts with an underscore is shown too.
-    names = [plain(textwrap.fill(name, 44)) for name, _ in listed]
+    letters = max(20, int(_LETTERS_AN_INCH * (width / owner.figure.dpi - 0.5)))
+    names = [plain(textwrap.fill(name, letters)) for name, _ in listed]
     look = {"frameon": False, "fontsize": "small", "handlelength": 2.8, "columnspacing": 1.2}
     for columns in range(min(len(listed), _MOST_COLUMNS), 0, -1):
         made = owner.legend([line for _, line in listed], names, ncols=columns, **look, **placing)

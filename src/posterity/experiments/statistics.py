@@ -1,0 +1,98 @@
+"""Statistics over runs: the interquartile mean, paired tests, and the time to learn."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from posterity._core.randomness import stream
+from posterity.inference.estimates import mean_over_runs
+
+LEVEL = 0.05
+LEAST_RUNS = 8  # with fewer, a bootstrap interval covers far less often than it says
+_RESAMPLES = 2000
+_CELLS = 2_000_000  # that are resampled at once
+
+
+class Summary(NamedTuple):
+    """With a 95% interval, which is NaN where there are too few runs."""
+
+    centre: float
+    low: float
+    high: float
+
+
+def interquartile_mean(totals: np.ndarray, scale: np.ndarray | None = None) -> Summary:
+    """The mean of the middle half of `totals[run]`, or of `totals[run, environment]` pooled.
+
+    Each environment's totals are divided by the mean of its `scale`, if that is given. Runs are
+    resampled whole, since run k has the same random numbers for every agent and environment.
+    """
+    totals = totals.reshape(len(totals), -1)
+
+    def of_runs(chosen: np.ndarray) -> np.ndarray:
+        values = totals[chosen]
+        if scale is not None:
+            with np.errstate(divide="ignore", invalid="ignore"):  # a resample may hold only zeros
+                values = values / scale[chosen].mean(axis=1, keepdims=True)
+        values = np.sort(values.reshape(len(chosen), -1))
+        quarter = values.shape[1] // 4
+        return values[:, quarter : values.shape[1] - quarter].mean(axis=1)
+
+    return _bootstrap(of_runs, len(totals), max(1, _CELLS // totals.size))
+
+
+def _bootstrap(statistic: Callable[[np.ndarray], np.ndarray], runs: int, at_once: int) -> Summary:
+    """The expanded percentile interval (Hesterberg 2015), which allows for few runs."""
+    centre = float(statistic(np.arange(runs)[None])[0])
+    if runs < LEAST_RUNS:
+        return Summary(centre, math.nan, math.nan)
+    rng, sizes = stream(0), np.diff([*range(0, _RESAMPLES, at_once), _RESAMPLES])
+    values = np.concatenate([statistic(rng.integers(runs, size=(size, runs))) for size in sizes])
+    tail = special.ndtr(math.sqrt(runs / (runs - 1)) * special.stdtrit(runs - 1, LEVEL / 2))
+    low, high = np.quantile(values, [tail, 1 - tail], method="inverted_cdf")
+    return Summary(centre, float(low), float(high))
+
+
+def paired_p(first: np.ndarray, second: np.ndarray) -> float:
+    """The two-sided p of a paired t test, but never below the chance that all signs agree.
+
+    Runs often either succeed or stick. A few differences can then be nearly equal by chance, which
+    a t test alone takes for overwhelming evidence.
+    """
+    if len(first) < 2:
+        return math.nan
+    differences = np.where(np.isclose(first, second, rtol=1e-9, atol=0), 0, first - second)
+    mean, se, _, _ = mean_over_runs(differences)
+    by_t = 2 * special.stdtr(len(differences) - 1, -abs(mean) / se) if se else 0.0
+    return min(1.0, max(float(by_t), 2.0 ** (1 - int(np.count_nonzero(differences)))))
+
+
+def holm(p: np.ndarray) -> np.ndarray:
+    """Holm's (1979) adjusted p-values, which hold under any dependence. NaN is no test."""
+    order = np.argsort(p)[: np.isfinite(p).sum()]
+    adjusted = np.full(len(p), np.nan)
+    adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)).clip(max=1)
+    return adjusted
+
+
+def last_crossings(times: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """When each of `excess[run, time]` falls to 0 for good, by interpolation, or else infinity."""
+    crossings = np.full(len(excess), float(times[0]))
+    for run in np.flatnonzero((excess > 0).any(axis=1)):
+        last = np.flatnonzero(excess[run] > 0)[-1]
+        around = slice(last, last + 2)
+        crossings[run] = np.interp(0, -excess[run, around], times[around], right=np.inf)
+    return crossings
+
+
+def median(values: np.ndarray) -> Summary:
+    """With an interval between order statistics, so that values may be infinite."""
+    ordered, runs = np.sort(values), len(values)
+    centre = float(ordered[(runs - 1) // 2] + ordered[runs // 2]) / 2
+    outside = int((special.bdtr(np.arange(runs), runs, 0.5) <= LEVEL / 2).sum())
+    if not outside:
+        return Summary(centre, math.nan, math.nan)
+    return Summary(centre, float(ordered[outside - 1]), float(ordered[-outside]))
