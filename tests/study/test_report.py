@@ -223,3 +223,19 @@ def test_the_page_in_a_browser(study, tmp_path, unblind, width):
     assert re.search(r"Subjects\s+30\s", found["text"])
     assert ("[script]nudge[/script] $x^$" in found["text"]) == unblind
     assert not re.search(r"person-\d|key-\d", page.read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("push", [0, 1])
+def test_a_fit_notices_whether_actions_move_the_context(push):
+    study = po.Study.create(
+        None, context={"steps": "number"}, actions=2, update_every="manual", seed=0
+    )
+    rng = np.random.default_rng(0)
+    for who in range(20):
+        action = 0
+        for day in range(15):
+            decision = study.decide(f"{who}-{day}", who, {"steps": rng.normal(push * action)})
+            study.record(decision.key, rng.normal())
+            action = decision.action
+    assert study.fit().estimator._panel.has_outside_states == (not push)

@@ -12,7 +12,9 @@ more rows than any fold's. The upper end therefore gets more of the term than th
 
 The same correlation arises through the value function, and can at most double the variance. Without
 a horizon the estimate leans on that function most, so the variance is doubled there. So it is for a
-fixed policy whose weights forget their past, which has no other term to cover it.
+fixed policy whose weights forget their past, which has no other term to cover it. Where a
+randomised log shows that actions do not move the state, less rests on that function, and the
+variance grows only by half.
 
 Estimated propensities and values miss some of the same detail, which leaves a share of the
 confounding that they removed. So one limit moves by such a share, against that confounding.
@@ -57,8 +59,10 @@ def interval(panel: Panel, scores: Scores, baseline: Scores | None = None) -> Es
     fixed, chosen = variance(totals, scores.episodes), variance(instability, scores.episodes)
     t = float(stdtrit(min(side.effective_clusters for side in sides) - 1, 0.975))
     forgets = min(side.memory for side in sides) < 1
-    if panel.horizon is None or (forgets and not chosen):
+    if panel.horizon is None:
         fixed *= 2
+    elif forgets and not chosen:
+        fixed *= 1.5 if panel.has_outside_states else 2
     bias = CONFOUNDING_LEFT * (scores.confounding - (baseline.confounding if baseline else 0))
     low = estimate - t * (fixed + below * chosen) ** 0.5 - max(bias, 0)
     return Estimate(estimate, low, estimate + t * (fixed + above * chosen) ** 0.5 - min(bias, 0))

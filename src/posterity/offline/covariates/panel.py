@@ -15,6 +15,7 @@ from posterity.mdp.objectives import Objective, discount_of, horizon_of
 
 MOST_TRAINING_ROWS = 200_000  # or half as many over several steps, where each costs more
 _MOST_STAGES = 10  # with more, all steps after the first are taken to offer the same actions
+_MOVED = 3.0  # standard errors
 _LEAST_EXPECTED = 10  # times that an action should have been taken, for its absence to be by design
 
 
@@ -58,6 +59,18 @@ class Panel:
     def choice(self) -> np.ndarray:
         """The rows in which one of several actions was chosen."""
         return (self.actions >= 0) & (self.allowed.sum(axis=1) > 1)
+
+    @cached_property
+    def has_outside_states(self) -> bool:
+        """Whether logged probabilities show no effect of any action on the next state."""
+        rows = np.flatnonzero(self.choice & (self.decay > 0))
+        if self.probabilities is None or not len(rows):
+            return False
+        taken = self.actions[rows, None] == np.arange(self.action_count)
+        surprises = taken / self.probabilities[rows, None] - self.allowed[rows]  # their mean is 0
+        after = np.ma.masked_invalid(self.states[rows + 1]).anom(axis=0).filled(0)
+        errors = np.sqrt((surprises**2).T @ after**2)
+        return bool((np.abs(surprises.T @ after) <= _MOVED * errors).all())
 
     @cached_property
     def occupancy(self) -> np.ndarray:
