@@ -62,10 +62,23 @@ def measured(seed, subjects=200, length=10, width=3, bend=0.0, trait=0.0, lag=0.
     return as_steps(ColumnSpace.of(po.Variables(width), 2), states, actions, rewards)
 
 
+def misfit(seed, subjects=200, length=10, width=10, keep=0.7, trait=0.0):
+    """A Markov log whose reward has no noise, and is far from any sum of its columns' effects."""
+    rng = np.random.default_rng(seed)
+    states = rng.normal(size=(subjects, length + 1, width))
+    actions = rng.integers(2, size=(subjects, length))
+    for t in range(length):
+        states[:, t + 1] = keep * states[:, t] + np.sqrt(1 - keep**2) * states[:, t + 1]
+    x, y, z, w = states[:, :-1, :4].transpose(2, 0, 1)
+    shapes = [x * y * z, 1.0 * (x * y > 0), np.sin(x * y + z), x * y + np.sin(2 * z) * w]
+    rewards = shapes[seed % 4] / shapes[seed % 4].std() + trait * rng.normal(size=(subjects, 1))
+    return as_steps(ColumnSpace.of(po.Variables(width), 2), states, actions, rewards)
+
+
 def alarms(simulate, runs, **options):
     results = [markov_test(simulate(seed, **options)) for seed in range(runs)]
-    assert not any(result["withheld"] for result in results)
-    return np.mean([not result["passed"] for result in results])
+    assert simulate is misfit or np.mean([x["passed"] is None for x in results]) <= 0.05
+    return np.mean([result["passed"] is False for result in results])
 
 
 @pytest.mark.slow
@@ -100,6 +113,13 @@ def test_a_past_that_matters_is_found_and_named(simulate, options, outcome, past
     assert alarms(simulate, 20, **options) >= 0.9
     found = markov_test(simulate(0, **options))
     assert (found["outcome"], found["past"]) == (outcome, past)
+
+
+@pytest.mark.slow
+def test_a_regression_that_misses_much_is_not_taken_for_memory():
+    assert alarms(misfit, 20) == alarms(misfit, 20, keep=0.9) == 0
+    assert "misses too much of the reward" in markov_test(misfit(0, keep=0.9))["withheld"]
+    assert alarms(misfit, 8, trait=2) == 1
 
 
 def test_a_short_log_is_not_tested():

@@ -5,6 +5,10 @@ features of the next state) and each feature of the past is regressed on the sta
 the products of their residuals are tested for a mean of 0. The two regressions are fitted on
 different thirds of the log and used on the last (Newey and Robins 2018), because one row's outcome
 is the next row's past, so that residuals from shared rows are correlated even in a Markov chain.
+
+That test needs the regressions to be right. With measured states they may not be, and the past then
+stands in for what they miss of the state. It cannot explain more than is missed, so it counts
+against the assumption only if it explains more than an estimate of that.
 """
 
 from collections.abc import Callable
@@ -28,6 +32,9 @@ _MOST_COLUMNS = 20
 # Of an outcome's variance. A regression on measured states is never exact, so with enough rows its
 # errors would always be significant.
 _LEAST_EXPLAINED = {"finite": 0.001, "measured": 0.01}
+_NEIGHBOURS, _MOST_ASKED, _MOST_COMPARED = 5, 2000, 6000  # rows
+_DEGREE = 7  # k, which was set by simulation
+_NOISE_COLUMNS = 20
 
 Named = list[tuple[str, np.ndarray]]
 Smoother = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
@@ -53,20 +60,34 @@ def markov_test(steps: Trajectories, seed: int = 0) -> dict[str, Any]:
     ]
     # An ending may hide where it led, so only the other rows are evidence on the next state.
     goes_on = np.flatnonzero(~steps.terminated[rows] | _is_named_ending(steps)[rows])
-    tests = _tests(steps.rows(rows), [("the reward", steps.rewards[rows])], past, seed)
-    tests += _tests(
-        steps.rows(rows[goes_on]),
-        [(f"the next {name}", values[rows[goes_on]]) for name, values in after],
-        [(name, values[goes_on]) for name, values in past],
-        seed,
-    )
-    if not tests:
+    groups = [
+        (steps.rows(rows), [("the reward", steps.rewards[rows])], past),
+        (
+            steps.rows(rows[goes_on]),
+            [(f"the next {name}", values[rows[goes_on]]) for name, values in after],
+            [(name, values[goes_on]) for name, values in past],
+        ),
+    ]
+    by_group = [_tests(*group, seed) for group in groups]
+    if not (tests := [test for own in by_group for test in own]):
         return untested(too_few)
-    least = _LEAST_EXPLAINED["finite" if isinstance(steps.space, FiniteSpace) else "measured"]
+    is_finite = isinstance(steps.space, FiniteSpace)
+    least = _LEAST_EXPLAINED["finite" if is_finite else "measured"]
     for test in tests:
         test["p_value"] = min(1.0, len(tests) * test["p_value"])  # Bonferroni
         test["passed"] = test["p_value"] >= LEVEL or test["explained"] < least
-    strongest = min(tests, key=lambda test: (test["passed"], test["p_value"], -test["explained"]))
+    for (some, outcomes, _), own in zip(groups, by_group, strict=True):
+        if not is_finite and (failed := [test for test in own if not test["passed"]]):
+            missed = _missed_shares(some, outcomes, seed)
+            for test in failed:
+                test["passed"] = None if test["explained"] < missed[test["outcome"]] else False
+    order = [False, None, True].index
+    strongest = min(tests, key=lambda x: (order(x["passed"]), x["p_value"], -x["explained"]))
+    if strongest["passed"] is None:
+        return untested(
+            f"A regression on the state misses too much of {strongest['outcome']} to tell whether "
+            "the past matters."
+        )
     return strongest | {"withheld": None}
 
 
@@ -166,6 +187,35 @@ def _tests(steps: Trajectories, outcomes: Named, past: Named, seed: int) -> list
         for i in np.flatnonzero(spreads[0] > 1e-9)
         for j in np.flatnonzero(spreads[1] > 0.01)
     ]
+
+
+def _missed_shares(steps: Trajectories, outcomes: Named, seed: int) -> dict[str, float]:
+    """Of each outcome's variance, what the state and action explain and the regression misses.
+
+    What is missed is shared by rows with like states, even those of different subjects, and memory
+    is not. So it shows in the covariance of residuals with those of their nearest neighbours. If
+    neighbours' columns have correlation ρ, then ρᵏ of an interaction of k columns shows.
+    """
+    rng, every = np.random.default_rng(seed), np.arange(steps.size)
+    noise = rng.normal(size=(_NOISE_COLUMNS, steps.size))
+    y = np.transpose([*(standardised(values) for _, values in outcomes), *noise])
+    residuals = y - smoother(steps, seed)(y, every, every, every)
+    asked, compared = (rng.permutation(every)[:most] for most in (_MOST_ASKED, _MOST_COMPARED))
+    x, third = main_effects(steps), _thirds(steps.size)
+    distances = (x[compared] ** 2).sum(axis=1) - 2 * x[asked] @ x[compared].T
+    distances += 1e3 * x.shape[1] * (steps.actions[asked, None] != steps.actions[compared])
+    distances[third[asked, None] == third[compared]] = np.inf
+    nearest = compared[np.argpartition(distances, _NEIGHBOURS)[:, :_NEIGHBOURS]]
+    spread = 2 * x.var(axis=0).sum() or 1
+    likeness = max(1 - ((x[asked, None] - x[nearest]) ** 2).sum(axis=2).mean() / spread, 0.1)
+
+    products, variances = residuals[asked] * residuals[nearest].mean(axis=1), residuals.var(axis=0)
+    # Noise shows how far fitting alone lowers that covariance, and how large its error is. The less
+    # alike neighbours are, the more could hide within that error.
+    by_noise = (products.mean(axis=0) / variances.clip(1e-300))[len(outcomes) :]
+    hidden = 2 * (1 - likeness) * by_noise.std()
+    shared = products.mean(axis=0) - variances * (by_noise.mean() - hidden)
+    return {name: shared[at] / likeness**_DEGREE for at, (name, _) in enumerate(outcomes)}
 
 
 def _thirds(rows: int) -> np.ndarray:
