@@ -29,6 +29,7 @@ KINDS = {kind.__name__: kind for kind in (*FAMILIES, *HELD_OUT)}
 MANY_ROWS = 1_000_000
 ROWS = {"Ward": 150_000, "Churn": 150_000}  # where subjects drop out, the numbers are less alike
 OTHER_ROWS = 50_000
+OUR_MEASURES = ["better", "covered", "half-width", "withheld", "seconds", "fixed covered"]
 
 
 @cache
@@ -89,6 +90,7 @@ def measure(method: str, name: str, null: bool, seed: int, thorough: bool) -> di
 
 
 def summarise(results: pd.DataFrame) -> str:
+    results = results.reindex(columns=results.columns.union(OUR_MEASURES))  # if only peers ran
     ours = results[results["method"] == "posterity"].astype({"better": float})
     real, null = (ours[ours["null"] == twin].groupby("family") for twin in (False, True))
     table = pd.DataFrame(
@@ -116,7 +118,8 @@ def summarise(results: pd.DataFrame) -> str:
         table["tree coverage"] = ours.groupby("family")["tree covered"].mean()
     for method, rows in results[results["method"] != "posterity"].groupby("method"):
         shares = rows.groupby("family")["share"]
-        table[str(method)], table[f"{method} logs"] = shares.mean(), shares.count()
+        found = {"": shares.mean(), " error": shares.sem(), " logs": shares.count()}
+        table = table.join(pd.DataFrame(found).add_prefix(str(method)), how="outer")
     parts = []
     for kinds in (FAMILIES, HELD_OUT):
         part = table.reindex([kind.__name__ for kind in kinds]).dropna(how="all").astype(float)

@@ -1,10 +1,12 @@
 """How often `fit` says "better" under a stated model, where actions do nothing and where they help.
 
-Run `python benchmarks/false_alarms.py [LOGS] [PART OF A MODEL'S NAME] [SEED]`.
+Run `python benchmarks/false_alarms.py [LOGS] [PART OF A MODEL'S NAME] [SEED] [EFFECTS]`. With
+EFFECTS of 1 it runs only the logs in which actions do nothing.
 """
 
 import sys
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -46,28 +48,28 @@ def parametric_fit(rng: np.random.Generator, effect: float) -> po.Fit:
     return po.fit(coin_tossed_log(drifting(effect), rng), DISCOUNTED, prior=DRIFT, jobs=1)
 
 
-def linear_fit(rng: np.random.Generator, effect: float) -> po.Fit:
+def interactions_fit(rng: np.random.Generator, effect: float, prior: str = "linear") -> po.Fit:
     """Six variables, each with an interaction through which a plan can fit the noise."""
     names = [*"abcdefuvwxyz"]
     rows = pd.DataFrame(rng.normal(size=(300, 12)), columns=names)
     rows["action"] = rng.integers(2, size=300)
     rows["reward"] = rows.a + effect * rows.action * rows.b + rng.normal(size=300)
     columns = {"state": names[:6], "next_state": names[6:]}
-    return po.fit(rows, po.Horizon(1), prior="linear", draws=100, **columns)
+    return po.fit(rows, po.Horizon(1), prior=prior, draws=100, **columns)
 
 
-def one_step_fit(rows: pd.DataFrame, **options: str) -> po.Fit:
-    return po.fit(rows, po.Horizon(1), state="x", prior="linear", draws=100, **options)
+def one_step_fit(rows: pd.DataFrame, prior: str = "linear", **options: str) -> po.Fit:
+    return po.fit(rows, po.Horizon(1), state="x", prior=prior, draws=100, **options)
 
 
-def strata_fit(rng: np.random.Generator, effect: float) -> po.Fit:
+def strata_fit(rng: np.random.Generator, effect: float, prior: str = "linear") -> po.Fit:
     """The frail, whom the state does not mark, are treated less and do worse."""
     is_frail = rng.random(600) < 0.5
     chance = np.where(is_frail, 0.2, 0.8)
     action = 1 * (rng.random(600) < chance)
     rows = {"x": rng.normal(size=600), "action": action, "p": np.where(action, chance, 1 - chance)}
     rows["reward"] = rng.normal(effect * action - is_frail)
-    return one_step_fit(pd.DataFrame(rows), probability="p")
+    return one_step_fit(pd.DataFrame(rows), prior, probability="p")
 
 
 def subjects_fit(rng: np.random.Generator, effect: float) -> po.Fit:
@@ -90,14 +92,16 @@ def threshold_fit(rng: np.random.Generator, effect: float) -> po.Fit:
 MODELS: dict[str, tuple[Callable[[np.random.Generator, float], po.Fit], list[float]]] = {
     "Increments": (increments_fit, [0, 0.3, 0.6]),
     "Parametric": (parametric_fit, [0, 0.06, 0.12]),
-    "Linear": (linear_fit, [0, 0.4, 0.8]),
+    "Linear": (interactions_fit, [0, 0.4, 0.8]),
     "Linear, with hidden strata": (strata_fit, [0, 0.3, 0.6]),
     "Linear, with subjects who differ": (subjects_fit, [0, 0.8, 1.6]),
     "Linear, where the reward jumps": (threshold_fit, [0, 0.3, 0.6]),
+    "Gaussian process": (partial(interactions_fit, prior="gp"), [0, 0.4, 0.8]),
+    "Gaussian process, with hidden strata": (partial(strata_fit, prior="gp"), [0, 0.3, 0.6]),
 }
 
 
-def main(logs: str = "200", part: str = "", seed: str = "0") -> None:
+def main(logs: str = "200", part: str = "", seed: str = "0", count: str = "3") -> None:
     print("| Model | Says better: no effect | Small | Twice that |\n|---|---|---|---|")
     for name, (fit, effects) in MODELS.items():
         if part in name:
@@ -108,7 +112,7 @@ def main(logs: str = "200", part: str = "", seed: str = "0") -> None:
                         for index in range(int(logs))
                     ]
                 )
-                for effect in effects
+                for effect in effects[: int(count)]
             ]
             print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
 
