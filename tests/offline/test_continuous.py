@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from continuous_oracles import glucose_log, usual_practice
+from scipy import stats
 
 import posterity as po
 from posterity.cli.app import run
@@ -150,3 +151,66 @@ def test_random_dropout_is_not_taken_for_a_model_that_does_not_fit():
     rows["terminated"] = time + 1 == ends.repeat(lengths)
     fit = po.fit(pd.DataFrame(rows), po.Horizon(6), prior="linear", state="x", next_state="y")
     assert fit.current.estimate == pytest.approx((1 - 0.7**6) / 0.3, abs=0.15)
+
+
+def prompted_log(subjects, steps, seed=0):
+    """A prompt is worth x. It can be sent in 80% of rows with x below 1, and in no others."""
+    rng, rows = np.random.default_rng(seed), subjects * steps
+    log = pd.DataFrame(np.ndindex(subjects, steps), columns=["subject", "time"])
+    x = rng.normal(size=rows)
+    free = (x < 1) & (rng.random(rows) < 0.8)
+    sent = free & (rng.random(rows) < 0.5)
+    action = np.where(free, np.where(sent, "send", "rest"), None)
+    return log.assign(x=x, free=free, action=action, reward=rng.normal(sent * x, 0.3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prior", "steps"), [(po.Linear(), 3), (po.GaussianProcess(), 1)])
+def test_no_policy_acts_in_a_model_where_there_is_no_choice(prior, steps):
+    log = prompted_log(500, 4)
+    fit = po.fit(log, po.Horizon(steps), prior=prior, state="x", available="free", draws=100)
+    density = stats.norm.pdf
+    best, always = 0.8 * steps * (density(0) - density(1)), -0.8 * steps * density(1)
+    for found, truth in [
+        (fit.learned, best),
+        (fit.rule.value, best),
+        (fit.arms["send"], always),
+        (fit.current, always / 2),
+    ]:
+        assert found.low < truth < found.high < found.low + 0.12 * steps
+    assert fit.verdict == fit.rule.verdict == "better"
+    assert fit.rule.tree["question"].startswith("x >= ")
+    assert (fit.recommend(log).isna() == ~log.free).all()
+    assert fit.policy_table()["action"].isna().any()
+
+
+@pytest.mark.slow
+def test_a_plan_is_saved_as_data_and_read_back(log, tmp_path):
+    log = log.assign(action=np.where(log.action, "insulin", "none"))
+    log["reward"] = -np.abs(log.groupby("subject").glucose.shift(-1) - 100)
+    fit = po.fit(log, po.Horizon(4), prior=po.Linear(), draws=100, **COLUMNS)
+    fit.save(tmp_path)
+    found = po.recommend(tmp_path, log)
+    assert found.equals(fit.recommend(log))
+    assert set(found) == {"insulin", "none", None}
+    assert "glucose" in fit.rule.text
+    assert next(iter(fit.importance)).startswith("glucose")
+
+    document = json.loads((tmp_path / "result.json").read_text())
+    arrays = document["saved_policy"]["policy"]["arrays"]
+    for damage in ({"type": "object"}, {"values": [[1.0]]}):
+        sound, arrays["bumps"] = arrays["bumps"], arrays["bumps"] | damage
+        (tmp_path / "result.json").write_text(json.dumps(document))
+        with pytest.raises(po.InputError, match="damaged"):
+            po.recommend(tmp_path, log)
+        arrays["bumps"] = sound
+
+
+@pytest.mark.slow
+def test_a_plan_that_switches_where_nobody_did_is_not_confirmed():
+    log, rng = prompted_log(300, 4), np.random.default_rng(1)
+    log["action"] = log.subject % 2
+    log["reward"] = rng.normal(log.action * log.x, 0.3)
+    fit = po.fit(log, po.Horizon(3), prior=po.Linear(), state="x", draws=100)
+    assert (fit.gain.low > 0, fit.verdict) == (True, "inconclusive")
+    assert "nobody did" in fit.doubts[0]

@@ -164,9 +164,20 @@ def test_an_arm_that_loses_its_failures_is_not_called_better():
     log["reward"] = 1.0 * (rng.random(4000) < 0.5 - 0.1 * log.action)
     log.loc[(log.action == 1) & (log.reward == 0) & (rng.random(4000) < 0.6), "reward"] = np.nan
     fit = po.fit(log, ONE, state=XYZ, probability="p")
-    assert fit.gain.low > 0
+    assert fit.gain.low < -0.05 < 0 < fit.gain.estimate
+    assert fit.arms[1].low < 0.4
+    assert fit.current.low < 0.45
     assert fit.verdict == fit.rule.verdict == "inconclusive"
     assert "lose more of their outcomes" in fit.doubts[0]
+
+
+def test_a_covariate_behind_both_action_and_loss_is_no_excess():
+    log, rng = trial(4000, effect=0), np.random.default_rng(1)
+    log["action"] = 1 * (rng.random(4000) < np.where(log.z > 0, 0.8, 0.2))
+    log["reward"] = (log.reward + log.action).mask((log.z > 0) & (rng.random(4000) < 0.4))
+    fit = po.fit(log, ONE, state=XYZ)
+    assert fit.to_dict()["excess_loss"] == 0
+    near(fit.contrast(1, 0), 1, 0.2)
 
 
 def test_dropout_and_missed_visits_are_weighted_for():

@@ -167,3 +167,19 @@ def test_a_model_with_costs_is_fitted_in_costs():
     fit = po.fit(log, objective, prior=po.Parametric(machine, stats.uniform()), draws=200)
     assert fit.learned.estimate == pytest.approx(po.solve(truth, objective).value, rel=0.15)
     assert fit.inference.value.median == pytest.approx(fit.learned.estimate, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_models_rule_is_valued_in_the_model():
+    state = np.arange(6)[:, None]
+    moves = 0.5 * (np.eye(6)[np.maximum(state - 1, 0)] + np.eye(6)[np.minimum(state + 1, 5)])
+    mdp = po.MDP(
+        moves.repeat(2, axis=1), (state - 2.5) * [0, 1], np.full(6, 1 / 6), reward_noise=0.3
+    )
+    log = po.simulate_log(mdp, np.full((6, 2), 0.5), 60, 15, 0)
+    rule = po.fit(log, po.Discounted(0.8), prior=po.Increments(), draws=200).rule
+    assert (rule.text, rule.verdict) == ("if state >= 3:\n    1\nelse:\n    0", "better")
+    starts = log.groupby("subject")["state"].first()
+    assert (
+        rule.value.low < po.solve(mdp, po.Discounted(0.8)).values[starts].mean() < rule.value.high
+    )

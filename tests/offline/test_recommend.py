@@ -128,16 +128,15 @@ def test_a_table_follows_the_step_and_the_last_action():
 
 
 @pytest.mark.slow
-def test_a_model_recommends_in_python_and_says_why_not_from_a_folder(tmp_path):
+def test_a_model_recommends_in_python_and_from_a_folder(tmp_path):
     rng = np.random.default_rng(0)
     log = pd.DataFrame({"state": rng.normal(size=300), "action": rng.integers(2, size=300)})
     log["reward"] = rng.normal(log.action + log.state, 0.1)
     fit = po.fit(log, po.Horizon(1), prior="linear", draws=100)
-    assert fit.recommend(pd.DataFrame({"state": [0.5, np.nan, -1]})).tolist() == [1, None, 1]
-    assert fit.rule is None
+    rows = pd.DataFrame({"state": [0.5, np.nan, -1]})
     fit.save(tmp_path)
-    with pytest.raises(po.InputError, match="is not data"):
-        po.recommend(tmp_path, log)
+    assert fit.recommend(rows).tolist() == po.recommend(tmp_path, rows).tolist() == [1, None, 1]
+    assert (fit.rule.text, fit.rule.verdict) == ("1", "better")
 
 
 def test_a_damaged_or_newer_policy_is_refused(staged, tmp_path):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import posterity as po
+from posterity.offline.missing import excess_loss
 
 ONE_STEP = po.Horizon(1)
 
@@ -136,7 +137,12 @@ def test_a_gain_must_survive_the_outcomes_that_one_action_lost(failures_lost, su
     log["reward"] = 1.0 * (rng.random(4000) < np.where(is_b, success, 0.5))
     log.loc[is_b & (log["reward"] == 0) & (rng.random(4000) < failures_lost), "reward"] = np.nan
     fit = po.fit(log, ONE_STEP, draws=0)
-    assert fit.gain.low > 0
+    assert fit.gain.estimate > 0
+    assert holds(fit.gain, (success - 0.5) / 2)
+    assert holds(fit.learned, success)
+    assert holds(fit.current, (success + 0.5) / 2)
+    assert holds(fit.contrast("A", "B"), 0.5 - success)
+    assert np.ptp(fit.arms["A"]) < 0.05  # it lost nothing
     assert fit.verdict == verdict
     assert ("The best arm is B" in str(fit)) == (verdict == "better") == (not fit.doubts)
     lost = {"decisions": is_b.sum(), "missing": log["reward"].isna().sum(), "dropout": 0}
@@ -145,6 +151,26 @@ def test_a_gain_must_survive_the_outcomes_that_one_action_lost(failures_lost, su
     assert fit.current.estimate == pytest.approx(
         log.groupby("action")["reward"].transform("mean").mean()
     )
+
+
+@pytest.mark.slow
+def test_a_stated_model_allows_for_hidden_failures_too():
+    log = trial(0, 2000).assign(state=np.random.default_rng(1).normal(size=2000))
+    log.loc[(log["action"] == "B") & (log["reward"] < -0.5), "reward"] = np.nan
+    fit = po.fit(log, ONE_STEP, prior=po.Linear(), draws=100)
+    assert fit.gain.estimate > 0.15
+    assert holds(fit.gain, 0)
+    assert holds(fit.arms["B"], 0)
+    assert fit.optimal is None
+
+
+def test_losses_that_do_not_differ_seldom_widen_an_interval_however_thin_the_states():
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(400):
+        decisions = rng.poisson(rng.exponential(size=(200, 4)) * [20, 5, 1, 0.01])
+        lost = rng.binomial(decisions, rng.uniform(0, 0.1, (200, 1)))
+        alarms += excess_loss(decisions - lost, lost).any()
+    assert alarms / 400 <= 0.06
 
 
 def test_responders_who_have_no_second_action_keep_their_outcome():

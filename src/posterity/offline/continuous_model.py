@@ -2,13 +2,15 @@
 
 The policy is planned in the posterior's mean model. It and the behaviour policy, which is learned
 from the log, are then simulated in each posterior draw. A model that fails a check loses its
-numbers, and a verdict must also be confirmed by held-out scores.
+numbers, and a verdict must also be confirmed by held-out scores. If some rows had no choice, which
+ones and what was done in them are learned from the log too, and become part of each model.
 """
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -17,7 +19,6 @@ from posterity._core.errors import InputError
 from posterity._core.randomness import stream
 from posterity._core.types import Columns, Range, Seed, TableLike
 from posterity.agents.agent import Agent
-from posterity.agents.cohort import planned_draws
 from posterity.agents.registry import recipe, spec_for
 from posterity.inference.draws import Draws
 from posterity.inference.result import Inference
@@ -25,13 +26,20 @@ from posterity.inference.rollouts import Simulated, Valued, rollout_steps, simul
 from posterity.inference.trust import too_few_uses
 from posterity.io.logs.reader import Dataset, read_log
 from posterity.io.logs.reading import Reading
-from posterity.mdp.columns import Variables
+from posterity.mdp.columns import ColumnSpace, Variables
 from posterity.mdp.continuous import Chooser, Policy, Simulator, rollout
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
-from posterity.offline.estimator import Estimate, Estimator, Interval, Optimum, Target
-from posterity.offline.held_out import BehaviourPolicy, HeldOutScores, follows
+from posterity.offline.estimator import Allowance, Estimate, Estimator, Interval, Optimum, Target
+from posterity.offline.held_out import (
+    BehaviourPolicy,
+    HeldOutScores,
+    excess_by_action,
+    follows,
+    stages_of,
+)
+from posterity.offline.plans import PlanTrees, following, plan_to_data
 from posterity.offline.policies import constant_policy
 from posterity.offline.posterior import (
     Check,
@@ -40,12 +48,13 @@ from posterity.offline.posterior import (
     first_failure,
     is_learned,
 )
+from posterity.offline.rules import FoundRule
 from posterity.posteriors.conjugate import Moments
 from posterity.posteriors.gaussian_process import GaussianProcess
 from posterity.posteriors.linear import Linear
 from posterity.posteriors.priors import posterior_of
 from posterity.posteriors.regression import FunctionPrior, RegressionPosterior
-from posterity.solvers.approximate import checked_planner
+from posterity.solvers.approximate import plan
 
 _BEST_ACTION = "It varies within each band. For a state, see fit.agent().probabilities(state)."
 _EXACT = 1e-3  # a residual this small beside its target's spread is the prior's shrinkage
@@ -64,11 +73,6 @@ class ContinuousModel(Estimator):
 
     def read(self, log: TableLike, reading: Reading, objective: Objective) -> Dataset:
         variables = Variables(reading.state, lags=self.lags, inputs=self.inputs)
-        if reading.available:
-            raise InputError(
-                "A linear or Gaussian-process model takes every row to be a choice. Leave out the "
-                "model, or available."
-            )
         is_one_step = horizon_of(objective) == 1 and not (self.lags or reading.next_state)
         return read_log(log, reading, int(is_one_step), variables)
 
@@ -82,24 +86,29 @@ class ContinuousModel(Estimator):
             self.data.account.notes.append(note)
             self._posterior = self._updated(GaussianProcess(), steps)
 
-        self._behaviour = BehaviourPolicy(steps, self.seed)
+        if not self.data.is_choice.any():
+            raise InputError("No step of the log has a choice. Check the column for available.")
+        self._behaviour = BehaviourPolicy(self.data.choices(), self.seed)
+        self._forced = None if self.data.is_choice.all() else _forced_actions(self.data, self.seed)
+        mean = self._models(self._posterior).model(steps.starts, None)
         self._has_dynamics = horizon_of(self.objective) != 1
         self._checks = [
             *([self._curvature("dynamics")] if self._is_linear and self._has_dynamics else []),
             *([check_memory(steps, self._residuals("dynamics"))] if self._has_dynamics else []),
-            check_returns(steps, self._posterior.mean(steps.starts), self._behaviour(-1), length),
+            check_returns(steps, mean, self._behaviour(-1), length),
         ]
         failure = first_failure(self._checks)
         misfit = failure and f"The model does not fit the log: {failure}"
         self._reason = too_few_uses(self._posterior) or misfit
+        self._plans: dict[bytes, Chooser] = {}  # by the rows that they were learned from
         count = len(steps.space.actions)
         self._arms = [constant_policy(action, self.data) for action in range(count)]
         arms = self._arms if count <= _MOST_ARMS else []
-        plan, self._simulated = self._simulate(["current", *arms])
+        learned, self._simulated = self._simulate(["current", *arms])
         named = {name: self._simulated[name] for name in ("current", "learned", "replanned")}
-        self._valued = Valued(plan, named)
+        self._valued = Valued(learned, named)
         self._bias = SelectionBias.of(self._valued.shortfall("learned")[1])
-        return plan
+        return learned
 
     def estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
         values = self._values(policy)
@@ -110,9 +119,22 @@ class ContinuousModel(Estimator):
             return found
         return self._bias.taken_from(found) if is_learned(policy) else self._bias.added_to(found)
 
+    def allowance(self, policy: Target, baseline: Target | None = None) -> Allowance:
+        if self._reason or not (excess := excess_by_action(self.data)).any():
+            return Allowance()
+        return self._held_out.allowance(policy, baseline, excess)
+
     def doubts(self, policy: Target, baseline: Target) -> list[str]:
-        held_out, lost = self._held_out.estimate(policy, baseline)
-        return confirmation(self.estimate(policy, baseline), held_out) or lost
+        held_out = self.allowance(policy, baseline).widened(
+            self._held_out.estimate(policy, baseline)
+        )
+        return confirmation(self.estimate(policy, baseline), held_out)
+
+    def rule(self) -> FoundRule:
+        return self._rule
+
+    def saved_policy(self) -> dict[str, Any]:
+        return plan_to_data(self.policy)
 
     def arm(self, action: int) -> Target:
         return self._arms[action]
@@ -179,23 +201,41 @@ class ContinuousModel(Estimator):
 
     @cached_property
     def _held_out(self) -> HeldOutScores:
-        return HeldOutScores(self.data, self.objective, self._plan_from, self.seed)
+        learners = {
+            "learned": self._plan_from,
+            "rule": lambda rows: following(self._trees.grow(self._plan_from(rows))),
+        }
+        return HeldOutScores(self.data, self.objective, learners, self.seed)
+
+    @cached_property
+    def _trees(self) -> PlanTrees:
+        choices = self.data.choices()
+        return PlanTrees(choices.space, choices.states, stages_of(choices, self.objective))
+
+    @cached_property
+    def _rule(self) -> FoundRule:
+        return self._trees.rule(self.policy.choose)
+
+    def _models(self, posterior: RegressionPosterior) -> Any:
+        return posterior if self._forced is None else _PartlyForcedModels(posterior, self._forced)
 
     def _plan_from(self, rows: np.ndarray) -> Chooser:
         """The policy that the model gives on some of the rows."""
         assert self.steps.starts is not None
-        posterior = self._updated(self._posterior.rewards, self.steps.rows(rows))
-        planner, rng = checked_planner(None), stream(self.seed)
-        _, plan = next(planned_draws(posterior, self.objective, planner, self.steps.starts, rng))
-        return plan.choose
+        if (key := np.packbits(rows).tobytes()) not in self._plans:
+            models = self._models(self._updated(self._posterior.rewards, self.steps.rows(rows)))
+            mean = models.model(self.steps.starts, None)
+            self._plans[key] = plan(mean, self.objective, rng=stream(self.seed)).choose
+        return self._plans[key]
 
     def _simulate(self, policies: list[Any]) -> Valued:
         def by_draw(policy: Any) -> Callable[[int], Chooser]:
-            return self._behaviour if policy == "current" else lambda _: policy
+            fixed = following(self._rule.tree) if policy == "rule" else policy
+            return self._behaviour if policy == "current" else lambda _: fixed
 
         assert self.steps.starts is not None
         return simulate_values(
-            self._posterior,
+            self._models(self._posterior),
             self.objective,
             {policy: by_draw(policy) for policy in policies},
             self.steps.starts,
@@ -211,6 +251,49 @@ class ContinuousModel(Estimator):
         if self._reason:
             return Estimate.withheld(self._reason)
         return Estimate(*Interval(**draws.to_dict()))
+
+
+# Rows with no choice
+
+
+def _forced_actions(data: Dataset, seed: int) -> BehaviourPolicy:
+    """It gives the action where there is no choice, and otherwise −1."""
+    steps = data.trajectories
+    return BehaviourPolicy(
+        replace(steps, actions=np.where(data.is_choice, -1, steps.actions)), seed
+    )
+
+
+class _PartlyForced(NamedTuple):
+    """A simulator that takes a policy's action only where there is a choice."""
+
+    model: Simulator
+    forced: BehaviourPolicy
+    draw: int
+
+    @property
+    def space(self) -> ColumnSpace:
+        return self.model.space
+
+    def first_states(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.model.first_states(count, rng)
+
+    def step(
+        self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+    ) -> Trajectories:
+        forced = self.forced.sample(states, rng, self.draw)
+        return self.model.step(states, np.where(forced < 0, actions, forced), rng)
+
+
+class _PartlyForcedModels(NamedTuple):
+    """What planning and simulation ask of a posterior: a draw, or with no `rng` the mean."""
+
+    posterior: RegressionPosterior
+    forced: BehaviourPolicy
+
+    def model(self, starts: np.ndarray, rng: np.random.Generator | None) -> Simulator:
+        draw = -1 if rng is None else int(rng.integers(2**31))
+        return _PartlyForced(self.posterior.model(starts, rng), self.forced, draw)
 
 
 # Checks of the model against the log

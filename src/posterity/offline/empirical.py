@@ -1,7 +1,8 @@
 """A log with finite states as an empirical MDP: its counts, propensities, clusters and folds."""
 
+import itertools
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -58,6 +59,24 @@ def ratio(top: Any, bottom: Any, otherwise: float = 0.0) -> np.ndarray:
     return np.divide(top, bottom, out=result, where=bottom > 0)
 
 
+class Groups(NamedTuple):
+    """Rows that differ only in reward and cluster, in order of fold.
+
+    A score is linear in the reward, so it is worked out once for each group, not for each row.
+    """
+
+    fold: np.ndarray
+    cell: np.ndarray
+    pair: np.ndarray
+    state: np.ndarray
+    outcome: np.ndarray
+    weight: np.ndarray  # as `EmpiricalMDP.weights`
+    thin_weight: np.ndarray
+    size: np.ndarray
+    reward: np.ndarray  # the mean
+    squares: np.ndarray  # of the rewards, about their mean
+
+
 class EmpiricalMDP:
     """A log's steps, indexed for one objective.
 
@@ -73,6 +92,7 @@ class EmpiricalMDP:
         clusters: each row's independent unit: the user's, a subject or, where subjects are few, a
             block of consecutive rows.
         folds: each row's fold. A cluster lies within one.
+        groups, fold_groups: the rows as `Groups`, and the slice of them that each fold holds.
     """
 
     def __init__(self, data: Dataset, objective: Objective, seed: int) -> None:
@@ -93,25 +113,44 @@ class EmpiricalMDP:
         self.behaviour = normalised(self.visits + self.lost * (self.visits > 0))
         self.forced = self.behaviour[:, -1]
         self._usual = ratio(kept := (self.behaviour * self.allowed)[:, :-1], kept.sum(1)[:, None])
-        self.weights, self._thin_weights = self._inverse_propensities(data.is_choice)
+        self.weights, thin_weights = self._inverse_propensities(data.is_choice)
 
         self.cluster_kind, self.clusters, order = _clusters(data, seed)
         self.cluster_count = len(order)
         self.fold_count = min(FOLDS, self.cluster_count)
         self.folds = (order * self.fold_count // len(order)).astype(np.int8)[self.clusters]
-        self.fold_rows = [np.flatnonzero(self.folds == fold) for fold in range(self.fold_count)]
         first_rows = steps.episodes.searchsorted(np.arange(len(self.starts)))
         self.start_clusters = self.clusters[np.minimum(first_rows, steps.size - 1)]
 
         width = self.states + 1
         keys = self.pairs.astype(np.int64) * width + steps.outcomes
-        cells, cell = np.unique(keys, return_inverse=True)
-        self.cell = cell.astype(np.int32)
+        cells, cell = _distinct(keys)
         self.cell_pair, self.cell_outcome = (x.astype(np.int32) for x in np.divmod(cells, width))
         self._cell_move = (
             self.cell_pair.astype(np.int64) // self.actions * width + self.cell_outcome
         )
         self._pair_offsets = self.cell_pair.searchsorted(np.arange(self.visits.size + 1))
+        self._group_rows(cell, thin_weights)
+
+    def _group_rows(self, cell: np.ndarray, thin_weights: np.ndarray) -> None:
+        steps, keys = self.steps, self.folds * np.int64(len(self.cell_pair)) + cell
+        if steps.probabilities is not None:
+            levels, level = np.unique(steps.probabilities, return_inverse=True)
+            keys = keys * len(levels) + level
+        distinct, group = _distinct(keys)
+        row, size = np.empty(len(distinct), np.intp), np.bincount(group)
+        row[group] = np.arange(steps.size)
+        reward = np.bincount(group, steps.rewards) / size
+        deviations = steps.rewards - reward[group]
+        shared = self.folds, cell, self.pairs, steps.states, steps.outcomes
+        columns = [column[row] for column in (*shared, self.weights, thin_weights)]
+        self.groups = Groups._make([*columns, size, reward, np.bincount(group, deviations**2)])
+        edges = self.groups.fold.searchsorted(np.arange(self.fold_count + 1))
+        self.fold_groups = [slice(*ends) for ends in itertools.pairwise(edges)]
+        self._sizes, self._deviations = (
+            sparse.coo_array((terms, (self.clusters, group)))
+            for terms in (np.ones(steps.size), deviations)
+        )
 
     def policy_of(self, choices: np.ndarray) -> np.ndarray:
         """Probabilities of the true actions. A choice of −1 keeps what is allowed of behaviour."""
@@ -122,16 +161,17 @@ class EmpiricalMDP:
         """What happens under a policy, which acts only where there is a choice."""
         return np.column_stack([policy * (1 - self.forced[:, None]), self.forced])
 
-    def row_weights(self, policy: np.ndarray, rows: Any, are_logged: bool = True) -> np.ndarray:
-        """Importance weights, which sum to about 1 in each state if the policy's actions occur."""
-        weights = ratio(policy, self.visits).ravel()[self.pairs[rows]]
+    def row_weights(self, policy: np.ndarray, groups: slice, are_logged: bool = True) -> np.ndarray:
+        """Importance weights, which sum to about 1 over a state's rows if its actions occur."""
+        pairs = self.groups.pair[groups]
+        weights = ratio(policy, self.visits).ravel()[pairs]
         if not are_logged or self.steps.probabilities is None:
             return weights
         # Leaving a choice to the behaviour policy takes no weighting, since it made the log.
         shared = ratio(policy, self.behaviour, otherwise=np.inf)[:, :-1].min(axis=1)
         deferred = self.behaviour * np.where(np.isfinite(shared), shared, 0)[:, None]
-        plain = ratio(deferred, self.visits).ravel()[self.pairs[rows]]
-        return plain + (weights - plain) * self._thin_weights[rows]
+        plain = ratio(deferred, self.visits).ravel()[pairs]
+        return plain + (weights - plain) * self.groups.thin_weight[groups]
 
     def reachable(self) -> np.ndarray | None:
         """`[stage, s]`: under a horizon, the states that the log's transitions can lead to."""
@@ -152,15 +192,19 @@ class EmpiricalMDP:
         is_thin = self.visits.sum(axis=1) < _ROWS_TO_NORMALISE * (self.visits > 0).sum(axis=1)
         return weights, np.where(is_thin[self.steps.states] & is_choice, expected, weights)
 
-    def by_cell(self, weights: np.ndarray) -> np.ndarray:
-        return np.bincount(self.cell, weights, len(self.cell_pair))
+    def by_cell(self, groups: np.ndarray) -> np.ndarray:
+        return np.bincount(self.groups.cell, groups, len(self.cell_pair))
 
     def by_pair(self, cells: np.ndarray) -> np.ndarray:
         """Totals `[s, a]` of a number for each cell."""
         return np.bincount(self.cell_pair, cells, self.visits.size).reshape(-1, self.actions)
 
-    def by_state(self, rows: np.ndarray) -> np.ndarray:
-        return np.bincount(self.steps.states, rows, self.states)
+    def by_state(self, groups: np.ndarray) -> np.ndarray:
+        return np.bincount(self.groups.state, groups, self.states)
+
+    def by_cluster(self, means: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """Totals of a score, from its mean in each group and its slope in the reward."""
+        return self._sizes @ means + self._deviations @ slopes
 
     def state_matrix(self, cells: np.ndarray) -> Any:
         """A number for each cell, as a matrix from states to outcomes; sparse unless small."""
@@ -208,6 +252,16 @@ class EmpiricalMDP:
             (float(going.min()), float(going.max())) if len(going) else (0.0, 0.0),
             (float(ending.min()), float(ending.max())) if len(ending) else None,
         )
+
+
+def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys in order, and each one's place. Small keys are counted, not sorted."""
+    if keys.max() > 4 * len(keys):
+        distinct, places = np.unique(keys, return_inverse=True)
+        return distinct, places.astype(np.int32)
+    occurs = np.zeros(keys.max() + 1, bool)
+    occurs[keys] = True
+    return np.flatnonzero(occurs), (occurs.cumsum(dtype=np.int32) - 1)[keys]
 
 
 def _check_objective(steps: Trajectories, objective: Objective) -> None:
@@ -259,25 +313,26 @@ def reachable(moves: Any, start: np.ndarray, horizon: int) -> np.ndarray:
 
 
 class Sample:
-    """The transitions and mean rewards that some of the rows show.
+    """The transitions and mean rewards that the rows of some folds show.
 
     Attributes:
         visits, size: `[s, a]`, the rows, and how many equally weighted ones they are worth.
         is_known: `[s]`, whether these rows leave the state and, if totals need one, reach an end.
     """
 
-    def __init__(self, mdp: EmpiricalMDP, rows: np.ndarray) -> None:
-        self.mdp, self.rows, rewards = mdp, rows, mdp.steps.rewards
-        weight = rows * mdp.weights
-        mass = mdp.by_cell(weight)
-        self._cell_reward = ratio(mdp.by_cell(weight * rewards), mass)
-        self._reward_squares = mdp.by_state(weight * (rewards - self._cell_reward[mdp.cell]) ** 2)
+    def __init__(self, mdp: EmpiricalMDP, folds: np.ndarray) -> None:
+        self.mdp, self.folds, groups = mdp, folds, mdp.groups
+        weight = folds[groups.fold] * groups.weight
+        mass = mdp.by_cell(weight * groups.size)
+        self._cell_reward = ratio(mdp.by_cell(weight * groups.size * groups.reward), mass)
+        between = groups.size * (groups.reward - self._cell_reward[groups.cell]) ** 2
+        self._reward_squares = mdp.by_state(weight * (between + groups.squares))
         self.size = self.visits = totals = mdp.by_pair(mass)
         self._transitions = ratio(mass, totals.ravel()[mdp.cell_pair])
         self.rewards = mdp.by_pair(self._transitions * self._cell_reward)
         if mdp.steps.probabilities is not None:
-            self.visits = mdp.by_pair(mdp.by_cell(rows))
-            self.size = ratio(totals**2, mdp.by_pair(mdp.by_cell(weight**2)))
+            self.visits = mdp.by_pair(mdp.by_cell(folds[groups.fold] * groups.size))
+            self.size = ratio(totals**2, mdp.by_pair(mdp.by_cell(weight**2 * groups.size)))
         self.behaviour = normalised(self.visits)
         self.is_known = self.visits.sum(axis=1) > 0
         if mdp.discount == 1 and not mdp.horizon:

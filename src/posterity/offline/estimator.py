@@ -63,6 +63,19 @@ class Estimate(NamedTuple):
         return None if self.reason else Interval(*map(float, self[:3]))
 
 
+class Allowance(NamedTuple):
+    """How far an estimate could be off, if some actions lose more of their outcomes than others."""
+
+    excess: float = 0.0  # the most by which an action's share of lost outcomes passes another's
+    below: float = 0.0
+    above: float = 0.0
+    limits: tuple[float, float] = (-math.inf, math.inf)  # that the truth cannot pass
+
+    def widened(self, found: Estimate) -> Estimate:
+        low, high = np.clip([found.low - self.below, found.high + self.above], *self.limits)
+        return found._replace(low=float(low), high=float(high))
+
+
 class Optimum(NamedTuple):
     """The best value of any policy, and how far the learned policy falls short of it."""
 
@@ -133,6 +146,10 @@ class Estimator(ABC):
         "current" is the behaviour policy. "learned" is the one that `learn` chose from these same
         data, so its estimate must allow for selection bias. Any other was fixed in advance.
         """
+
+    def allowance(self, policy: Target, baseline: Target | None = None) -> Allowance:
+        """By how much `Fit` widens that estimate's interval, for outcomes that the log lost."""
+        return Allowance()
 
     def doubts(self, policy: Target, baseline: Target) -> list[str]:
         """Reasons not to believe that either side is better, though their interval says so."""

@@ -30,8 +30,9 @@ from posterity.offline.empirical import (
     start_distribution,
     visit_counts,
 )
-from posterity.offline.estimator import Estimate, Estimator, Interval, Optimum, Target
+from posterity.offline.estimator import Allowance, Estimate, Estimator, Interval, Optimum, Target
 from posterity.offline.optimum import NOT_ALWAYS_A_CHOICE
+from posterity.offline.policies import is_listed
 from posterity.offline.posterior import (
     Check,
     SelectionBias,
@@ -43,6 +44,8 @@ from posterity.offline.posterior import (
     infer_policy,
     is_learned,
 )
+from posterity.offline.rules import FoundRule, Tree
+from posterity.offline.state_columns import StateTrees
 from posterity.offline.tabular import Tabular
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.increments import Increments
@@ -89,6 +92,7 @@ class FiniteModel(Estimator):
             moves = by_state @ self._mean.matrix
             self.occurs = reachable(moves, start_distribution(self.steps), horizon)
         self._known: dict[bytes, Draws | str] = {}
+        self._policies: dict[bytes, np.ndarray] = {}  # by the rows that they were learned from
         self._inference = infer_policy(self, posterior, policy, DRAWS)
         assert self._inference.regret is not None
         self._bias = SelectionBias.of(self._inference.regret)
@@ -98,8 +102,9 @@ class FiniteModel(Estimator):
         behaviour = behaviour_policy(self.data)
         if isinstance(self.prior, Increments):
             behaviour = _with_nearest_states(behaviour, space)
+        self._behaviour = behaviour
         self._named = {"current": self._draws(behaviour[None]), "learned": self._draws(policy)}
-        self._held_out = Tabular(self._policy_from)
+        self._held_out = Tabular({"learned": self._policy_from, "rule": self._rule_from})
         is_average = isinstance(self.objective, AverageReward)
         self._held_out.fit(self.data, _FOR_AVERAGE if is_average else self.objective, self.seed)
         self._checks = [
@@ -122,10 +127,15 @@ class FiniteModel(Estimator):
             )
         return self._bias.taken_from(found) if is_learned(policy) else self._bias.added_to(found)
 
+    def allowance(self, policy: Target, baseline: Target | None = None) -> Allowance:
+        excess, below, above, _ = self._held_out.allowance(policy, baseline)
+        scale = 1 - _FOR_AVERAGE.discount if isinstance(self.objective, AverageReward) else 1
+        return Allowance(excess, scale * below, scale * above)
+
     def doubts(self, policy: Target, baseline: Target) -> list[str]:
-        held_out = self._held_out.estimate(policy, baseline)
-        unconfirmed = confirmation(self._credible(policy, baseline), held_out)
-        return unconfirmed or self._held_out.doubts(policy, baseline)
+        lost = self._held_out.allowance(policy, baseline)
+        held_out = lost.widened(self._held_out.estimate(policy, baseline))
+        return confirmation(self._credible(policy, baseline), held_out)
 
     def optimum(self) -> Optimum:
         if not self.data.is_choice.all():
@@ -162,6 +172,9 @@ class FiniteModel(Estimator):
             method["thresholds"] = _thresholds(self.steps.space, self.policy[0], best)
         return method
 
+    def rule(self) -> FoundRule:
+        return self._rule
+
     def uncertainty_by_state(self) -> np.ndarray:
         unsure = (1 - self._inference.best_action.max(axis=1)) * ~self.steps.space.terminal
         return unsure / (unsure.sum() or 1)
@@ -180,7 +193,9 @@ class FiniteModel(Estimator):
     def _draws(self, policy: Target) -> Draws | str:
         """The policy's value in each drawn model, or the reason why it has none."""
         if isinstance(policy, str):
-            return self._named[policy]
+            if policy != "rule":
+                return self._named[policy]
+            policy = self._following(self._rule.tree)
         policy, space = self._as_it_happens(np.asarray(policy)), self.steps.space
         if (policy.any(axis=0) & ~space.allowed).any():
             return "The log has actions that are not allowed, and the model leaves those out."
@@ -214,8 +229,30 @@ class FiniteModel(Estimator):
 
     def _policy_from(self, rows: np.ndarray) -> np.ndarray:
         """The policy that the model gives on some of the rows."""
-        mean = finite_posterior(self.data, self.objective, self.prior, rows).mean()
-        return _probabilities(solve(mean, self.objective).policy, self.steps.space)
+        if (key := np.packbits(rows).tobytes()) not in self._policies:
+            mean = finite_posterior(self.data, self.objective, self.prior, rows).mean()
+            solution = solve(mean, self.objective)
+            self._policies[key] = _probabilities(solution.policy, self.steps.space)
+        return self._policies[key]
+
+    @cached_property
+    def _trees(self) -> StateTrees:
+        """A model speaks of states that the log lacks, so each counts for some rows more."""
+        rows = visit_counts(self.data.choices()).sum(axis=1)
+        counts = (rows + rows.mean() + 1) * is_listed(self)
+        return StateTrees(self.data, counts if counts.any() else counts + 1)
+
+    @cached_property
+    def _rule(self) -> FoundRule:
+        return self._trees.rule(self.policy.argmax(axis=2))
+
+    def _rule_from(self, rows: np.ndarray) -> np.ndarray:
+        return self._following(self._trees.grow(self._policy_from(rows).argmax(axis=2)))
+
+    def _following(self, tree: Tree) -> np.ndarray:
+        """`[stage, s, a]`, with current practice where the tree's action is not allowed."""
+        chosen = _probabilities(self._trees.choices(tree), self.steps.space)
+        return np.where(chosen.any(axis=2, keepdims=True), chosen, self._behaviour)
 
     def _as_it_happens(self, policy: np.ndarray) -> np.ndarray:
         """Where there is no choice, every policy does what the log did."""

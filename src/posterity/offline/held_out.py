@@ -11,8 +11,7 @@ whether or not the state is Markov. V, an estimated b and a learned π come from
 a learned policy adds to the variance as it does in `tabular`.
 """
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,8 +27,10 @@ from posterity.mdp.continuous import Chooser
 from posterity.mdp.objectives import Objective, discount_of, horizon_of
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import FOLDS, independent_units, ratio
-from posterity.offline.estimator import Estimate, Target
-from posterity.offline.missing import doubt_from_losses, excess_loss, lost_decisions
+from posterity.offline.estimator import Allowance, Estimate, Target
+from posterity.offline.missing import allowance_for_losses, excess_loss, lost_decisions
+from posterity.offline.plans import choose_by_stage
+from posterity.offline.posterior import is_learned
 from posterity.offline.tabular import LEAST_CLUSTERS, MOST_UNSUPPORTED, margin
 from posterity.posteriors.conjugate import Moments
 
@@ -41,16 +42,17 @@ _SPREAD = 10  # of the inputs: it weakens the penalty, whose option scikit-learn
 
 
 class HeldOutScores:
-    """`learner` gives a policy from a mask of the rows."""
+    """Each of the `learners`, "learned" and "rule", gives a policy from a mask of the rows."""
 
     def __init__(
         self,
         data: Dataset,
         objective: Objective,
-        learner: Callable[[np.ndarray], Chooser],
+        learners: Mapping[str, Callable[[np.ndarray], Chooser]],
         seed: int,
     ) -> None:
-        self.steps, self.learner = data.trajectories, learner
+        self.steps, self.is_choice, self.learners = data.trajectories, data.is_choice, learners
+        self._learned: dict[str, tuple[np.ndarray, float]] = {}
         steps, horizon = self.steps, horizon_of(objective)
         assert steps.steps is not None
         _, self.clusters = independent_units(data)
@@ -60,14 +62,14 @@ class HeldOutScores:
         order = stream(seed, 3).permutation(self.count)[self.clusters]
         self.folds, self.halves = order % FOLDS, order % 2
 
-        # Under a horizon, a long episode counts as several. Otherwise all steps count alike.
-        self.stages = steps.steps % horizon if horizon else np.zeros(steps.size, int)
+        self.stages = stages_of(steps, objective)
         discount, continues = discount_of(objective), follows(steps)
         if horizon:
             continues &= self.stages > 0
             occupancy = discount**self.stages / max(np.count_nonzero(self.stages == 0), 1)
         else:
             occupancy = np.full(steps.size, 1 / (1 - discount * ~steps.terminated).sum())
+        self._follows_choice = continues & data.is_choice & np.roll(data.is_choice, 1)
         returns = _returns(steps.rewards, discount * np.roll(continues, -1))
 
         self.residuals, self.propensities = (
@@ -78,82 +80,103 @@ class HeldOutScores:
         for held in (self.folds == fold for fold in range(FOLDS)):
             values = RidgeCV(np.logspace(-2, 4, 7)).fit(features[~held], returns[~held])
             self.residuals[held] = returns[held] - values.predict(features[held])
-            behaviour = BehaviourPolicy(steps.rows(~held), seed, refits=0)
+            behaviour = BehaviourPolicy(steps.rows(_or_all(~held & data.is_choice)), seed, refits=0)
             self.propensities[held] = behaviour.propensities(steps.states[held])
         self.floor = 2 * _LEAST_PROPENSITY / len(steps.space.actions)
         taken = np.maximum(self.propensities[np.arange(steps.size), steps.actions], self.floor)
         if steps.probabilities is not None:
             taken = np.where(np.isnan(steps.probabilities), taken, steps.probabilities)
 
-        complete, lost = (
-            np.bincount(rows.actions, minlength=len(steps.space.actions))[None]
-            for rows in (steps, lost_decisions(data))
-        )
-        self.excess = excess_loss(complete, lost)[0]
+        complete, lost = _complete_and_lost(data)
         if steps.probabilities is not None:  # estimated ones already describe the rows that remain
             weights = ratio(complete + lost, complete)[0, steps.actions]
+            weights = np.where(data.is_choice, weights, 1)
             occupancy = occupancy * weights / weights.mean()
         self.occupancy, self.taken = occupancy, taken
 
-    def estimate(self, policy: Target, baseline: Target) -> tuple[Estimate, list[str]]:
-        """The gain to first order, and any doubt that lost outcomes cast on it."""
+    def estimate(self, policy: Target, baseline: Target) -> Estimate:
+        """The gain to first order."""
         if self.count < LEAST_CLUSTERS:
-            return Estimate.withheld(f"It has fewer than {LEAST_CLUSTERS} clusters."), []
+            return Estimate.withheld(f"It has fewer than {LEAST_CLUSTERS} clusters.")
         sides = [self._choices(side) for side in (policy, baseline)]
         for choices in (side for side in sides if side is not None):
-            is_rare = self.propensities[np.arange(len(choices)), choices] < self.floor
+            is_rare = self.propensities[self.is_choice, choices[self.is_choice]] < self.floor
             if is_rare.mean() > MOST_UNSUPPORTED:
                 reason = (
                     f"In {is_rare.mean():.0%} of decisions the policy takes an action that the "
                     "log almost never took in such a state."
                 )
-                return Estimate.withheld(reason), []
+                return Estimate.withheld(reason)
+            if self._switches(choices) > MOST_UNSUPPORTED and not self._switches(
+                self.steps.actions
+            ):
+                return Estimate.withheld("The policy switches between actions, and nobody did.")
         shift = self._weights(sides[0]) - self._weights(sides[1])
         gain, variance = float(shift @ self.residuals), self._variance(shift)
-        is_chosen, t = (
-            "learned" in (policy, baseline),
-            float(special.stdtrit(self.count - 1, 0.975)),
-        )
-        instability = self._instability if is_chosen else 0.0
-        below, above = (margin(x, variance, t, instability, is_chosen) for x in (-gain, gain))
-        found = Estimate(gain, gain - below, gain + above)
-        by_action = np.bincount(self.steps.actions, shift, len(self.excess))
-        extremes = self.residuals.min(), self.residuals.max()
-        return found, doubt_from_losses(found, by_action, self.excess, extremes)
+        t = float(special.stdtrit(self.count - 1, 0.975))
+        added = [self._learn(side)[1] for side in (policy, baseline) if is_learned(side)]
+        below, above = (margin(x, variance, t, sum(added), bool(added)) for x in (-gain, gain))
+        return Estimate(gain, gain - below, gain + above)
+
+    def allowance(self, policy: Target, baseline: Target | None, excess: np.ndarray) -> Allowance:
+        """For the `excess` of each action's lost outcomes."""
+        if self.count < LEAST_CLUSTERS:
+            return Allowance()
+        shift = self._weights(self._choices(policy))
+        shift = shift if baseline is None else shift - self._weights(self._choices(baseline))
+        by_action = np.bincount(self.steps.actions, shift * self.is_choice, len(excess))
+        return allowance_for_losses(by_action, excess, (self.residuals.min(), self.residuals.max()))
+
+    def _switches(self, actions: np.ndarray) -> float:
+        """The share of choices that differ from the one a step before."""
+        differs = (actions != np.roll(actions, 1))[self._follows_choice]
+        return float(differs.mean()) if len(differs) else 0.0
 
     def _choices(self, policy: Any) -> np.ndarray | None:
         """Each row's action under a policy, or None for the behaviour policy."""
         if isinstance(policy, str):
-            return self._learned if policy == "learned" else None
-        choices = np.empty(self.steps.size, int)
-        self._choose(policy, np.ones(self.steps.size, bool), choices)
-        return choices
+            return None if policy == "current" else self._learn(policy)[0]
+        return choose_by_stage(policy, self.steps.states, self.stages)
 
-    def _choose(self, policy: Chooser, rows: np.ndarray, choices: np.ndarray) -> None:
-        for stage in np.unique(self.stages[rows]).tolist():
-            at = np.flatnonzero(rows & (self.stages == stage))
-            for chunk in np.array_split(at, -(-len(at) // _MOST_ROWS)):
-                choices[chunk] = policy(self.steps.states[chunk], stage)
-
-    @cached_property
-    def _learned(self) -> np.ndarray:
-        choices = np.empty(self.steps.size, int)
-        for fold in range(FOLDS):
-            self._choose(self.learner(self.folds != fold), self.folds == fold, choices)
-        return choices
-
-    @cached_property
-    def _instability(self) -> float:
-        one, other = (self._choices(self.learner(self.halves == half)) for half in (0, 1))
-        return self._variance(self._weights(one) - self._weights(other)) / 2
+    def _learn(self, name: Any) -> tuple[np.ndarray, float]:
+        """Each row's action under the policy of the other folds, and the variance that adds."""
+        if name not in self._learned:
+            learner, choices = self.learners[name], np.empty(self.steps.size, int)
+            for held in (self.folds == fold for fold in range(FOLDS)):
+                rows = self.steps.states[held], self.stages[held]
+                choices[held] = choose_by_stage(learner(~held), *rows)
+            one, other = (self._choices(learner(self.halves == half)) for half in (0, 1))
+            instability = self._variance(self._weights(one) - self._weights(other)) / 2
+            self._learned[name] = choices, instability
+        return self._learned[name]
 
     def _weights(self, choices: np.ndarray | None) -> np.ndarray:
         if choices is None:
             return self.occupancy
-        return self.occupancy * (choices == self.steps.actions) / self.taken
+        ratios = (choices == self.steps.actions) / self.taken
+        return self.occupancy * np.where(self.is_choice, ratios, 1)
 
     def _variance(self, weights: np.ndarray) -> float:
         return self.count * float(np.bincount(self.clusters, weights * self.residuals).var(ddof=1))
+
+
+def stages_of(steps: Trajectories, objective: Objective) -> np.ndarray:
+    """Under a horizon, a long episode counts as several. Otherwise all steps count alike."""
+    assert steps.steps is not None
+    return steps.steps % (horizon_of(objective) or 1)
+
+
+def excess_by_action(data: Dataset) -> np.ndarray:
+    return excess_loss(*_complete_and_lost(data))[0]
+
+
+def _complete_and_lost(data: Dataset) -> list[np.ndarray]:
+    count, both = len(data.trajectories.space.actions), (data.choices(), lost_decisions(data))
+    return [np.bincount(rows.actions, minlength=count)[None] for rows in both]
+
+
+def _or_all(rows: np.ndarray) -> np.ndarray:
+    return rows | ~rows.any()
 
 
 def _returns(rewards: np.ndarray, decay: np.ndarray) -> np.ndarray:
@@ -206,14 +229,16 @@ class BehaviourPolicy:
         self._fits = [clone(best).fit(inputs, rows.actions, weight) for weight in weights]
 
     def __call__(self, draw: int) -> Chooser:
-        fitted = self._fits[draw if draw < 0 else draw % _REFITS]
-
         def choose(states: np.ndarray, stage: int) -> np.ndarray:
-            totals = fitted.predict_proba(self._scaled(states)).cumsum(axis=1)
-            coins = stream(self._seed, 2, stage).random((len(states), 1))
-            return fitted.classes_[(coins > totals[:, :-1]).sum(axis=1)]
+            return self.sample(states, stream(self._seed, 2, stage), draw)
 
         return choose
+
+    def sample(self, states: np.ndarray, rng: np.random.Generator, draw: int) -> np.ndarray:
+        """An action for each state."""
+        fitted = self._fits[draw if draw < 0 else draw % _REFITS]
+        totals = fitted.predict_proba(self._scaled(states)).cumsum(axis=1)
+        return fitted.classes_[(rng.random((len(states), 1)) > totals[:, :-1]).sum(axis=1)]
 
     def propensities(self, states: np.ndarray) -> np.ndarray:
         """`[row, a]`, from the plain fit."""

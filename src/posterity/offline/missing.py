@@ -9,9 +9,10 @@ from posterity.io.logs.labels import text_of
 from posterity.io.logs.reader import Dataset
 from posterity.io.logs.steps import is_known
 from posterity.mdp.trajectories import Trajectories
-from posterity.offline.estimator import Estimate
+from posterity.offline.estimator import Allowance
 
-_LEVEL = 0.05  # of the test that actions lose different shares of their outcomes
+# Of the tests that actions lose different shares of their outcomes.
+_LEVEL_OVERALL, _LEVEL_WITHIN = 0.05, 0.01
 
 
 def lost_decisions(data: Dataset) -> Trajectories:
@@ -55,41 +56,39 @@ def excess_loss(complete: np.ndarray, lost: np.ndarray) -> np.ndarray:
     rate = lost.sum(axis=1, keepdims=True) / totals
     surplus = lost - rate * decisions
     variance = rate * (1 - rate) * decisions * (1 - decisions / totals)
-    overall = _significant_excess(
-        *(x.sum(axis=0, keepdims=True) for x in (surplus, variance, decisions))
+    overall = (x.sum(axis=0, keepdims=True) for x in (surplus, variance, decisions))
+    return np.maximum(
+        _significant_excess(_LEVEL_OVERALL, *overall),
+        _significant_excess(_LEVEL_WITHIN, surplus, variance, decisions),
     )
-    return np.maximum(overall, _significant_excess(surplus, variance, decisions))
 
 
-def _significant_excess(surplus: np.ndarray, variance: np.ndarray, size: np.ndarray) -> np.ndarray:
+def _significant_excess(
+    level: float, surplus: np.ndarray, variance: np.ndarray, size: np.ndarray
+) -> np.ndarray:
+    """By a Poisson deviance, since χ² would take one loss after a rare action for proof."""
     is_tested = variance > 0
     tests = max(is_tested.sum() - is_tested.any(axis=1).sum(), 1)
-    differs = surplus**2 > special.chdtri(1, _LEVEL / tests) * np.where(is_tested, variance, np.inf)
+    deviance = 2 * special.kl_div(variance + np.abs(surplus), variance)
+    differs = is_tested & (deviance > special.chdtri(1, level / tests))
     rates = surplus / np.maximum(size, 1)
     least = np.where(size > 0, rates, np.inf).min(axis=1, keepdims=True)
     return np.where(differs.any(axis=1, keepdims=True) & (size > 0), rates - least, 0.0)
 
 
-def doubt_from_losses(
-    gain: Estimate, shift: np.ndarray, excess: np.ndarray, residuals: tuple[float, float]
-) -> list[str]:
-    """Why a gain's sign is in doubt, if the excess of lost outcomes could account for it.
+def allowance_for_losses(
+    shift: np.ndarray, excess: np.ndarray, residuals: tuple[float, float]
+) -> Allowance:
+    """The bounds of Horowitz and Manski (2000), on the excess of lost outcomes alone.
 
-    The excess is given the worst outcome seen where that harms the side which is ahead, and the
-    best where it helps the other: the bounds of Horowitz and Manski (2000), on the excess alone.
+    At one limit the excess has the worst outcome seen wherever it adds to the estimate, and the
+    best wherever it takes from it. At the other limit it is the reverse.
 
     Args:
-        shift: each row's weight in the gain.
-        excess: for each row, that of its state and action.
+        shift: for each stratum and action, the total weight of its rows in the estimate.
+        excess: for each of those, as from `excess_loss`.
         residuals: how far below and above its expectation an outcome can be.
     """
-    if not (gain.low > 0 or gain.high < 0):
-        return []
-    shift, margin = (shift, gain.low) if gain.low > 0 else (-shift, -gain.high)
-    if excess @ np.maximum(-residuals[0] * shift, -residuals[1] * shift) < margin:
-        return []
-    return [
-        "Some actions lose more of their outcomes than others, by up to "
-        f"{100 * excess.max():.0f} percentage points, and the lost outcomes could account for the "
-        "difference."
-    ]
+    moves = np.multiply.outer(residuals, shift * excess)
+    below, above = -moves.min(axis=0).sum(), moves.max(axis=0).sum()
+    return Allowance(float(excess.max()), float(below), float(above))

@@ -5,9 +5,9 @@ With y = r + γV(s′), and ȳ and sd a state's mean and spread of y under the b
     Q(s, a) = (Σy + m (ȳ + u)) / (n + m) − c · sd / √n
 
 over the n rows of a pair. So an action needs both an advantage and enough rows to be chosen. u is
-the action's advantage over all states, through which a thin state borrows from the others. m comes
-from an analysis of variance: the less that actions differ, the more they are shrunk. The values
-behind the final choice leave out u and the penalty, which would add up along a path.
+the advantage of like pairs, through which a thin state borrows from the others. m comes from an
+analysis of variance: the less that actions differ, the more they are shrunk. The values behind the
+final choice leave out u and the penalty, which would add up along a path.
 """
 
 from typing import NamedTuple
@@ -18,8 +18,8 @@ from posterity._core.errors import ConvergenceError
 from posterity.offline.empirical import Sample, normalised, ratio
 
 LEAST_ROWS = 3  # of the action chosen in a state
-_PRIOR_ROWS = (10, 30)  # the least and the most that m can be
-_PRIOR_ROWS_OF_ACTIONS = 300  # which shrink u towards 0
+PRIOR_ROWS = (10, 30)  # the least and the most that m can be
+_PRIOR_ROWS_OF_GROUPS = 300  # which shrink u towards 0
 _PESSIMISM = 0.3  # c
 _MOST_IMPROVEMENTS = 10_000
 _TIE = 1e-9  # of the largest Q
@@ -110,22 +110,34 @@ class _Learner:
 
     def _shrinkage(self, values: np.ndarray) -> _Shrinkage:
         sample, is_free = self.sample, 1 - self.mdp.forced[:, None]
-        prior_rows = np.clip(sample.prior_rows(values)[1], *_PRIOR_ROWS)
+        prior_rows = np.clip(sample.prior_rows(values)[1], *PRIOR_ROWS)
         reliance = sample.size / (sample.size + prior_rows)
         shared = self._shared_advantages(sample.means(values), prior_rows * reliance)
         penalty = _PESSIMISM * ratio(self._spread(values)[:, None], np.sqrt(sample.size))
         return _Shrinkage(reliance, is_free * ((1 - reliance) * shared - penalty))
 
     def _shared_advantages(self, means: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """`[s, a]`: u, about its mean among the choices that were made in each state."""
-        chosen = self.sample.visits * self.mdp.allowed
+        """`[s, a]`: u, about its mean among the choices that were made in each state.
+
+        Three groupings of the pairs each explain some of what those before it leave: by how rare
+        the action is in its state, since practice may shun what is harmful; by action; and by
+        action within the better and the worse states.
+        """
+        chosen, centres = self.sample.visits * self.mdp.allowed, self.sample.state_means(means)
         shares, weights = normalised(chosen), weights * self.mdp.allowed
 
         def centred(table: np.ndarray) -> np.ndarray:
             return (table - (shares * table).sum(axis=1, keepdims=True)) * (chosen > 0)
 
-        totals = (weights * centred(means)).sum(axis=0)
-        return centred(totals / (weights.sum(axis=0) + _PRIOR_ROWS_OF_ACTIONS))
+        rarity = np.log2(ratio(1, shares, otherwise=1.0)).astype(int)
+        is_better = centres > ratio(chosen.sum(axis=1) @ centres, chosen.sum())
+        advantages, shared = centred(means), np.zeros(means.shape)
+        actions = np.arange(self.mdp.actions)
+        for groups in np.broadcast_arrays(rarity, actions, 2 * actions + is_better[:, None]):
+            totals = np.bincount(groups.ravel(), (weights * (advantages - shared)).ravel())
+            sizes = np.bincount(groups.ravel(), weights.ravel())
+            shared += centred((totals / (sizes + _PRIOR_ROWS_OF_GROUPS))[groups])
+        return shared
 
     def _spread(self, values: np.ndarray) -> np.ndarray:
         """Each state's spread takes one more row, at the spread of all states pooled."""

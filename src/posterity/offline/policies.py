@@ -22,6 +22,7 @@ from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import behaviour_policy, normalised, ratio, visit_counts
 from posterity.offline.estimator import Estimator, Target
+from posterity.offline.plans import choose_by_stage
 from posterity.offline.sequences import WithLastAction, as_read
 
 if TYPE_CHECKING:
@@ -308,7 +309,7 @@ def _in_leaves(estimator: Any) -> Summary:
 
 def _in_bands(estimator: Estimator) -> Summary:
     """Bands of the variable that best tells the policy's choices apart."""
-    steps, choices = estimator.steps, first_choices(estimator)
+    steps, choices = estimator.data.choices(), first_choices(estimator)[estimator.data.is_choice]
     actions, candidates = steps.space.actions, []
     for column, name in enumerate(steps.space.variables.names):
         labels, (band,) = binned(name, [steps.states[:, column]], _BANDS)
@@ -331,13 +332,10 @@ def _in_bands(estimator: Estimator) -> Summary:
 def first_choices(estimator: Estimator) -> np.ndarray:
     """The learned policy's action in each logged state, were it the first of an episode.
 
-    With covariates it is given the steps before it, and −1 is current practice.
+    With covariates it is given the steps before it. −1 is current practice, or no choice.
     """
     if isinstance(estimator.data, CovariateLog):
         return estimator.choices()  # type: ignore[attr-defined]
-
-    from posterity.posteriors.regression import CHUNK
-
-    states = estimator.steps.states
-    chunks = (states[at : at + CHUNK] for at in range(0, len(states), CHUNK))
-    return np.concatenate([estimator.policy.choose(chunk, 0) for chunk in chunks])
+    steps = estimator.steps
+    chosen = choose_by_stage(estimator.policy.choose, steps.states, np.zeros(steps.size, int))
+    return np.where(estimator.data.is_choice, chosen, -1)

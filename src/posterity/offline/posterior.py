@@ -36,7 +36,7 @@ _BIAS_PER_REGRET = 1 / (math.sqrt(2) - 1)
 
 
 def is_learned(policy: Target | None) -> bool:
-    return isinstance(policy, str) and policy == "learned"
+    return isinstance(policy, str) and policy in ("learned", "rule")
 
 
 class Check(NamedTuple):

@@ -1,7 +1,8 @@
 """A learned policy applied to new rows, and the plain data in which it is saved.
 
 The saved form holds what is needed to read rows as the log was read, and the policy: a table of
-finite states, or the coefficients of a policy for covariates. It holds no code and no row.
+finite states, or the coefficients of a policy for covariates or of a model's plan. It holds no
+code.
 """
 
 import json
@@ -21,13 +22,15 @@ from posterity.io.logs.stages import Stage, checked_stages, first_known
 from posterity.io.logs.timeline import Clock
 from posterity.io.logs.times import time_readings
 from posterity.io.table import Table, TableOptions
-from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.columns import ColumnSpace, Variables
+from posterity.mdp.continuous import Policy
 from posterity.mdp.labels import Labels
 from posterity.mdp.objectives import horizon_of
 from posterity.offline.covariates.features import Episodes
 from posterity.offline.covariates.panel import last_choices
 from posterity.offline.covariates.policy import HistoryPolicy
 from posterity.offline.estimator import Estimator
+from posterity.offline.plans import choose_by_stage, plan_from_data
 from posterity.offline.policies import action_labels, is_listed
 from posterity.offline.state_columns import state_columns
 
@@ -70,7 +73,7 @@ class Recommender:
         self.saved, self.reading, self.horizon = saved, saved["reading"], saved["horizon"]
         self.actions, policy = Labels("action", saved["actions"]), saved["policy"]
         self.columns, self.clock = saved["columns"], Clock(**saved["clock"])
-        self._choose = choose or _CHOOSERS[policy["kind"]](policy)
+        self._choose = choose or self._restored(policy)
 
     @classmethod
     def of(cls, estimator: Estimator, verdict: str) -> "Recommender":
@@ -82,10 +85,11 @@ class Recommender:
                 if labels := space.categories.get(column["name"]):
                     ends = terminal_codes(column["name"], labels, reading.terminal_states)
                     column |= {"levels": list(labels), "terminal": ends}
-            if (policy := estimator.saved_policy()) is None:
-                choose, needs = _planned(estimator), ["action"] * bool(space.variables.lags)
-            else:
-                needs = ["action", "reward"] * bool(policy["history"])
+            policy, needs = estimator.saved_policy(), ["action"] * bool(space.variables.lags)
+            if policy is None:
+                choose = _planned(estimator.policy, horizon)
+            elif policy.get("history"):
+                needs = ["action", "reward"]
         else:
             parts, bins = state_columns(estimator.data), reading.bins or {}
             for column, levels in zip(columns, parts.levels, strict=True):
@@ -121,12 +125,21 @@ class Recommender:
             elif saved["format"] != FORMAT:
                 problem = f"has a policy of format {saved['format']}. Upgrade posterity to read it"
             elif saved["policy"] is None:
-                problem = "is from a model whose policy is not data. Use fit.recommend in Python"
+                problem = (
+                    "is from an estimator whose policy is not data. Use fit.recommend in Python"
+                )
             else:
                 return cls(saved)._tried()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             problem = "is damaged. Fit the log again, with --out"
         raise InputError(f"{file} {problem}.")
+
+    def _restored(self, policy: dict[str, Any]) -> Choose:
+        if policy["kind"] != "plan":
+            return _CHOOSERS[policy["kind"]](policy)
+        variables = Variables([column["name"] for column in self.columns], lags=policy["lags"])
+        space = ColumnSpace.of(variables, self.actions)
+        return _planned(plan_from_data(space, policy), self.horizon)
 
     def _tried(self) -> "Recommender":
         """Damage shows on one made-up row, before it can be blamed on the user's."""
@@ -345,25 +358,21 @@ def _from_table(policy: dict[str, Any]) -> Choose:
     return choose
 
 
-def _planned(estimator: Estimator) -> Choose:
+def _planned(plan: Policy, horizon: int) -> Choose:
     """A model's plan leaves to current practice a row that lacks a measurement or a lag."""
-    from posterity.posteriors.regression import CHUNK
-
-    space, policy = estimator.steps.space, estimator.policy
-    lags = range(1, space.variables.lags + 1)
+    lags = range(1, plan.space.variables.lags + 1)
 
     def choose(rows: Episodes, available: np.ndarray) -> np.ndarray:
-        codes = np.append(space.codes, np.nan)[rows.actions]
+        # As in the log, a step with no choice and no action counts as the first action.
+        actions = np.where((rows.actions < 0) & ~available, 0, rows.actions)
+        codes = np.append(plan.space.codes, np.nan)[actions]
         earlier = [np.roll(x, lag, axis=0) for x in (rows.states, codes) for lag in lags]
         states, chosen = np.column_stack([rows.states, *earlier]), np.full(len(codes), -1)
         is_known = ~np.isnan(states).any(axis=1)
         for lag in lags:
             is_known &= ~np.roll(rows.first, lag - 1)
-        stages = rows.steps * bool(horizon_of(estimator.objective))
-        for stage in np.unique(stages[is_known]).tolist():
-            at = np.flatnonzero(is_known & (stages == stage))
-            for chunk in np.array_split(at, -(-len(at) // CHUNK)):
-                chosen[chunk] = policy.choose(states[chunk], stage)
+        stages = rows.steps * bool(horizon)
+        chosen[is_known] = choose_by_stage(plan.choose, states[is_known], stages[is_known])
         return chosen
 
     return choose

@@ -15,7 +15,7 @@ from posterity.io.logs.reading import Reading
 from posterity.mdp.labels import as_list
 from posterity.mdp.objectives import Horizon, Objective, objective_to_json
 from posterity.offline.diagnostics import Diagnostics, diagnose
-from posterity.offline.estimator import Estimate, Estimator, Interval, Target
+from posterity.offline.estimator import Estimate, Estimator, Interval, Optimum, Target
 from posterity.offline.missing import losses_by_action
 from posterity.offline.policies import (
     Summary,
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 MOST_ARMS = 8  # in a report
+_LOSSES_DIFFER = "Some actions lose more of their outcomes than others."
 
 Side: TypeAlias = Label | PolicyLike | TableLike | Rule
 """An action to take always, "current", "learned", or a policy."""
@@ -86,7 +87,9 @@ class Fit:
                 "The baseline is what the learned policy is compared with. Name another."
             )
         self._own = None if policy is None else self.evaluate(policy)
-        optimal, regret, self._best_action = estimator.optimum()
+        self._excess = estimator.allowance("learned", self._baseline).excess
+        optimum = Optimum.withheld(_LOSSES_DIFFER) if self._excess else estimator.optimum()
+        optimal, regret, self._best_action = optimum
         self._comparison = self._compare("learned", self._baseline)
         self._estimates = {
             "current": self._value("current"),
@@ -111,7 +114,7 @@ class Fit:
 
     @property
     def doubts(self) -> list[str]:
-        """Why the verdict is "inconclusive" although the gain's interval is clear of 0."""
+        """Why the verdict is "inconclusive" although the outcomes seen, or a model, show a gain."""
         return self._comparison.doubts
 
     @property
@@ -161,7 +164,7 @@ class Fit:
             True
         """
         sides = (self._encoded(side)[0] for side in (policy, baseline))
-        return self._signed(self.estimator.estimate(*sides)).interval
+        return self._signed(self._estimate(*sides)).interval
 
     @property
     def withheld(self) -> dict[str, str]:
@@ -213,7 +216,7 @@ class Fit:
 
     @cached_property
     def rule(self) -> Rule | None:
-        """A small tree that prints as text, with its own value. A fit under a model has none."""
+        """A small tree that prints as text, with its own value."""
         if self._found_rule is None:
             return None
         tree, columns, _ = self._found_rule
@@ -318,6 +321,7 @@ class Fit:
             "episodes": len(steps.starts),
             "subjects_read": estimator.data.subjects_read,
             "losses": losses_by_action(estimator.data),
+            "excess_loss": self._excess,
             "rows": account.to_dict(),
             "notes": [*account.notes, *summary.notes],
             "costs": self._costs,
@@ -407,13 +411,23 @@ class Fit:
             return found
         return Estimate(-found.estimate, -found.high, -found.low, found.reason)
 
+    def _estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
+        found = self.estimator.estimate(policy, baseline)
+        return found if found.reason else self.estimator.allowance(policy, baseline).widened(found)
+
     def _value(self, policy: Target) -> Estimate:
-        return self._signed(self.estimator.estimate(policy))
+        return self._signed(self._estimate(policy))
 
     def _compare(self, policy: Target, baseline: Target) -> Comparison:
-        gain = self.estimator.estimate(policy, baseline)
-        is_clear = gain.low > 0 or gain.high < 0
-        return Comparison(gain, self.estimator.doubts(policy, baseline) if is_clear else [])
+        seen = self.estimator.estimate(policy, baseline)
+        if seen.reason:
+            return Comparison(seen, [])
+        lost = self.estimator.allowance(policy, baseline)
+        if _is_clear(gain := lost.widened(seen)):
+            return Comparison(gain, self.estimator.doubts(policy, baseline))
+        return Comparison(
+            gain, [wording.doubt_from_losses(lost.excess, *seen[:3])] * _is_clear(seen)
+        )
 
     @cached_property
     def _arms_document(self) -> dict[str, Any]:
@@ -451,6 +465,10 @@ class Fit:
             "best_arm": labels[given[0]] if len(given) > 1 else None,
             "contrasts": contrasts,
         }
+
+
+def _is_clear(gain: Estimate) -> bool:
+    return bool(gain.low > 0 or gain.high < 0)
 
 
 def _columns(reading: Reading) -> dict[str, list[str]]:

@@ -1,7 +1,7 @@
 """A policy made readable: a small decision tree, with its own estimated value."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from posterity.io.logs.labels import text_of
 from posterity.offline.estimator import Interval
 
 DEPTH = 3
-_LEAST_LEAF = 0.02  # of the decisions
+_LEAST_LEAF = 0.01  # of all that is at stake
 _LEAST_GAIN = 0.01  # that a split must add, as a share of all that is at stake
 _MOST_LEVELS = 40  # the commonest categories of a column may be asked about
 _FEW_VALUES = 100  # then a threshold is one of them
@@ -112,10 +112,9 @@ def grow_tree(
 
     The last action stands for current practice, and `counts` are the decisions that each row
     stands for. Choosing actions is classification in which each row is weighted by what is at stake
-    (Zhang, Tsiatis, Davidian, Zhang and Laber 2012). Splits that add little are then pruned.
+    (Zhang, Tsiatis, Davidian, Zhang and Laber 2012). Splits that add little are then pruned. The
+    tree is grown here because importing scikit-learn takes longer than most fits do.
     """
-    from sklearn.tree import DecisionTreeClassifier
-
     weights = np.ones(len(gains)) if counts is None else counts
     gains = (gains - gains.mean(axis=1, keepdims=True)) * weights[:, None]
     ordered = np.sort(gains, axis=1)
@@ -129,32 +128,49 @@ def grow_tree(
     candidates = list(_candidates(columns, kinds)) if stakes.any() else []
     if not candidates:
         return leaf(np.ones(len(gains), bool))[0]
-    # Ranks keep their order in the single precision that the trees work in.
     ranks = [np.unique(values, return_inverse=True) for _, values in candidates]
-    inputs = np.transpose([rank for _, rank in ranks])
-    grower = DecisionTreeClassifier(
-        max_depth=DEPTH, min_weight_fraction_leaf=_LEAST_LEAF / 2, random_state=0
-    )
-    grown = grower.fit(inputs, gains.argmax(axis=1), sample_weight=stakes).tree_
+    labels = np.unique(gains.argmax(axis=1), return_inverse=True)[1]
 
-    def pruned(node: int, rows: np.ndarray) -> tuple[Tree, float]:
-        whole = leaf(rows)
-        if grown.children_left[node] < 0:
+    def grown(rows: np.ndarray, depth: int) -> tuple[Tree, float]:
+        whole, own = leaf(rows), np.flatnonzero(rows & (stakes > 0))
+        if depth == DEPTH or len(np.unique(labels[own])) < 2:
             return whole
-        question, values = candidates[grown.feature[node]]
+        weighted = labels[own], stakes[own], _LEAST_LEAF * stakes.sum()
+        purities, cuts = zip(*(_best_cut(rank[own], *weighted) for _, rank in ranks), strict=True)
+        if not purities[best := int(np.argmax(purities))]:
+            return whole
+        (question, values), distinct = candidates[best], ranks[best][0]
         if question.kind == "at least":
-            distinct = ranks[grown.feature[node]][0]
-            value = _rounded(distinct[int(grown.threshold[node]) + 1], distinct, values)
+            value = _rounded(distinct[cuts[best]], distinct, values)
             lacking = values[np.isnan(columns[question.column])]
             question = question._replace(value=value, if_missing=bool((lacking >= value).any()))
         answers = question.ask(columns)
-        yes, gain_yes = pruned(grown.children_right[node], rows & answers)
-        no, gain_no = pruned(grown.children_left[node], rows & ~answers)
+        yes, gain_yes = grown(rows & answers, depth + 1)
+        no, gain_no = grown(rows & ~answers, depth + 1)
         if gain_yes + gain_no <= whole[1] + least:
             return whole
         return Tree(question=question, branches=(yes, no)), gain_yes + gain_no
 
-    return pruned(0, np.ones(len(gains), bool))[0]
+    return grown(np.ones(len(gains), bool), 0)[0]
+
+
+def _best_cut(
+    ranks: np.ndarray, labels: np.ndarray, weights: np.ndarray, least: float
+) -> tuple[float, int]:
+    """The Gini purity of the best split, or 0 if there is none, and the least rank above it.
+
+    Each side must have the `least` weight.
+    """
+    occurs, count = np.bincount(ranks) > 0, labels.max() + 1
+    present, places = np.flatnonzero(occurs), occurs.cumsum()[ranks] - 1
+    table = np.bincount(labels * len(present) + places, weights, count * len(present))
+    below = table.reshape(count, -1).cumsum(axis=1)
+    sides = np.array([below, below[:, -1:] - below])
+    sizes = sides.sum(axis=1)
+    purity = ((sides**2).sum(axis=1) / np.maximum(sizes, least)).sum(axis=0)
+    purity *= (sizes >= least).all(axis=0)
+    best = int(purity.argmax())
+    return float(purity[best]), int(present[best : best + 2].mean()) + 1
 
 
 def _candidates(
@@ -183,6 +199,17 @@ def _rounded(threshold: float, distinct: np.ndarray, values: np.ndarray) -> floa
         return float(threshold)
     spread = np.ptp(np.quantile(values, [0.25, 0.75])) or values.std()
     return round(float(threshold), 1 - math.floor(math.log10(spread))) + 0.0
+
+
+def changes_if_shuffled(
+    choose: Callable[[list[np.ndarray]], np.ndarray],
+    columns: list[np.ndarray],
+    shuffled: list[np.ndarray],
+) -> np.ndarray:
+    """`[column]`: the share of rows whose action changes if that column alone is shuffled."""
+    chosen = choose(columns)
+    changed = ([*columns[:at], one, *columns[at + 1 :]] for at, one in enumerate(shuffled))
+    return np.array([np.mean(choose(others) != chosen) for others in changed])
 
 
 def as_shares(columns: Sequence[Column], losses: np.ndarray) -> dict[str, float]:

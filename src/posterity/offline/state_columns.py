@@ -8,7 +8,15 @@ import numpy as np
 from posterity.io.logs.labels import Finder, binned, key_of, text_of
 from posterity.io.logs.reader import Dataset
 from posterity.mdp.labels import Labels, folded
-from posterity.offline.rules import STEP, Column, Tree, as_shares, grow_tree
+from posterity.offline.rules import (
+    STEP,
+    Column,
+    FoundRule,
+    Tree,
+    as_shares,
+    changes_if_shuffled,
+    grow_tree,
+)
 from posterity.offline.sequences import WithLastAction, as_read
 
 _MOST_CELLS = 200_000  # pairs of a step and a state that a tree is grown on
@@ -92,19 +100,16 @@ class StateTrees:
     def choices(self, tree: Tree) -> np.ndarray:
         return tree.choose(self.columns).reshape(self.shape)
 
-    def importance(self, tree: Tree) -> dict[str, float]:
+    def rule(self, choices: np.ndarray) -> FoundRule:
+        tree = self.grow(choices)
+        return FoundRule(tree, self.kinds, self._importance(tree))
+
+    def _importance(self, tree: Tree) -> dict[str, float]:
         """By the decisions in which the tree's action changes if a column is shuffled."""
         weights, rng = self.counts[self.cells], np.random.default_rng(0)
         rows, others = self.cells[rng.choice(len(weights), (2, 5000), p=weights / weights.sum())]
-        columns = [column[rows] for column in self.columns]
-        changes = [
-            np.mean(
-                tree.choose([*columns[:at], column[others], *columns[at + 1 :]])
-                != tree.choose(columns)
-            )
-            for at, column in enumerate(self.columns)
-        ]
-        return as_shares(self.kinds, np.array(changes))
+        columns, shuffled = ([column[at] for column in self.columns] for at in (rows, others))
+        return as_shares(self.kinds, changes_if_shuffled(tree.choose, columns, shuffled))
 
 
 def _are_numbers(labels: list[Any]) -> bool:

@@ -22,6 +22,7 @@ In a lucky log the halves agree, which hides U just where a false gain appears. 
 that of a score interval: it takes at least the U that there would be were the limit the truth.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -33,9 +34,9 @@ from scipy import special
 from posterity._core.randomness import stream
 from posterity.io.logs.labels import text_of
 from posterity.offline.empirical import EmpiricalMDP, Sample, ratio, visit_counts
-from posterity.offline.estimator import Estimate, Estimator, Optimum, Target
-from posterity.offline.missing import doubt_from_losses, excess_loss
-from posterity.offline.pessimism import pessimistic_choices
+from posterity.offline.estimator import Allowance, Estimate, Estimator, Optimum, Target
+from posterity.offline.missing import allowance_for_losses, excess_loss
+from posterity.offline.pessimism import PRIOR_ROWS, pessimistic_choices
 from posterity.offline.rules import FoundRule
 from posterity.offline.sequences import WithLastAction, respecting_design
 from posterity.offline.state_columns import StateTrees
@@ -49,15 +50,16 @@ _MANY_STATES = 100  # over which one split is steady enough
 _BEHAVIOUR_ROWS = 0.1  # mixed into each pair, so that no chain is cut short by a thin one
 
 Policies = Callable[[int], np.ndarray]  # from a stage to probabilities [s, a]
+Learner = Callable[[np.ndarray], np.ndarray]
 
 
 class Scores(NamedTuple):
-    """A policy's estimated value, and each row's influence on it."""
+    """A policy's estimated value, and the rows' influence on it."""
 
     value: float
     by_cluster: np.ndarray  # with the influence of the cluster's first states
-    by_row: np.ndarray
-    leverage: np.ndarray  # [row]: the steps of an episode for which the row stands
+    by_group: np.ndarray  # the mean of its rows'
+    leverage: np.ndarray  # [group]: the steps of an episode for which each row stands
     unsupported: np.ndarray  # [s]: the discounted probability of leaving what the log covers there
     instability: float = 0.0  # the variance that learning the policy adds
     is_chosen: bool = False  # whether the policy was learned from these rows
@@ -68,16 +70,17 @@ class Tabular(Estimator):
     """Its policy comes from pessimistic policy iteration.
 
     Args:
-        learner: in place of that, a function from a mask of the rows to a policy `[stage, s, a]`.
+        learners: in place of that, for "learned" and for "rule", a function from a mask of the rows
+            to a policy `[stage, s, a]`.
     """
 
-    def __init__(self, learner: Callable[[np.ndarray], np.ndarray] | None = None) -> None:
-        self.learner = learner
+    def __init__(self, learners: dict[str, Learner] | None = None) -> None:
+        self.learners = learners
 
     def learn(self) -> np.ndarray:
         self.data = respecting_design(self.data)
         self.mdp = mdp = EmpiricalMDP(self.data, self.objective, self.seed)
-        self._whole = Nuisances(Sample(mdp, np.ones(self.steps.size, bool)))
+        self._whole = Nuisances(Sample(mdp, np.ones(mdp.fold_count, bool)))
         self._current, self._residuals = behaviour_scores(self._whole)
         self._fixed: dict[bytes, Scores] = {}
         self.occurs = mdp.reachable()
@@ -94,15 +97,15 @@ class Tabular(Estimator):
                 return Estimate.withheld(reason)
         return interval(self.mdp, self._residuals.skew, *sides)
 
-    def doubts(self, policy: Target, baseline: Target) -> list[str]:
+    def allowance(self, policy: Target, baseline: Target | None = None) -> Allowance:
         mdp = self.mdp
-        excess = excess_loss(mdp.visits[:, :-1], mdp.lost[:, :-1])
-        if not excess.any():
-            return []
-        shift = self._scores(policy).leverage - self._scores(baseline).leverage
-        by_pair = mdp.by_pair(mdp.by_cell(shift))[:, :-1]
-        gain = self.estimate(policy, baseline)
-        return doubt_from_losses(gain, by_pair.ravel(), excess.ravel(), self._residuals[:2])
+        if not self._excess.any():
+            return Allowance()
+        shift = self._scores(policy).leverage
+        shift = shift if baseline is None else shift - self._scores(baseline).leverage
+        by_pair = mdp.by_pair(mdp.by_cell(shift * mdp.groups.size))[:, :-1]
+        found = allowance_for_losses(by_pair.ravel(), self._excess.ravel(), self._residuals[:2])
+        return found._replace(limits=mdp.value_limits()) if baseline is None else found
 
     def optimum(self) -> Optimum:
         from posterity.offline.optimum import bounded_optimum
@@ -121,15 +124,18 @@ class Tabular(Estimator):
 
     def rule(self) -> FoundRule:
         assert self.keeps_current is not None
-        tree = self._trees.grow(np.where(self.keeps_current, -1, self.policy.argmax(axis=2)))
-        return FoundRule(tree, self._trees.kinds, self._trees.importance(tree))
+        return self._trees.rule(np.where(self.keeps_current, -1, self.policy.argmax(axis=2)))
 
     def uncertainty_by_state(self) -> np.ndarray:
         """Each state's share of the gain's variance, with what is unsupported counted as error."""
         mdp, learned, current = self.mdp, self._learned, self._current
-        variance = mdp.by_state((learned.by_row - current.by_row) ** 2)
+
+        def squares(means: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+            return mdp.by_state(mdp.groups.size * means**2 + mdp.groups.squares * slopes**2)
+
+        variance = squares(learned.by_group - current.by_group, learned.leverage - current.leverage)
         if not variance.any():  # the two policies are one, so look at what that one rests on
-            variance = mdp.by_state(learned.by_row**2)
+            variance = squares(learned.by_group, learned.leverage)
         unsupported = learned.unsupported + current.unsupported
         variance += (unsupported * np.ptp(mdp.value_range()) / 4) ** 2
         return variance / (variance.sum() or 1)
@@ -145,13 +151,22 @@ class Tabular(Estimator):
         return self._fixed[key]
 
     @cached_property
+    def _excess(self) -> np.ndarray:
+        return excess_loss(self.mdp.visits[:, :-1], self.mdp.lost[:, :-1])
+
+    @cached_property
     def _folds(self) -> list["Nuisances"]:
-        rows = (self.mdp.folds != fold for fold in range(self.mdp.fold_count))
-        return [Nuisances(Sample(self.mdp, training), self._whole) for training in rows]
+        others = ~np.eye(self.mdp.fold_count, dtype=bool)
+        return [Nuisances(Sample(self.mdp, training), self._whole) for training in others]
 
     @cached_property
     def _learned(self) -> Scores:
-        return self._score_chosen(self._policy_from, None if self.learner else self.policy)
+        if self.learners:
+            return self._score_learner(self.learners["learned"])
+        scores = self._score_chosen(self._policy_from)
+        if not scores.is_chosen:
+            return scores
+        return scores._replace(shortfall=max(self._extrapolated(scores), 0.0))
 
     @cached_property
     def _trees(self) -> StateTrees:
@@ -161,6 +176,8 @@ class Tabular(Estimator):
 
     @cached_property
     def _by_rule(self) -> Scores:
+        if self.learners:
+            return self._score_learner(self.learners["rule"])
         mdp, states = self.mdp, np.arange(self.mdp.states)
         is_tried = mdp.space.allowed & (mdp.visits[:, :-1] > 0)
 
@@ -169,24 +186,17 @@ class Tabular(Estimator):
             choices = np.where(is_tried[states, choices], choices, -1)
             return lambda stage: mdp.policy_of(choices[stage])
 
-        return self._score_chosen(rule_from, None)
+        return self._score_chosen(rule_from)
 
-    def _score_chosen(
-        self, learn: Callable[[Sample], Policies], final: np.ndarray | None
-    ) -> Scores:
-        """The scores of a way of choosing a policy, which gives `final` from all the rows."""
+    def _score_learner(self, learner: Learner) -> Scores:
+        return self._score_chosen(lambda sample: self._given(learner(sample.folds[self.mdp.folds])))
+
+    def _score_chosen(self, learn: Callable[[Sample], Policies]) -> Scores:
+        """The scores of a way of choosing a policy."""
         if self.mdp.cluster_count < LEAST_CLUSTERS:
             return self._current
-        policies = [learn(fold.sample) for fold in self._folds]
-        shrunk = Nuisances(self._whole.sample, self._whole)
-        scores = self._cross_fit(policies)._replace(
-            instability=self._instability(learn, shrunk), is_chosen=True
-        )
-        if final is None:
-            return scores
-        gain, *others = map(shrunk.gain, [_by_stage(final), *policies])
-        modelled = gain - float(np.mean(others))
-        return scores._replace(shortfall=max(modelled, self._extrapolated(scores), 0.0))
+        scores = self._cross_fit([learn(fold.sample) for fold in self._folds])
+        return scores._replace(instability=self._instability(learn), is_chosen=True)
 
     def _extrapolated(self, scores: Scores) -> float:
         """What the last fold's rows add: where choices are mostly noise, a gain grows as √rows."""
@@ -194,22 +204,25 @@ class Tabular(Estimator):
         noise = min(float(ratio(scores.instability, variance)), 1.0)
         return (scores.value - self._current.value) * ((folds / (folds - 1)) ** (noise / 2) - 1)
 
-    def _instability(self, learn: Callable[[Sample], Policies], nuisances: "Nuisances") -> float:
+    def _instability(self, learn: Callable[[Sample], Policies]) -> float:
         """U, averaged over a few ways of halving the folds."""
-        mdp, rng, variances = self.mdp, stream(self.seed, 1), []
-        folds, rows = np.arange(mdp.fold_count), np.arange(self.steps.size)
-        for split in range(1 if mdp.states > _MANY_STATES else _SPLITS):
-            halves = (rng.permutation(folds) if split else folds) % 2 == 0
+        shrunk, variances = Nuisances(self._whole.sample, self._whole), []
+        for halves in self._halves:
             one, other = (
-                policy_scores(self._whole, self._current, [(rows, nuisances, policy)]).by_cluster
-                for policy in (learn(Sample(mdp, h[mdp.folds])) for h in (halves, ~halves))
+                policy_scores(self._whole, self._current, [(slice(None), shrunk, learn(half))])
+                for half in halves
             )
-            variances.append(_variance(one - other) / 2)
+            variances.append(_variance(one.by_cluster - other.by_cluster) / 2)
         return float(np.mean(variances))
 
+    @cached_property
+    def _halves(self) -> list[list[Sample]]:
+        mdp, rng, folds = self.mdp, stream(self.seed, 1), np.arange(self.mdp.fold_count)
+        splits = range(1 if mdp.states > _MANY_STATES else _SPLITS)
+        masks = ((rng.permutation(folds) if split else folds) % 2 == 0 for split in splits)
+        return [[Sample(mdp, mask), Sample(mdp, ~mask)] for mask in masks]
+
     def _policy_from(self, sample: Sample) -> Policies:
-        if self.learner:
-            return self._given(self.learner(sample.rows))
         choices = pessimistic_choices(sample)
         return lambda stage: self.mdp.policy_of(choices[stage])
 
@@ -220,7 +233,7 @@ class Tabular(Estimator):
         return _by_stage(policy)
 
     def _cross_fit(self, policies: list[Policies]) -> Scores:
-        folds = zip(self.mdp.fold_rows, self._folds, policies, strict=True)
+        folds = zip(self.mdp.fold_groups, self._folds, policies, strict=True)
         return policy_scores(self._whole, self._current, folds)
 
 
@@ -254,7 +267,9 @@ class Nuisances:
                 default = np.where(known, typical, default)
             reliance = sample.is_known.astype(float)
             self._back_up(stage, behaviour, reliance, default)
-            for_states, self._prior_rows[stage] = sample.prior_rows(self.values[stage + 1])
+            for_states, for_pairs = sample.prior_rows(self.values[stage + 1])
+            # A pair that was chosen for a few lucky rows has too few in other folds to undo that.
+            self._prior_rows[stage] = max(for_pairs, PRIOR_ROWS[0])
             if whole:
                 reliance = ratio(self.rows, self.rows + for_states)
                 self._back_up(stage, behaviour, reliance, default)
@@ -270,10 +285,6 @@ class Nuisances:
         """Another policy's values and occupancies."""
         followed = self._followed(policy)
         return self.values + self._gains(policy), self._occupancy(followed)
-
-    def gain(self, policy: Policies) -> float:
-        """What these rows lead one to expect of a policy, beyond the behaviour policy's value."""
-        return float(self._gains(policy)[0, :-1] @ self.mdp.start)
 
     def _back_up(
         self, stage: int, behaviour: np.ndarray, reliance: np.ndarray, default: np.ndarray
@@ -325,74 +336,85 @@ class Residuals(NamedTuple):
 
 
 def behaviour_scores(whole: Nuisances) -> tuple[Scores, Residuals]:
-    mdp, steps = whole.mdp, whole.mdp.steps
+    mdp, groups = whole.mdp, whole.mdp.groups
     weights = mdp.row_weights(mdp.behaviour, slice(None), are_logged=False)
-    weights = weights * whole.sample.is_known[steps.states]
-    by_row, moments, lowest, highest = np.zeros(steps.size), np.zeros(2), 0.0, 0.0
-    unweighting = 0.0  # the values weight rows by their logged propensities, and this undoes it
-    for stage, residuals in enumerate(_residuals(mdp, whole.values, slice(None))):
-        scores = whole.occupancy[stage, steps.states] * weights * residuals
-        unweighting += float(scores.sum())
-        # A row pulls its state's value towards itself, which hides a share of its residual.
-        by_row += scores * (1 + weights)
-        squares = residuals**2
-        moments += squares.sum(), squares @ residuals
-        lowest, highest = min(lowest, residuals.min()), max(highest, residuals.max())
+    weights = weights * whole.sample.is_known[groups.state]
+    residuals = _residuals(mdp, whole.values, slice(None))
+    # The values weight rows by their logged propensities, and the sum of these undoes that.
+    by_group = weights * sum(
+        d[groups.state] * x for d, x in zip(whole.occupancy, residuals, strict=True)
+    )
     occupancy, first = whole.occupancy.sum(axis=0), whole.values[0]
+    leverage = occupancy[groups.state] * weights
+    # A row pulls its state's value towards itself, which hides a share of its residual.
+    unhidden = by_group * (1 + weights)
     scores = Scores(
-        float(first[mdp.starts].mean()) + unweighting,
-        _by_cluster(mdp, by_row, first),
-        by_row,
-        occupancy[steps.states] * weights,
+        float(first[mdp.starts].mean() + by_group @ groups.size),
+        _by_cluster(mdp, unhidden, leverage * (1 + weights), first),
+        unhidden,
+        leverage,
         occupancy * (~whole.sample.is_known & ~mdp.space.terminal),
     )
-    return scores, Residuals(lowest, highest, float(ratio(moments[1], moments[0])))
+    return scores, _spread_of_residuals(mdp, whole.values)
 
 
 def policy_scores(
-    whole: Nuisances, current: Scores, folds: Iterable[tuple[np.ndarray, Nuisances, Policies]]
+    whole: Nuisances, current: Scores, folds: Iterable[tuple[slice, Nuisances, Policies]]
 ) -> Scores:
     """Each fold's rows score that fold's policy, as a difference from the behaviour policy."""
-    mdp = whole.mdp
-    by_row, leverage = np.zeros((2, mdp.steps.size))
+    mdp, sizes = whole.mdp, whole.mdp.groups.size
+    by_group, leverage, slopes = np.zeros((3, len(sizes)))
     first, unsupported = np.zeros(mdp.states + 1), np.zeros(mdp.states)
     is_unsupported = (mdp.visits == 0) | ~whole.sample.is_known[:, None]
-    for rows, fold, policy in folds:
-        states, share = mdp.steps.states[rows], len(rows) / mdp.steps.size
+    for held, fold, policy in folds:
+        states, share = mdp.groups.state[held], sizes[held].sum() / mdp.steps.size
         values, occupancy = fold.of(policy)
         # Both occupancies rest on the same rows, so their ratio is steadier than either.
         occupancy = whole.occupancy * ratio(occupancy, fold.occupancy, otherwise=1.0)
-        usual = mdp.row_weights(mdp.behaviour, rows)
-        both = zip(_residuals(mdp, values, rows), _residuals(mdp, fold.values, rows), strict=True)
+        usual = mdp.row_weights(mdp.behaviour, held)
+        both = zip(_residuals(mdp, values, held), _residuals(mdp, fold.values, held), strict=True)
         for stage, (own, behaviours) in enumerate(both):
             target = mdp.with_forced(policy(stage))
-            weights = occupancy[stage, states] * mdp.row_weights(target, rows)
-            by_row[rows] += weights * own - whole.occupancy[stage, states] * usual * behaviours
-            leverage[rows] += weights
+            weights = occupancy[stage, states] * mdp.row_weights(target, held)
+            by_group[held] += weights * own - whole.occupancy[stage, states] * usual * behaviours
+            leverage[held] += weights
             supported = (target * ~is_unsupported).sum(axis=1)
             unsupported += share * occupancy[stage] * (1 - supported) * ~mdp.space.terminal
+        slopes[held] = leverage[held] - whole.occupancy.sum(axis=0)[states] * usual
         first += share * (values[0] - fold.values[0])
     return Scores(
-        current.value + float(first[mdp.starts].mean() + by_row.sum()),
-        current.by_cluster + _by_cluster(mdp, by_row, first),
-        current.by_row + by_row,
+        current.value + float(first[:-1] @ mdp.start + by_group @ sizes),
+        current.by_cluster + _by_cluster(mdp, by_group, slopes, first),
+        current.by_group + by_group,
         leverage,
         unsupported * (unsupported > 1e-12),
     )
 
 
-def _residuals(mdp: EmpiricalMDP, values: np.ndarray, rows: Any) -> Iterator[np.ndarray]:
-    """The temporal differences of some rows, at each stage."""
-    steps = mdp.steps
-    states, rewards, outcomes = steps.states[rows], steps.rewards[rows], steps.outcomes[rows]
+def _residuals(mdp: EmpiricalMDP, values: np.ndarray, held: slice) -> Iterator[np.ndarray]:
+    """The mean temporal differences of some groups, at each stage."""
+    groups = mdp.groups
+    states, rewards, outcomes = groups.state[held], groups.reward[held], groups.outcome[held]
     for stage in range(mdp.stages):
         yield rewards + mdp.discount * values[stage + 1, outcomes] - values[stage, states]
 
 
-def _by_cluster(mdp: EmpiricalMDP, by_row: np.ndarray, first_values: np.ndarray) -> np.ndarray:
+def _spread_of_residuals(mdp: EmpiricalMDP, values: np.ndarray) -> Residuals:
+    steps, moments, lowest, highest = mdp.steps, np.zeros(2), 0.0, 0.0
+    for now, after in itertools.pairwise(values):
+        residuals = steps.rewards + mdp.discount * after[steps.outcomes] - now[steps.states]
+        squares = residuals**2
+        moments += squares.sum(), squares @ residuals
+        lowest, highest = min(lowest, residuals.min()), max(highest, residuals.max())
+    return Residuals(lowest, highest, float(ratio(moments[1], moments[0])))
+
+
+def _by_cluster(
+    mdp: EmpiricalMDP, means: np.ndarray, slopes: np.ndarray, first_values: np.ndarray
+) -> np.ndarray:
     at_starts = first_values[mdp.starts]
     start_scores = (at_starts - at_starts.mean()) / len(at_starts)
-    totals = np.bincount(mdp.clusters, by_row - by_row.mean(), mdp.cluster_count)
+    totals = mdp.by_cluster(means - means @ mdp.groups.size / mdp.steps.size, slopes)
     return totals + np.bincount(mdp.start_clusters, start_scores, mdp.cluster_count)
 
 
@@ -427,7 +449,7 @@ def reason_to_withhold(mdp: EmpiricalMDP, scores: Scores) -> str | None:
             f"{remedy} more data."
         )
     if (most := scores.leverage.max()) > 1:
-        state = text_of(mdp.space.states[steps.states[scores.leverage.argmax()]])
+        state = text_of(mdp.space.states[mdp.groups.state[scores.leverage.argmax()]])
         return (
             f"The objective looks further ahead than the log can support: one row in state {state} "
             f"would stand for {most:,.1f} steps. Look less far ahead, collect more data, or state "
@@ -491,9 +513,9 @@ def _typical_leverage(mdp: EmpiricalMDP, leverage: np.ndarray) -> float:
 
     Were states to count by occupancy, a few that happen to loop in the log would take over.
     """
-    rows = leverage > 1e-15
-    if not rows.any():
+    some, totals = leverage > 1e-15, leverage * mdp.groups.size
+    if not some.any():
         return 0.0
-    state, totals = mdp.steps.states[rows], mdp.by_state(leverage * rows)
-    weights = leverage[rows] / totals[state] * mdp.visits.sum(axis=1)[state]
-    return math.exp(np.average(np.log(leverage[rows]), weights=weights))
+    state = mdp.groups.state[some]
+    weights = totals[some] / mdp.by_state(totals * some)[state] * mdp.visits.sum(axis=1)[state]
+    return math.exp(np.average(np.log(leverage[some]), weights=weights))

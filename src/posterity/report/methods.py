@@ -22,6 +22,11 @@ _REFERENCES = {
         "Cinelli C, Hazlett C (2020). Making sense of sensitivity: extending omitted variable "
         "bias. Journal of the Royal Statistical Society B 82, 39–67."
     ),
+    "Horowitz and Manski 2000": (
+        "Horowitz JL, Manski CF (2000). Nonparametric analysis of randomized experiments with "
+        "missing covariate and outcome data. Journal of the American Statistical Association 95, "
+        "77–84."
+    ),
     "Kallus and Uehara 2022": (
         "Kallus N, Uehara M (2022). Efficiently breaking the curse of horizon in off-policy "
         "evaluation with double reinforcement learning. Operations Research 70, 3282–3302."
@@ -123,5 +128,10 @@ def _particulars(document: Document) -> Iterator[str]:
         )
     elif method.get("weighted_for_losses"):
         yield "Rows were weighted by the inverse probability that their outcomes were recorded."
+    if document["excess_loss"]:
+        yield (
+            "Where an action lost more outcomes than another, intervals were widened to "
+            "worst-case bounds on the excess (Horowitz and Manski 2000)."
+        )
     if document.get("rule"):
         yield "The simple rule is a small tree fitted to that policy, and valued in the same way."

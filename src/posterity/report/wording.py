@@ -26,6 +26,7 @@ _SELECTION_BIAS = (
     "taken off the estimates and lower limits of the learned policy, the gain and the best "
     "possible. It is in proportion to the regret."
 )
+_WIDENED = "The intervals allow that excess any outcome, from the worst seen to the best."
 _CENSORING = "Given the action, when follow-up ended says nothing of when the event would come."
 _MARKOV = "holds all of the past that matters, and its rules do not change over time."
 _ESTIMATORS = {
@@ -64,7 +65,7 @@ def headline(document: Document) -> str:
 
 def verdict_sentences(document: Document) -> list[str]:
     """The verdict and, if the log was randomised, the best arm and what tailoring adds to it."""
-    best, is_gain = _best_arm(document), document["gain"] and document["gain"]["low"] > 0
+    best, is_gain = _best_arm(document), document["gain"] and document["gain"]["estimate"] > 0
     return [
         _verdict(document, keeps=not best),
         *(document["doubts"][:1] if is_gain else []),
@@ -99,6 +100,19 @@ def _verdict(document: Document, keeps: bool) -> str:
         f"{lead}: the log does not show that the learned policy is better{than}{under}. "
         f"It could change {measure(document)} by anything from {low} to {high}."
     )
+
+
+def doubt_from_losses(excess: float, estimate: float, low: float, high: float) -> str:
+    _, least, most = figures(estimate, low, high, sign="+")
+    return (
+        f"{_excess(excess)}, which could account for the difference. Were the lost ones like "
+        f"those seen, the gain would be {least} to {most}."
+    )
+
+
+def _excess(excess: float) -> str:
+    points = f"{100 * excess:.{int(excess < 0.1)}f} percentage points"
+    return f"Some actions lose more of their outcomes than others, by up to {points}"
 
 
 def _best_arm(document: Document) -> str:
@@ -310,6 +324,7 @@ def rows_used(document: Document) -> list[str]:
         *filter(None, [_ESTIMATORS.get(document["method"].get("estimator"))]),
         *(f"{count:,} not used: {reason}." for reason, count in rows["unused"].items()),
         *_losses(document["losses"]),
+        *([f"{_excess(excess)}. {_WIDENED}"] if (excess := document["excess_loss"]) else []),
         *_censoring(document["method"].get("survival")),
         *document["notes"],
     ]
@@ -370,7 +385,10 @@ def assumptions(document: Document) -> list[str]:
         *([f"{state} {_MARKOV}"] if is_markov else []),
         *([_CENSORING] if method.get("survival") else []),
         "Given the state and action, missing entries, missed visits and dropping out say nothing "
-        "of what came next.",
+        "of what came next"
+        + (
+            ", except where one action loses more than another." if document["excess_loss"] else "."
+        ),
         "Future subjects start as those in the log did, and meet no kind of loss that it lacks.",
         kind,
         *([_SELECTION_BIAS] if method.get("selection_bias") else []),

@@ -27,7 +27,7 @@ from posterity.offline.covariates.features import make_design, running_mean
 from posterity.offline.covariates.intervals import MOST_UNSUPPORTED, interval, reason_against_log
 from posterity.offline.covariates.learning import LearnedPolicy, learn_policy
 from posterity.offline.covariates.losses import (
-    doubts_from_losses,
+    allowance,
     loss_weights,
     restricted_survival,
 )
@@ -42,7 +42,7 @@ from posterity.offline.covariates.policy import (
 )
 from posterity.offline.covariates.scores import Scores, join_folds, score_policy
 from posterity.offline.covariates.values import value_features
-from posterity.offline.estimator import Estimate, Estimator, Target
+from posterity.offline.estimator import Allowance, Estimate, Estimator, Target
 from posterity.offline.rules import Column, FoundRule, Tree, as_shares
 
 if TYPE_CHECKING:
@@ -158,17 +158,17 @@ class DoublyRobust(Estimator):
             return Estimate.withheld(reason)
         return interval(self._panel, *map(self._scored, sides))
 
-    def doubts(self, policy: Target, baseline: Target) -> list[str]:
-        """Whether outcomes that some actions lose more often could account for the difference."""
+    def allowance(self, policy: Target, baseline: Target | None = None) -> Allowance:
+        """For outcomes that some actions lose more often than others."""
         panel, rows = self._panel, self.data.rows
         lost = ~self.data.is_whole & (
             rows.terminated | (panel.steps <= panel.steps[self.data.is_whole].max())
         )
-        if not (lost & panel.choice).any():
-            return []
-        sides = self._scored(policy), self._scored(baseline)
+        if self._reason or not (lost & panel.choice).any():
+            return Allowance()
+        other = None if baseline is None else self._scored(baseline)
         whole = replace(panel, weights=1.0 * self.data.is_whole) if self._survival else panel
-        return doubts_from_losses(whole, lost, self.estimate(policy, baseline), *sides)
+        return allowance(whole, lost, self._nuisances.taken, self._scored(policy), other)
 
     def arm(self, action: int) -> Target:
         """The policy that takes one action wherever it is allowed."""

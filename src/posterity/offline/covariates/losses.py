@@ -16,8 +16,9 @@ from posterity.offline.covariates.features import Design
 from posterity.offline.covariates.panel import Panel, accumulate, previous, training_rows
 from posterity.offline.covariates.regression import fit_logistic
 from posterity.offline.covariates.scores import Scores
-from posterity.offline.estimator import Estimate
-from posterity.offline.missing import doubt_from_losses, excess_loss
+from posterity.offline.empirical import ratio
+from posterity.offline.estimator import Allowance
+from posterity.offline.missing import allowance_for_losses, excess_loss
 
 _LEAST_SEEN = 0.05  # a floor on the probability, which bounds the weights
 _LEAST_LOST = 10  # with fewer, an action's losses are not modelled on the covariates
@@ -70,20 +71,28 @@ def _inverse_probabilities(
     return weights
 
 
-def doubts_from_losses(
-    panel: Panel, lost: np.ndarray, gain: Estimate, policy: Scores, baseline: Scores
-) -> list[str]:
-    """As for finite states, with a stratum for each pair of actions that the two sides take."""
-    count, rows = panel.action_count, (panel.actions >= 0) & panel.choice
-    _, strata = np.unique(policy.actions * (count + 1) + baseline.actions, return_inverse=True)
+def allowance(
+    panel: Panel, is_lost: np.ndarray, taken: np.ndarray, policy: Scores, baseline: Scores | None
+) -> Allowance:
+    """As for finite states, with a stratum for each pair of actions that the two sides take.
+
+    Rows count by the inverse of the propensity of the action `taken`. Otherwise a covariate that
+    bears on both the action and the loss would pass for a difference between the actions.
+    """
+    count, rows = panel.action_count, panel.choice & (is_lost | (panel.weights > 0))
+    keys, shift = policy.actions, policy.weights
+    if baseline is not None:
+        keys, shift = keys * (count + 1) + baseline.actions, shift - baseline.weights
+    _, strata = np.unique(keys, return_inverse=True)
     cells, size = (strata * count + panel.actions)[rows], (strata.max() + 1) * count
-    shift = (policy.weights - baseline.weights) / policy.episodes.sum()
-    complete, lacking, shifts = (
-        np.bincount(cells, values[rows], size) for values in (panel.weights > 0, lost, shift)
+    totals, squares, lost, shifts = (
+        np.bincount(cells, values[rows], size)
+        for values in (1 / taken, taken**-2.0, is_lost / taken, shift / policy.episodes.sum())
     )
-    excess = excess_loss(complete.reshape(-1, count), lacking.reshape(-1, count))
+    scale = ratio(totals, squares)  # to the effective sample size
+    excess = excess_loss(*((x * scale).reshape(-1, count) for x in (totals - lost, lost)))
     errors = policy.errors[panel.weights > 0]
-    return doubt_from_losses(gain, shifts, excess.ravel(), (errors.min(), errors.max()))
+    return allowance_for_losses(shifts, excess.ravel(), (errors.min(), errors.max()))
 
 
 def restricted_survival(
