@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 import posterity as po
 
@@ -25,8 +26,8 @@ PEER = Path(__file__).parent.parent / ".peers/games/bin/python"
 DISCOUNT = po.Discounted(0.95)
 CASES = {  # random_game's arguments, and the target ratio
     "zero-sum, 20 states, 4 × 4": ((20, 4, 2, "zero-sum"), 100),
-    "2 players, 5 states, 3 × 3": ((5, 3, 2), 2),
-    "3 players, 5 states, 2 × 2 × 2": ((5, 2, 3), 2),
+    "2 players, 5 states, 3 × 3": ((5, 3, 2), 30),
+    "3 players, 5 states, 2 × 2 × 2": ((5, 2, 3), 30),
 }
 OBSERVATIONS, DRAWS = 100, 50  # of each state and joint action; from each game's posterior
 
@@ -72,13 +73,54 @@ def time_of_a_draw(game: po.Game, rng: np.random.Generator) -> float:
     return seconds / DRAWS
 
 
+def large_games(rng: np.random.Generator) -> dict[str, po.Game]:
+    """General-sum games with soccer's 760 states, 5 × 5 actions and discount."""
+    soccer = po.soccer()
+    goals, pairs = soccer.rewards, soccer.matrix.shape[0]
+    moves = np.arange(5) < 4
+    efforts = np.array(np.broadcast_arrays(moves[:, None], moves))[:, None]
+    places = np.arange(pairs).repeat(2), rng.integers(760, size=2 * pairs)
+    scattered = sparse.csr_array((rng.dirichlet([1, 1], pairs).ravel(), places))
+    parts = {
+        "soccer, conceding costs less": (
+            soccer.matrix,
+            np.maximum(goals, rng.uniform(0.2, 0.8) * goals),
+        ),
+        "soccer, moving costs": (soccer.matrix, goals - rng.uniform(0.005, 0.05) * efforts),
+        "soccer, noisy rewards": (soccer.matrix, goals + 0.1 * rng.random(goals.shape)),
+        "soccer's moves, random rewards": (soccer.matrix, rng.random(goals.shape)),
+        "random moves and rewards": (scattered, rng.random(goals.shape)),
+    }
+    return {name: po.Game(*own, objective=soccer.objective) for name, own in parts.items()}
+
+
+def time_large_games(count: int, rng: np.random.Generator) -> None:
+    po.solve(po.random_game(60))
+    sets = [large_games(rng) for _ in range(count)]
+    for name in sets[0] if sets else ():
+        seconds, found = zip(*(timed(partial(attempt, own[name])) for own in sets), strict=True)
+        times = ", ".join(f"{each:.1f}" for each in sorted(seconds))
+        solved = [equilibrium.exploitability for equilibrium in found if equilibrium]
+        print(f"{name}: {times} s (target 5)")
+        print(f"  {len(solved)} of {count} solved, to within {max(solved, default=0):.0e}")
+
+
+def attempt(game: po.Game) -> po.Equilibrium | None:
+    try:
+        return po.solve(game)
+    except po.ConvergenceError:
+        return None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", default=PEER, help="a Python that has sgamesolver")
     parser.add_argument("--games", type=int, default=200)
     parser.add_argument("--peer-games", type=int, default=20)
+    parser.add_argument("--large-games", type=int, default=5, help="of each family")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    rng, few = np.random.default_rng(0), slice(options.peer_games)
+    rng, few = np.random.default_rng(options.seed), slice(options.peer_games)
 
     for name, (shape, target) in CASES.items():
         games = [po.random_game(*shape, seed=rng) for _ in range(options.games)]
@@ -100,6 +142,7 @@ def main() -> None:
     po.solve(po.soccer())
     seconds, soccer = timed(lambda: po.solve(po.soccer()))
     print(f"soccer: {seconds:.3f} s (target 0.2), exploitability {soccer.exploitability:.0e}")
+    time_large_games(options.large_games, rng)
 
 
 if __name__ == "__main__":

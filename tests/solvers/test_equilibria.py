@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import optimize, sparse
 
 import posterity as po
-from posterity.solvers.games import equilibria, logit
+from posterity.solvers.games import annealing, equilibria, logit
 
 KNOWN = json.loads(Path(__file__).with_name("known_games.json").read_text())
 quick = settings(max_examples=40, deadline=None, derandomize=True)
@@ -144,6 +144,49 @@ def test_sparse_games_give_the_same_answer(monkeypatch):
     game = po.random_game(6, concentration=0.2, seed=3)
     thin = po.Game(sparse.csr_array(game.matrix), game.rewards)
     np.testing.assert_allclose(po.solve(thin, game.objective).values, po.solve(game).values)
+
+
+def sparse_game(states, counts, seed, ties=False):
+    """With two outcomes of each joint action, some barred actions and a terminal state."""
+    rng, pairs = np.random.default_rng(seed), states * np.prod(counts)
+    places = np.arange(pairs).repeat(2), rng.integers(states, size=2 * pairs)
+    matrix = sparse.csr_array((rng.dirichlet([1, 1], pairs).ravel(), places), (pairs, states))
+    rewards = rng.random((len(counts), states, *counts))
+    allowed = [(rng.random((states, n)) < 0.8) | (np.arange(n) == 0) for n in counts]
+    options = {"terminal": [1], "allowed": allowed, "objective": po.Discounted(0.9)}
+    return po.Game(matrix, (2 * rewards).round() if ties else rewards, **options)
+
+
+@pytest.mark.parametrize(("counts", "ties"), [((3, 4), False), ((3, 3), True), ((2, 2, 2), False)])
+def test_a_large_game_is_annealed(counts, ties):
+    game = sparse_game(80, counts, 0, ties)
+    found = po.solve(game)
+    assert "annealing" in found.selection
+    transitions = game.matrix.toarray().reshape(80, *counts, 80)
+    for player, own in enumerate(game.space.own):  # no one gains by deviating for one step
+        q = game.rewards[player] + 0.9 * transitions @ found.values[player]
+        for other in reversed(range(len(counts))):
+            if other != player:
+                q = np.einsum(
+                    "s...a,sa->s...", np.moveaxis(q, other + 1, -1), found.policies[other]
+                )
+        assert (q - found.values[player, :, None])[own.allowed].max() < 1e-9
+
+
+def test_a_large_games_equilibrium_is_followed():
+    game = sparse_game(80, (3, 3), 1)
+    before, rng = po.solve(game), np.random.default_rng(0)
+    rewards = game.rewards + 1e-5 * rng.random(game.rewards.shape)
+    moved = po.Game(game.matrix, rewards, terminal=[1], allowed=[s.allowed for s in game.space.own])
+    after = po.solve(moved, game.objective, near=before)
+    assert "given equilibrium" in after.selection
+    np.testing.assert_allclose(after.values, before.values, atol=0.01)
+
+
+def test_the_path_is_followed_where_annealing_fails(monkeypatch):
+    monkeypatch.setattr(annealing, "_TEMPERATURES", [0.0])
+    monkeypatch.setattr(annealing, "_ROUNDS", 0)
+    assert "logit path" in po.solve(po.random_game(50, 2, seed=1)).selection
 
 
 def test_a_players_units_do_not_select_the_equilibrium():

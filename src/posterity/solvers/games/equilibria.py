@@ -2,7 +2,7 @@
 
 A cooperative game is an MDP over joint actions, and a zero-sum game has minimax values. A
 general-sum game may have many equilibria: the one chosen is the end of the logit path or, given the
-equilibrium of a similar game, the one near it.
+equilibrium of a similar game, the one near it. In a large game, annealing stands in for the path.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,15 +18,20 @@ from posterity.mdp.objectives import Discounted, Horizon, Objective, horizon_of
 from posterity.mdp.policies import Policies, players_policies
 from posterity.mdp.tabular import Tabular, as_rows
 from posterity.solvers.bellman import MAX_STAGE_PAIRS
+from posterity.solvers.games.annealing import Annealing
 from posterity.solvers.games.logit import LogitPath, Report
 from posterity.solvers.games.profile import Coalition, Equilibrium, Profile, backup, planned
 from posterity.solvers.games.zero_sum import minimax
 
 MAX_UNKNOWNS = 20_000
+_ANNEALED_FROM = 50  # states
+_LAST_RESORT = 30_000_000  # states² × steps along the path, where annealing has failed
 _FROM_UNIFORM = "the end of the logit path from uniform play"
 _FROM_ELSEWHERE = "the end of a logit path from fixed, uneven play"
 _NEAR = "Newton's method from the given equilibrium"
 _FROM_NEAR = "the end of the logit path from the given equilibrium"
+_ANNEALED = "logit annealing from uniform play"
+_DAMPED_NEAR = "damped Newton steps from the given equilibrium"
 _BACKWARD = "backward induction: each stage game's equilibrium near that of the step after"
 _BACKWARD_NEAR = "backward induction: each stage game's equilibrium near the given one"
 _LEAST_WEIGHT = 0.02  # a path cannot start from a probability of 0
@@ -158,13 +163,22 @@ def _search(
     # Each player's payoffs are scaled to a range of 1, so that their units select nothing.
     spans = np.ptp(payoffs, axis=(1, 2))[:, None]
     spans = np.where(spans > 0, spans, np.maximum(np.abs(payoffs[:, 0, :1]), 1e-100))
-    path = LogitPath(matrix, payoffs / spans[..., None], objective.discount, allowed)
+    problem = matrix, payoffs / spans[..., None], objective.discount, allowed
+    shape = np.hstack(allowed).shape
+    if shape[0] >= _ANNEALED_FROM:
+        if guess is not None and values is not None:
+            yield Annealing(*problem).from_guess(guess, values / spans, report), _DAMPED_NEAR
+        yield Annealing(*problem).from_uniform(report), _ANNEALED
+        steps = 1 + _LAST_RESORT // shape[0] ** 2
+        if (policy := LogitPath(*problem).follow(np.ones(shape), 1, report, steps)) is not None:
+            yield policy, _FROM_UNIFORM
+        return
+    path = LogitPath(*problem)
     if guess is not None and values is not None:
         if (policy := path.newton(guess, values / spans)) is not None:
             yield policy, _NEAR
         if (policy := path.follow(guess + _LEAST_WEIGHT, 1, report)) is not None:
             yield policy, _FROM_NEAR
-    shape = np.hstack(allowed).shape
     for care in (1, 4):
         if (policy := path.follow(np.ones(shape), care, report)) is not None:
             yield policy, _FROM_UNIFORM
