@@ -4,6 +4,7 @@ from scipy import sparse, stats
 
 import posterity as po
 from posterity.mdp.tabular import DenseRows
+from posterity.posteriors.dirichlet import ROUGH
 from posterity.posteriors.tabular import ACTING_TOLERANCE
 
 SEEN = [0, 1, 1, 1, 2, 2]  # the successors of the first pair
@@ -49,7 +50,8 @@ def test_exact_draws(states, concentration):
 @pytest.mark.parametrize("states", [5, 40], ids=["dense", "sparse"])
 @pytest.mark.parametrize("mass", [0.3, 1, 2])
 @pytest.mark.parametrize("counted", [0, 1.5])
-def test_draws_by_stick_breaking(states, mass, counted):
+def test_draws_by_stick_breaking(states, mass, counted, monkeypatch):
+    monkeypatch.setattr("posterity.posteriors.dirichlet._SPREAD_DENSE_UP_TO", 16)
     counts = np.zeros((states, 1, states))
     counts[0, 0, [1, -1]] = counted
     prior = po.Dirichlet(mass / states, counts if counted else None)
@@ -64,6 +66,21 @@ def test_draws_by_stick_breaking(states, mass, counted):
     even = np.full(states, mass / states)
     assert_dirichlet(draws[:, 0], even + counts[0, 0] + np.bincount(SEEN, minlength=states))
     assert_dirichlet(draws[:, 1], even)
+
+
+@pytest.mark.parametrize("states", [5, 60], ids=["dense", "sparse"])
+def test_a_rough_draw_gives_the_next_value_its_distribution(states):
+    running, rng = posterior(states, seen=SEEN).running(ROUGH), np.random.default_rng(0)
+    assert running.spread.is_rough
+    models = (running.sample(rng) for _ in range(6000))
+    draws = np.array([[drawn_row(model.rows, row, states) for row in (0, 1)] for model in models])
+    np.testing.assert_allclose(draws.sum(axis=2), 1)
+    for row, counts in enumerate([np.bincount(SEEN, minlength=states), np.zeros(states)]):
+        exact = rng.dirichlet(counts + 1 / states, 50_000)
+        for values in (np.linspace(0, 1, states), rng.standard_normal(states)):
+            # Noise far below the posterior's spread hides only what a rough draw may misplace.
+            found, due = (p @ values + rng.normal(0, 0.01, len(p)) for p in (draws[:, row], exact))
+            assert stats.ks_2samp(found, due).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("states", [4, 20], ids=["dense", "sparse"])

@@ -4,6 +4,8 @@ import numpy as np
 
 from posterity._core.jit import kernel, portable
 
+_SCANNED = 16  # so few numbers are quicker to count than to bisect
+
 
 @kernel(inline=True)
 def fill(vector: np.ndarray, value: float) -> None:
@@ -42,10 +44,12 @@ def alternating(index: int, count: int, lap: int) -> int:
 def search(cumulative: np.ndarray, start: int, stop: int, target: float) -> int:
     """The first position from `start` whose total passes `target`, or else the last."""
     stop -= 1
-    while start < stop:
+    while stop - start > _SCANNED:
         middle = (start + stop) >> 1
         if cumulative[middle] > target:
             stop = middle
         else:
             start = middle + 1
+    for position in range(np.uint64(start), np.uint64(stop)):
+        start += cumulative[position] <= target
     return start

@@ -11,7 +11,7 @@ from posterity._core.randomness import generator
 from posterity._core.types import Action, Label, LabelSet, Seed, State
 from posterity.agents.exploration import greedy_part
 from posterity.agents.learner import IS_STALE, STAGE, ModelLearner
-from posterity.agents.registry import AGENTS, recipe, spec_for
+from posterity.agents.registry import AGENTS, from_format_1, recipe, spec_for
 from posterity.agents.spec import AgentSpec, ModelBasedSpec
 from posterity.io.archive import read_archive, write_archive
 from posterity.io.files import PathLike
@@ -212,11 +212,14 @@ def load_agent(path: PathLike, **options: Any) -> Agent:
         options: code is never stored, so give again any of the agent's options that held some.
     """
     version, document, arrays = read_archive(path, "agent", VERSION)
-    if version == 1:
-        arrays["can_end"] = np.asarray(document.get("can_end", False))
     try:
         task = decode_task(document["task"], arrays)
         spec = recipe(document["name"], **decode_options(document["options"], arrays, options))
+        if version == 1:
+            spec, arrays["can_end"] = (
+                from_format_1(spec),
+                np.asarray(document.get("can_end", False)),
+            )
         resumed = Agent(spec, task, _generator(decode_options(document["rng"], arrays, {})), arrays)
         learner = greedy_part(resumed.learner)
         for part, array in learner.working_state().items():

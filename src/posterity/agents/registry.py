@@ -136,6 +136,13 @@ def _other_default(space: StateSpace) -> str | None:
     return _GAME_DEFAULT if isinstance(space, GameSpace) else None
 
 
+def from_format_1(spec: AgentSpec) -> AgentSpec:
+    """The agent that a file of format 1 means. Its draws took no shortcuts."""
+    if isinstance(spec, PosteriorSampling) and spec.name in AGENTS:
+        return recipe(spec.name, **{"exact": True} | spec.options)
+    return spec
+
+
 def agent_specs(agents: Any) -> dict[str, AgentSpec]:
     """From one agent, a list, or a dict by name."""
     return {name: as_spec(agent) for name, agent in by_name(agents, _label).items()}

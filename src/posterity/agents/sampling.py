@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from posterity._core.errors import InputError, one_of
+from posterity.agents import incremental
 from posterity.agents.atoms import SolveAtom, SolveLargeAtom, atom_rule
 from posterity.agents.cohort import CohortLearner, PlanDraw, SimulatingLearner
 from posterity.agents.exploration import greedy_part
@@ -29,10 +30,11 @@ from posterity.mdp.objectives import (
     discount_of,
 )
 from posterity.mdp.spaces import GameSpace
+from posterity.mdp.tabular import DenseRows
 from posterity.mdp.task import Task
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.counts import Arrays
-from posterity.posteriors.dirichlet import Dirichlet
+from posterity.posteriors.dirichlet import ROUGH, Dirichlet, DirichletPosterior
 from posterity.posteriors.games import MultiplayerPosterior
 from posterity.posteriors.mixed.prior import MixedPosterior
 from posterity.posteriors.parametric.prior import Parametric
@@ -47,6 +49,7 @@ from posterity.posteriors.tabular import (
     TabularPosterior,
     TabularPrior,
 )
+from posterity.solvers import small
 from posterity.solvers.approximate import checked_planner
 from posterity.solvers.discounted import policy_iteration, unset_policy
 from posterity.solvers.planners import Planner, planner_for
@@ -60,6 +63,8 @@ class PosteriorSampling(ModelBasedSpec):
         prior, rewards, terminal: as for `Posterior`. A prior may also be named, such as "river".
         concentration: short for `prior=Dirichlet(concentration)`.
         planner: for continuous states, as for `plan`.
+        exact: whether to do without two shortcuts under a Dirichlet prior. One spreads the prior's
+            share of a row over fewer states, and the other is that of `incremental`.
         independent: in `play`, whether to learn an MDP of the player's own, and not the game.
     """
 
@@ -68,6 +73,7 @@ class PosteriorSampling(ModelBasedSpec):
     rewards: Any = None
     terminal: Any = None
     planner: Any = None
+    exact: bool = False
     independent: bool = False
 
     def __post_init__(self) -> None:
@@ -132,7 +138,16 @@ class PosteriorSampling(ModelBasedSpec):
             running = posterior.running(ACTING_TOLERANCE, task.space.with_end)
             return GameLearner(running, SolveGameDraw(running.space, objective), *timing)
         assert isinstance(posterior, TabularPosterior)
-        draws, solver = _tabular_parts(posterior)
+        draws, solver = _tabular_parts(posterior, ACTING_TOLERANCE if self.exact else ROUGH)
+        if (
+            not self.exact
+            and self.schedule in ("episode", "episode-or-quarter")
+            and isinstance(draws, DirichletPosterior)
+            and isinstance(solver, SolveDrawAhead)
+            and task.space.allowed.size >= incremental.LEAST_PAIRS
+        ):
+            revised = incremental.revised_draw(solver, len(task.space.actions))
+            return incremental.IncrementalLearner(draws, revised, *timing)
         return ModelLearner(draws, solver, *timing)
 
     def to_arrays(self, task: Task[Any], learner: ModelLearner) -> Arrays:
@@ -161,15 +176,18 @@ class WeakPriorSampling(PosteriorSampling):
         return NormalGamma(strength=0.1, shape=1.0, noise=1 / 6)
 
 
-def _tabular_parts(posterior: TabularPosterior) -> tuple[RunningPosterior, Any]:
+def _tabular_parts(posterior: TabularPosterior, tolerance: float) -> tuple[RunningPosterior, Any]:
     task, rewards = posterior.task, posterior.rewards
-    running: Any = posterior.running(ACTING_TOLERANCE)
+    running: Any = posterior.running(tolerance)
     objective, (states, actions) = checked_objective(task.objective), task.space.with_end.shape
     has_atoms = isinstance(running, AtomPosterior | LargeAtomPosterior)
     if has_atoms and isinstance(rewards, KnownRewards | ModelledRewards):
         return running, atom_rule(running, task)
     if isinstance(objective, Horizon):
-        planner = planner_for(objective, states, actions)
+        is_small = states <= small.MAX_STATES and isinstance(running.model.rows, DenseRows)
+        planner = (small.small_horizon_planner if is_small else planner_for)(
+            objective, states, actions
+        )
         return running, SolveDraw(planner.policy, planner)
     if (
         isinstance(objective, UntilTerminal)

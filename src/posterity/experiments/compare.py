@@ -178,7 +178,7 @@ def run_comparisons(
             _result(kind, store.comparisons())._claim(out, force)
             steps = pending_steps(store.tables)
             with tracked_job("Running", steps, progress) as job, store.saving(job):
-                executor.complete(specs, store.tables, job)
+                executor.complete(store.as_stored(specs), store.tables, job)
             comparisons = store.comparisons()
             _result(kind, comparisons).save(out, force=force)
             return comparisons

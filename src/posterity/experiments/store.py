@@ -16,6 +16,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +26,7 @@ from pydantic import AliasChoices, BaseModel, Field, PlainSerializer, PlainValid
 
 from posterity._core.errors import InputError
 from posterity._core.work import Job, tracked_job
+from posterity.agents.registry import from_format_1
 from posterity.experiments.comparison import Comparison
 from posterity.experiments.provenance import changed_versions, fingerprint, versions
 from posterity.experiments.runs import ComparisonSpec, Executor, Metadata, RunTable, pending_steps
@@ -164,6 +166,12 @@ class RunStore:
     def comparisons(self) -> list[Comparison]:
         return [table.comparison(self.settings) for table in self.tables]
 
+    def as_stored(self, specs: list[ComparisonSpec]) -> list[ComparisonSpec]:
+        """With the agents that their names meant in this folder's format."""
+        if self._index.format > 1:
+            return specs
+        return [replace(spec, agents=list(map(from_format_1, spec.agents))) for spec in specs]
+
     def mismatch(
         self,
         wanted: "RunStore",
@@ -181,7 +189,7 @@ class RunStore:
             return "runs that were made with other versions of libraries, so new ones could differ"
         is_other_version = bool(self._made_by - {versions()["posterity"]})
         if not has_fingerprints or (done < total and is_other_version):
-            return self._mismatch_on_repeating(specs, executor, progress)
+            return self._mismatch_on_repeating(self.as_stored(specs), executor, progress)
         return None
 
     def _mismatch_on_repeating(

@@ -64,7 +64,7 @@ class DenseRows(NamedTuple):
             self.probabilities[row, successor] = 0.0
 
     def add(self, row: int, successor: int, probability: float) -> None:
-        self.probabilities[row, successor] += probability
+        self.probabilities[np.uint64(row), np.uint64(successor)] += probability
 
 
 class SparseRows(NamedTuple):
@@ -79,7 +79,8 @@ class SparseRows(NamedTuple):
 
     def expect(self, row: int, values: np.ndarray) -> float:
         total = 0.0
-        for position in range(np.uint64(self.offsets[row]), np.uint64(self.offsets[row + 1])):
+        start, stop = self.offsets[np.uint64(row)], self.offsets[np.uint64(row + 1)]
+        for position in range(np.uint64(start), np.uint64(stop)):
             total += self.probabilities[position] * values[self.successors[position]]
         return total
 
@@ -93,10 +94,10 @@ class SparseRows(NamedTuple):
         self.offsets[row + 1] = self.offsets[row]
 
     def add(self, row: int, successor: int, probability: float) -> None:
-        position = self.offsets[row + 1]
-        self.successors[position] = successor
-        self.probabilities[position] = probability
-        self.offsets[row + 1] = position + 1
+        position = self.offsets[np.uint64(row + 1)]
+        self.successors[np.uint64(position)] = successor
+        self.probabilities[np.uint64(position)] = probability
+        self.offsets[np.uint64(row + 1)] = position + 1
 
 
 def empty_rows(rows: int, capacity: int) -> SparseRows:

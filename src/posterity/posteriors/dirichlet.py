@@ -4,6 +4,9 @@ A draw costs only the transitions seen. Independent gamma draws, normalised, are
 gamma shapes add. So Dir(counts + m/S) is a Gamma(count) for each successor seen and one Gamma(m)
 shared among all states, which stick-breaking deals out to states chosen uniformly. Once less than
 `tolerance` of the row is left, the last state chosen takes it all, so every mean stays exact.
+
+Under the default prior, a `ROUGH` draw always chooses eight states, which halves its time. That
+overstates the variance of a row never seen by 1 part in 2,200, and of any other row by less.
 """
 
 import math
@@ -24,9 +27,11 @@ from posterity.mdp.validation import check_pairs, sparse_copy
 from posterity.posteriors.counts import Arrays, Counts, read_row
 from posterity.posteriors.gamma import gamma_weights
 from posterity.posteriors.rewards import RewardPosterior
-from posterity.posteriors.tabular import MAX_DENSE_CELLS, TabularPrior
+from posterity.posteriors.tabular import ACTING_TOLERANCE, MAX_DENSE_CELLS, TabularPrior
 
-_DENSE_UP_TO = 16  # states
+ROUGH = 1e-2  # a tolerance that is met on average
+_ROUGH_STICKS, _ROUGH_UP_TO = 8, 2**16  # more states would leave a break too few random bits
+_DENSE_UP_TO, _SPREAD_DENSE_UP_TO = 16, 48  # states; a spread prior fills more of each row
 _STICKS_PER_GAMMA = 6  # what a gamma draw of small shape costs
 
 
@@ -68,6 +73,8 @@ class Dirichlet(TabularPrior["DirichletPosterior"]):
         states, actions = task.space.shape
         listed, each = self._listed(task), self._spread_concentration(task)
         reach = states + task.ends_unannounced
+        is_rough = tolerance >= ROUGH and each == 1 / reach and reach <= _ROUGH_UP_TO
+        tolerance = min(tolerance, ACTING_TOLERANCE)
         expected_sticks = each * reach * -math.log(tolerance) if tolerance else math.inf
         if each and expected_sticks > _STICKS_PER_GAMMA * reach:
             whole_number(
@@ -92,7 +99,8 @@ class Dirichlet(TabularPrior["DirichletPosterior"]):
                 1.0 if each == 1 / reach else float(each * reach),
                 reach,
                 float(tolerance),
-                most_sticks,
+                _ROUGH_STICKS if is_rough else most_sticks,
+                is_rough,
             ),
             rewards,
             Tabular(None, np.zeros(allowed.shape), allowed),
@@ -107,7 +115,8 @@ class Dirichlet(TabularPrior["DirichletPosterior"]):
         rows, states = running.model.rewards.size, len(running.model.rewards)
         capacity = len(counts.entries) + len(running.prior.successors)
         capacity += rows * running.spread.most_sticks
-        is_dense = states <= _DENSE_UP_TO or 2 * len(running.prior.successors) > rows * states
+        is_small = states <= (_SPREAD_DENSE_UP_TO if running.spread.mass else _DENSE_UP_TO)
+        is_dense = is_small or 2 * len(running.prior.successors) > rows * states
         drawn = DenseRows(np.zeros((rows, states))) if is_dense else empty_rows(rows, capacity)
         return running._replace(counts=counts, model=running.model._replace(rows=drawn))
 
@@ -182,6 +191,7 @@ class Spread(NamedTuple):
     reach: int
     tolerance: float
     most_sticks: int
+    is_rough: bool
 
 
 class DirichletPosterior(NamedTuple):
@@ -236,7 +246,9 @@ def _draw_rows(
             scale = 1 / gamma_weights(weights, listed + (spread.mass > 0), rng)
             for index in range(listed):
                 model.rows.add(row, outcomes[index], weights[index] * scale)
-            if spread.mass > 0:
+            if spread.is_rough:
+                _break_eight_sticks(model.rows, row, weights[listed] * scale, spread.reach, rng)
+            elif spread.mass > 0:
                 _break_sticks(model.rows, row, weights[listed] * scale, spread, rng)
 
 
@@ -255,4 +267,19 @@ def _break_sticks(
             rows.add(row, successor, left)
             return
         rows.add(row, successor, left - kept)
+        left = kept
+
+
+@kernel(inline=True)
+def _break_eight_sticks(
+    rows: Rows, row: int, left: float, reach: int, rng: np.random.Generator
+) -> None:
+    """With no branch to mispredict, and 26 random bits for each stick."""
+    uniforms = rng.random(), rng.random(), rng.random(), rng.random()
+    for index in range(_ROUGH_STICKS):
+        bits = uniforms[index // 2] * 2.0**26
+        high = np.floor(bits)
+        uniform = reach * (bits - high if index % 2 else (high + 0.5) * 2.0**-26)
+        kept = left * (uniform - np.floor(uniform)) if index < _ROUGH_STICKS - 1 else 0.0
+        rows.add(row, int(uniform), left - kept)
         left = kept

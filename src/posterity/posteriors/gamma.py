@@ -39,9 +39,12 @@ def gamma_weights(weights: np.ndarray, count: int, rng: np.random.Generator) -> 
         return 1.0
     if weights[count - 1] < 1 and _all_small(weights, count):
         return _small_gamma_weights(weights, count, rng)
-    total = 0.0
-    for index in range(count):
+    last = np.uint64(count - 1)
+    for index in range(last):
         weights[index] = gamma(weights[index], rng)
+    # The last shape is the prior's, the same in every row, so its own branches are predictable.
+    total = weights[last] = gamma(weights[last], rng)
+    for index in range(last):
         total += weights[index]
     return total
 

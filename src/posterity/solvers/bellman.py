@@ -85,21 +85,26 @@ def backup_states(
 ) -> int:
     """`backup` for the states from `first` up to `stop`. Count those whose action changes."""
     actions, switched = model.rewards.shape[1], 0
-    for state in range(max(first, 0), stop):  # known not to be negative, it indexes faster
-        current = choice = policy[state]
-        best = 0.0
+    states = range(max(first, 0), stop)  # known not to be negative, they index faster
+    # The current actions go first, so that the tests below need not wait for their sums.
+    for state in states:
+        current, best = policy[state], 0.0
         if current >= 0:
-            row = state * actions
             best = model.rewards[state, np.uint64(current)]
-            best += discount * model.rows.expect(row + current, values)
+            best += discount * model.rows.expect(state * actions + current, values)
             ceilings[state, np.uint64(current)] = best - rise
-            for action in range(actions):
-                if (ceilings[state, action] + rise > best + tie / 2) & (action != current):
-                    q = model.rewards[state, action]
-                    q += discount * model.rows.expect(row + action, values)
-                    ceilings[state, action] = q - rise
-                    if q > best + tie:
-                        best, choice = q, action
+        backed_up[state] = best
+    for state in states:
+        current = choice = policy[state]
+        best = backed_up[state]
+        bar = best + tie / 2
+        for action in range(actions if current >= 0 else 0):
+            if (ceilings[state, action] + rise > bar) & (action != current):
+                q = model.rewards[state, action]
+                q += discount * model.rows.expect(state * actions + action, values)
+                ceilings[state, action] = q - rise
+                if q > best + tie:
+                    best, choice = q, action
         improved[state], backed_up[state] = choice, best
         switched += choice != current
     return switched
