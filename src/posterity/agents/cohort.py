@@ -7,6 +7,7 @@ cohort's steps.
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import astuple, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -15,19 +16,24 @@ from posterity._core.randomness import stream
 from posterity.agents.exploration import NO_EXPLORATION, Exploration
 from posterity.agents.learner import IS_STALE, STAGE, Learner, ModelLearner, Schedule, keep_time
 from posterity.mdp.columns import ColumnSpace
-from posterity.mdp.continuous import Policy, pick
+from posterity.mdp.continuous import Policy, Simulator, endings_are_bad, pick
 from posterity.mdp.objectives import Discounted, Objective, discount_of
 from posterity.mdp.spaces import StateSpace
-from posterity.mdp.trajectories import CohortStep
+from posterity.mdp.trajectories import CohortStep, Trajectories
+from posterity.posteriors.conjugate import Moments
 from posterity.posteriors.counts import Arrays
+from posterity.posteriors.endings import FlatRewards
 from posterity.posteriors.regression import DrawnModel, RegressionPosterior
 from posterity.solvers.approximate import SimulationPlanner
-from posterity.solvers.fitted_values import lookahead
+from posterity.solvers.bumps import farthest_apart
+from posterity.solvers.fitted_values import LONG, lookahead
 
 _STEPS = 2  # a further place in `progress`, since a step may bring any number of rows
 _PLAN = "plan."  # before the names of its arrays in a file
 _STARTS = 256
 _GROWTH = 3  # of the data, between full plans
+_LITTLE_GROWTH = 1.25
+_SHAPING = 10.0  # the most that familiarity is worth at first, in steps' rewards
 
 
 class CohortLearner(ModelLearner):
@@ -69,7 +75,13 @@ class SimulatingLearner(CohortLearner):
 
     def observe(self, transition: CohortStep) -> bool:
         self.posterior.add(transition.rows)
+        progress, was_stale = self.progress, self.progress[IS_STALE]
         self.count_step(transition)
+        if self.rule.is_long and getattr(self.schedule, "at_episode_ends", False):
+            is_last = bool(self.horizon) and progress[STAGE] == 0
+            ended = transition.terminated or transition.truncated or is_last
+            is_due = self.rule.record.is_due(transition.reward, ended, self.posterior.transitions)
+            progress[IS_STALE] = was_stale or is_due or (progress[IS_STALE] and not ended)
         return False
 
     def probabilities(self, state: np.ndarray, draws: int | None) -> np.ndarray:
@@ -88,8 +100,39 @@ class SimulatingLearner(CohortLearner):
         return bool(self.progress[IS_STALE]) or self.rule.policy is None
 
 
+@dataclass
+class TrackRecord:
+    """The totals of episodes, which say when to draw where a plan looks far ahead and is slow.
+
+    After an episode that beat the mean, the plan stays until the data have grown by a quarter. One
+    that falls far below the mean calls for a full plan, even before it ends.
+    """
+
+    episodes: float = 0
+    mean: float = 0
+    scatter: float = 0
+    total: float = 0  # of this episode, so far
+    rows_at_draw: float = 0
+    has_failed: float = 0  # in this episode
+    needs_full_plan: float = 0
+
+    def is_due(self, reward: float, ended: bool, rows: int) -> bool:
+        self.total += reward
+        off = self.total - self.mean
+        is_far_below = self.episodes >= 3 and off < -2 * math.sqrt(self.scatter / self.episodes)
+        if is_far_below and (ended or reward < 0) and not self.has_failed:
+            self.has_failed = self.needs_full_plan = True
+        if not ended:
+            return bool(self.needs_full_plan)
+        self.episodes += 1
+        self.mean += off / self.episodes
+        self.scatter += off * (self.total - self.mean)
+        self.total, self.has_failed = 0, False
+        return bool(self.needs_full_plan) or off <= 0 or rows >= _LITTLE_GROWTH * self.rows_at_draw
+
+
 class PlanDraw:
-    """Plans in full once the data have tripled, or half a look-ahead has passed.
+    """Plans in full once the data have tripled, or half a short look-ahead has passed.
 
     Between those times it calls the planner's quicker `replan`, from the last policy.
     """
@@ -97,37 +140,109 @@ class PlanDraw:
     def __init__(self, planner: SimulationPlanner, objective: Objective) -> None:
         self.planner, self.objective = planner, objective
         self.policy: Policy | None = None
+        self.is_long, self.record = lookahead(objective) >= LONG, TrackRecord()
         self._seen = self._steps = 0  # at the last full plan
 
     def plan(
         self, posterior: RegressionPosterior, now: np.ndarray, steps: int, rng: np.random.Generator
     ) -> None:
+        seen, ahead = posterior.seen, lookahead(self.objective)
+        objective = early_objective(self.objective, steps, seen.size)
         # The plan must hold wherever subjects have been, and above all where they are.
-        visited = posterior.seen.states if posterior.transitions else now
-        starts = np.vstack([pick(visited, 3 * _STARTS, rng), pick(now, _STARTS, rng)])
-        model, plan = posterior.model(starts, rng), self.planner.replan
-        if (
-            self.policy is None
-            or posterior.transitions >= _GROWTH * self._seen
-            or steps >= self._steps + lookahead(self.objective) // 2
-        ):
-            plan, self._seen, self._steps = self.planner.plan, posterior.transitions, steps
-        objective = early_objective(self.objective, steps, posterior.transitions)
+        visited = seen.states if seen.size else now
+        if lookahead(objective) < LONG or not self._seen:
+            places, is_old = [(visited, 3), (now, 1)], steps >= self._steps + ahead // 2
+        else:
+            places = [(_spread_over(seen, rng), 3), (posterior.starts(), 3), (now, 1)]
+            is_old = early_objective(self.objective, self._steps, self._seen) != objective
+            is_old = is_old or _has_widened(seen, self._seen)
+        starts = np.vstack([pick(states, share * _STARTS, rng) for states, share in places])
+        model, plan = shaped(posterior.model(starts, rng), seen, steps, ahead), self.planner.replan
+        is_old = is_old or bool(self.record.needs_full_plan) or seen.size >= _GROWTH * self._seen
+        if self.policy is None or is_old:
+            plan, self._seen, self._steps = self.planner.plan, seen.size, steps
         self.policy = plan(model, objective, rng, self.policy)
+        self.record.rows_at_draw, self.record.needs_full_plan = seen.size, False
 
     def to_arrays(self) -> Arrays:
-        """The plan in force, if its planner can restore one."""
+        """With the plan in force, if its planner can restore one."""
         policy: Any = self.policy
-        if policy is None or not hasattr(self.planner, "restore"):
-            return {}
-        arrays = policy.to_arrays() | {"made_after": np.array([self._seen, self._steps])}
-        return {_PLAN + name: array for name, array in arrays.items()}
+        arrays = policy.to_arrays() if policy and hasattr(self.planner, "restore") else {}
+        return {_PLAN + name: array for name, array in arrays.items()} | {
+            "planned_after": np.array([self._seen, self._steps]),
+            "track_record": np.array(astuple(self.record), float),
+        }
 
     def restore(self, space: ColumnSpace, arrays: Arrays) -> None:
+        if "planned_after" in arrays:
+            self._seen, self._steps = arrays["planned_after"].tolist()
+            self.record = TrackRecord(*arrays["track_record"].tolist())
         own = {name.removeprefix(_PLAN): arrays[name] for name in arrays if name.startswith(_PLAN)}
         if own and hasattr(self.planner, "restore"):
-            self._seen, self._steps = own["made_after"].tolist()
             self.policy = self.planner.restore(space, own)
+
+
+def _spread_over(seen: Trajectories, rng: np.random.Generator) -> np.ndarray:
+    """States from all over the data, since a good policy spends most steps in a small part."""
+    states = pick(seen.states, 4 * _STARTS, rng)
+    points = seen.space.with_indicators(states)
+    return states[farthest_apart(points / Moments.of(points).scales(), _STARTS // 4)]
+
+
+def _has_widened(seen: Trajectories, rows: int) -> bool:
+    """Whether the rewards reach much farther than they did in the first `rows`."""
+    return bool(np.ptp(seen.rewards) > _LITTLE_GROWTH * np.ptp(seen.rewards[:rows]))
+
+
+@dataclass(frozen=True, eq=False)
+class Shaped:
+    """A model whose rewards gain `weight` × how near the next state is to the centre of the data."""
+
+    model: DrawnModel
+    centre: np.ndarray
+    widths: np.ndarray
+    weight: float
+
+    @property
+    def space(self) -> ColumnSpace:
+        return self.model.space
+
+    def first_states(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.model.first_states(count, rng)
+
+    def step(
+        self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+    ) -> Trajectories:
+        _, _, rewards, after, ends = self.model.step(states, actions, rng)
+        distances = (self.space.with_indicators(after) - self.centre) / self.widths
+        nearness = (1 / (1 + distances**2)).sum(axis=1) / len(self.centre)
+        rewards = rewards + self.weight * nearness
+        return Trajectories(self.space, states, actions, rewards, after, ends)
+
+
+def shaped(model: DrawnModel, seen: Trajectories, steps: int, ahead: int) -> Simulator:
+    """The model to plan in: the draw, with a bonus or a cost for staying near the data."""
+    if not seen.size or not (weight := _shaping_weight(model, seen, steps, ahead)):
+        return model
+    moments = Moments.of(seen.space.with_indicators(seen.states))
+    return Shaped(model, moments.mean, 2 * moments.scales(), weight)
+
+
+def _shaping_weight(model: DrawnModel, seen: Trajectories, steps: int, ahead: int) -> float:
+    """No draw holds an ending or a reward that is unlike all those seen, so draws cannot seek one.
+
+    Where rewards have never depended on the state, only endings matter. If those are bad the agent
+    keeps near its data, and otherwise it seeks what is far from them. That fades like 1/t. Other
+    rewards are sought only in a long task, and only for its first few look-aheads.
+    """
+    flat, is_learned = FlatRewards.of(seen) if ahead > 1 else None, model.rewards is not None
+    is_risky = endings_are_bad(seen, ahead)
+    if flat is not None and (is_learned or not np.ptp(flat.by_action)):
+        size = np.abs(flat.by_action).max() or abs(flat.at_ending) / ahead or float(is_learned)
+        return (1 if is_risky else -1) * _SHAPING * size / (1 + steps / ahead)
+    if is_learned and ahead >= LONG and not is_risky and seen.size < 5 * ahead:
+        return -_SHAPING * seen.rewards.std() / 2 ** (seen.size / ahead)
+    return 0.0
 
 
 def early_objective(objective: Objective, steps: int, transitions: int) -> Objective:

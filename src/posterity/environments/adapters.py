@@ -58,7 +58,7 @@ class GymEnvironment:
 
 
 class BoxEnvironment(GymEnvironment):
-    """One whose observations are a Box, as a cohort of one."""
+    """One whose observations are or hold a Box, as a cohort of one."""
 
     space: ColumnSpace
 
@@ -68,7 +68,10 @@ class BoxEnvironment(GymEnvironment):
         return CohortStep(rows, reward, ends, is_cut)
 
     def _encode(self, observation: Any) -> np.ndarray:
-        return self.space.encode("An observation", np.ravel(observation))
+        is_in_parts = isinstance(observation, tuple | dict)
+        return self.space.encode(
+            "An observation", observation if is_in_parts else np.ravel(observation)
+        )
 
 
 class ParallelEnvironment(GymEnvironment):

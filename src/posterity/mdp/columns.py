@@ -12,6 +12,7 @@ from posterity._core.arrays import mask, numeric
 from posterity._core.errors import InputError, whole_number
 from posterity._core.types import Columns, LabelSet
 from posterity.mdp.labels import Labels
+from posterity.mdp.observations import has_box, named_entries
 from posterity.mdp.spaces import StateSpace
 from posterity.mdp.trajectories import CohortStep, Trajectories
 
@@ -29,7 +30,7 @@ Bounds: TypeAlias = float | Sequence[float | None] | np.ndarray | None
 
 @dataclass(frozen=True, init=False)
 class Variables:
-    """The real numbers that make up a state.
+    """The real numbers and categories that make up a state.
 
     A state is a vector with the entries that `columns` names: the variables now, then as they were
     1 to `lags` steps ago, then the last `lags` actions. A past action is entered as its label
@@ -39,6 +40,8 @@ class Variables:
         names: a list of names, or a count.
         low, high: bounds, one for all variables or one for each. None stands for no bound.
         inputs: the variables that come from outside, afresh at each step, whatever is done.
+        categories: the labels of each variable that is a category. A dict, a data frame or a tuple
+            gives its label, and an array of numbers holds the label's index.
 
     Example:
         >>> import posterity as po
@@ -51,6 +54,7 @@ class Variables:
     high: tuple[float, ...]
     lags: int
     inputs: tuple[str, ...]
+    categories: Mapping[str, tuple[Any, ...]] = field(hash=False)
 
     def __init__(
         self,
@@ -59,6 +63,7 @@ class Variables:
         high: Bounds = None,
         lags: int = 0,
         inputs: Columns = (),
+        categories: Mapping[str, LabelSet] | None = None,
     ) -> None:
         names = [names] if isinstance(names, str) else names
         if not isinstance(names, Iterable):
@@ -77,7 +82,7 @@ class Variables:
         if inputs == names:
             raise InputError("Every variable is an input, so there are no dynamics. Leave one out.")
         checked = {"names": names, "low": low, "high": high, "lags": lags, "inputs": inputs}
-        for name, value in checked.items():
+        for name, value in (checked | {"categories": _categories(categories, names)}).items():
             object.__setattr__(self, name, value)
 
     @cached_property
@@ -96,9 +101,33 @@ def _bound(name: str, given: Any, names: tuple[str, ...], side: int) -> tuple[fl
     return tuple(bounds.clip(-LARGEST, LARGEST).tolist())
 
 
+def _categories(given: Any, names: tuple[str, ...]) -> dict[str, tuple[Any, ...]]:
+    if not isinstance(given, Mapping | None):
+        raise InputError(
+            f'categories is a dict such as {{"place": ["home", "work"]}}, not {given!r}.'
+        )
+    known = Labels("variable", names)
+    return {names[known.find(name)]: tuple(Labels(name, given[name])) for name in given or ()}
+
+
 def is_continuous(states: Any) -> bool:
-    """Whether `states` is `Variables` or a Gymnasium Box."""
-    return isinstance(states, Variables) or (hasattr(states, "low") and hasattr(states, "sample"))
+    """Whether `states` is `Variables`, or a Gymnasium space that is or holds a Box."""
+    return isinstance(states, Variables) or has_box(states)
+
+
+def _variables_of(states: Any) -> Variables:
+    if isinstance(states, Variables):
+        return states
+    if has_box(states):
+        entries = named_entries(states)
+        levels = {name: entry for name, entry in entries.items() if isinstance(entry, range)}
+        bounds = [(None, None) if name in levels else entry for name, entry in entries.items()]
+        low, high = zip(*bounds, strict=True)
+        return Variables(list(entries), low, high, categories=levels)
+    if is_context(states):
+        levels = {name: kind for name, kind in states.items() if not isinstance(kind, str)}
+        return Variables(list(states), categories=levels)
+    raise InputError(f"Continuous states are Variables(...) or a Box, not {states!r}.")
 
 
 def is_context(states: Any) -> bool:
@@ -109,7 +138,7 @@ def is_context(states: Any) -> bool:
 
 
 StateSet: TypeAlias = Union[
-    LabelSet, Variables, "gymnasium.spaces.Box", Mapping[str, str | Sequence[Any]]
+    LabelSet, Variables, "gymnasium.Space[Any]", Mapping[str, str | Sequence[Any]]
 ]
 """Finite states as a `LabelSet`; continuous ones as `Variables` or a Box; or a study's context."""
 
@@ -134,17 +163,15 @@ class ColumnSpace(StateSpace):
         categories: Mapping[str, Any] | None = None,
         allows_missing: bool = False,
     ) -> "ColumnSpace":
-        if not is_continuous(states):
-            raise InputError(f"Continuous states are Variables(...) or a Box, not {states!r}.")
+        states = _variables_of(states)
         if is_continuous(actions):
             raise InputError(
                 "Give a continuous action as a grid: actions=[-2, 0, 2], or --actions -2,0,2."
             )
-        if not isinstance(states, Variables):
-            states = Variables(states.low.size, states.low.ravel(), states.high.ravel())
         actions = Labels("action", actions)
         whole_number("The number of actions", len(actions), most=MAX_ACTIONS)
-        levels = {name: Labels(name, labels) for name, labels in (categories or {}).items()}
+        given = {**states.categories, **(categories or {})}
+        levels = {name: Labels(name, labels) for name, labels in given.items()}
         return ColumnSpace(states, actions, levels, allows_missing)
 
     @cached_property
@@ -173,7 +200,25 @@ class ColumnSpace(StateSpace):
 
     @cached_property
     def bounds(self) -> np.ndarray:
-        return np.array([self.variables.low, self.variables.high])
+        bounds = np.array([self.variables.low, self.variables.high])
+        for at, labels in self.levels.items():
+            bounds[:, at : at + 1] = [0], [len(labels) - 1]
+        return bounds
+
+    @cached_property
+    def levels(self) -> dict[int, Labels]:
+        """The labels of each column that is a category, lags included."""
+        names = self.variables.names * (self.variables.lags + 1)
+        return {
+            at: self.categories[name] for at, name in enumerate(names) if name in self.categories
+        }
+
+    def with_indicators(self, states: np.ndarray) -> np.ndarray:
+        """With an indicator of each label in place of its index, which has no order or size."""
+        if not self.levels:
+            return states
+        indicators = (states[:, [at]] == np.arange(len(own)) for at, own in self.levels.items())
+        return np.hstack([np.delete(states, list(self.levels), axis=1), *indicators])
 
     @cached_property
     def is_input(self) -> np.ndarray:
@@ -181,18 +226,16 @@ class ColumnSpace(StateSpace):
 
     @cached_property
     def outputs(self) -> np.ndarray:
-        """The columns of the variables that follow the dynamics."""
-        return np.flatnonzero(~self.is_input)
+        """The columns of the numbers that follow the dynamics."""
+        return np.setdiff1d(np.flatnonzero(~self.is_input), list(self.levels))
+
+    @cached_property
+    def categorical_outputs(self) -> list[int]:
+        return [at for at in np.flatnonzero(~self.is_input).tolist() if at in self.levels]
 
     @cached_property
     def inputs(self) -> np.ndarray:
         return np.flatnonzero(self.is_input)
-
-    def merge(self, outputs: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-        """The values of all the variables, in their order."""
-        values = np.empty((len(outputs), len(self.is_input)))
-        values[:, self.outputs], values[:, self.inputs] = outputs, inputs
-        return values
 
     def advance(self, states: np.ndarray, actions: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The next states, given the variables' next `values`."""
@@ -200,15 +243,17 @@ class ColumnSpace(StateSpace):
             return values
         kept = len(self.variables.names) * self.variables.lags
         past_actions = states[:, -self.variables.lags : -1]
-        return np.hstack([values, states[:, :kept], self.codes[actions, None], past_actions])
+        parts = values, states[:, :kept], self.codes[actions][:, None], past_actions
+        return np.concatenate(parts, axis=1)
 
     def checked_states(self, name: str, given: Any) -> np.ndarray:
         """From one state, a row for each subject, or a mapping or data frame by column."""
-        columns = self.variables.columns
+        columns, given = self.variables.columns, self._by_column(given)
         if hasattr(given, "keys"):
             if missing := [column for column in columns if column not in given]:
                 raise InputError(f"{name} lacks {missing[0]!r}. It needs {', '.join(columns)}.")
-            states = numeric(name, [self._numbers(column, given[column]) for column in columns]).T
+            listed = [self._numbers(at, given[column]) for at, column in enumerate(columns)]
+            states = numeric(name, listed).T
         else:
             states = numeric(name, given)
         if states.ndim not in (1, 2) or states.shape[-1] != len(columns) or not states.size:
@@ -218,7 +263,18 @@ class ColumnSpace(StateSpace):
             )
         if not ((np.abs(states) <= LARGEST) | (self.allows_missing and np.isnan(states))).all():
             raise InputError(f"{name} must hold finite numbers, of size at most {LARGEST:g}.")
+        self.check_indices(name, states)
         return states
+
+    def check_indices(self, name: str, values: np.ndarray) -> None:
+        """Refuse a number that stands for no label of its category."""
+        for at, labels in self.levels.items():
+            own = values[..., at : at + 1]
+            if ((own < 0) | (own >= len(labels)) | (own > np.floor(own))).any():
+                raise InputError(
+                    f"In {name}, {self.variables.columns[at]} must be the index of one of "
+                    f"{labels}: a whole number from 0 to {len(labels) - 1}."
+                )
 
     def arguments(self) -> dict[str, Any]:
         plain = {"states": self.variables, "actions": self.actions}
@@ -250,22 +306,34 @@ class ColumnSpace(StateSpace):
 
     def is_one_state(self, given: Any) -> bool:
         """Whether a user gave one state, rather than a row for each subject."""
-        if hasattr(given, "keys"):
+        if hasattr(given := self._by_column(given), "keys"):
             return np.ndim(given[self.variables.columns[0]]) == 0
         return np.ndim(given) == 1
 
     def _one_row(self, entry: Any) -> Any:
-        return entry if hasattr(entry, "keys") else [entry]
+        return entry if hasattr(entry := self._by_column(entry), "keys") else [entry]
 
-    def _numbers(self, column: str, values: Any) -> Any:
+    def _by_column(self, given: Any) -> Any:
+        """As a mapping, if it is a Gymnasium observation in parts, or has labels that are text."""
+        columns = self.variables.columns
+        if isinstance(given, Mapping) and not all(column in given for column in columns):
+            entries = named_entries(given)
+            return entries if all(column in entries for column in columns) else given
+        if isinstance(given, tuple) and len(entries := named_entries(given)) == len(columns):
+            return dict(zip(columns, entries.values(), strict=True))
+        if self.levels and isinstance(given, list):
+            table = np.array(given, object)
+            if table.shape[-1] == len(columns) and any(isinstance(x, str) for x in table.flat):
+                return dict(zip(columns, table.T.tolist(), strict=True))
+        return given
+
+    def _numbers(self, column: int, values: Any) -> Any:
         """Categories as their indices. None and NaN stay missing."""
-        if column not in self.categories:
+        if column not in self.levels:
             return values
         if np.ndim(values):
             return [self._numbers(column, value) for value in values]
-        return (
-            np.nan if values is None or values != values else self.categories[column].find(values)
-        )
+        return np.nan if values is None or values != values else self.levels[column].find(values)
 
     def __str__(self) -> str:
         return f"{', '.join(self.variables.names)}; {len(self.actions)} actions"

@@ -50,7 +50,7 @@ class ContinuousMDP:
     """Each function takes a row for each subject. Actions arrive as an array of their labels.
 
     Args:
-        states: `Variables`, or a Gymnasium Box.
+        states: `Variables`, or a Gymnasium space. In arrays, a category is its label's index.
         actions: a count or a list of labels. A continuous action is given as a grid.
         dynamics: `(states, actions, rng)` to the variables' next values, without their lags.
         rewards: `(states, actions, next_states)` to rewards.
@@ -103,6 +103,7 @@ class ContinuousMDP:
         space = self.space
         shape = len(states), len(space.variables.names)
         values = returned("dynamics", self.dynamics(states, space.labels[actions], rng), shape)
+        space.check_indices("what dynamics returned", values)
         next_states = space.advance(states, actions, values.clip(*space.bounds))
         rewards = known_rewards(self.rewards, space, states, actions, next_states)
         ends = known_endings(self.terminal, next_states)
@@ -235,8 +236,21 @@ def returns(
     model: Simulator, choose: Chooser, paths: int, steps: int, discount: float, seed: Any
 ) -> np.ndarray:
     """The total reward of each path. One seed gives common random numbers to all policies."""
-    totals = np.zeros(paths)
-    for stage, (step, is_live) in enumerate(rollout(model, choose, paths, steps, seed)):
+    rng = np.random.default_rng(seed)
+    return returns_from(model, choose, model.first_states(paths, rng), steps, discount, rng)
+
+
+def returns_from(
+    model: Simulator,
+    choose: Chooser,
+    states: np.ndarray,
+    steps: int,
+    discount: float,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """The total reward of a path from each of `states`."""
+    totals = np.zeros(len(states))
+    for stage, (step, is_live) in enumerate(rollout_from(model, choose, states, steps, rng)):
         totals += discount**stage * step.rewards * is_live
     return totals
 
@@ -246,14 +260,29 @@ def rollout(
 ) -> Iterator[tuple[Trajectories, np.ndarray]]:
     """Each step, with which paths had not yet ended. One that has ended stays where it was."""
     rng = np.random.default_rng(seed)
-    states, is_live = model.first_states(paths, rng), np.ones(paths, bool)
+    return rollout_from(model, choose, model.first_states(paths, rng), steps, rng)
+
+
+def rollout_from(
+    model: Simulator, choose: Chooser, states: np.ndarray, steps: int, rng: np.random.Generator
+) -> Iterator[tuple[Trajectories, np.ndarray]]:
+    is_live = np.ones(len(states), bool)
     for stage in range(steps):
         step = model.step(states, choose(states, stage), rng)
         yield step, is_live
         is_live = is_live & ~step.terminated
-        if not is_live.any():
+        if not (live := np.count_nonzero(is_live)):
             return
-        states = np.where(is_live[:, None], step.next_states, states)
+        after = step.next_states
+        states = after if live == len(after) else np.where(is_live[:, None], after, states)
+
+
+def endings_are_bad(taken: Trajectories, steps_ahead: int) -> bool:
+    """Whether the steps that ended an episode earned less than going on would have."""
+    ends, rewards = taken.terminated, taken.rewards
+    if ends.all() or not ends.any():
+        return False
+    return bool(rewards[ends].mean() < steps_ahead * rewards[~ends].mean())
 
 
 def continuing_rollout(

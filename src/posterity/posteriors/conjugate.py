@@ -43,7 +43,8 @@ class Fitted(NamedTuple):
     noise: np.ndarray  # its product with its transpose is the covariance
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.coefficients[1:] + self.coefficients[0]
+        slopes = self.coefficients[1:].astype(features.dtype, copy=False)
+        return np.dot(features, slopes) + self.coefficients[0]
 
 
 class Regression(NamedTuple):

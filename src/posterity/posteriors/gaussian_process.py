@@ -2,24 +2,28 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
 
 from posterity._core.errors import whole_number
-from posterity.mdp.columns import ColumnSpace
+from posterity.mdp.columns import LARGEST, ColumnSpace
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.conjugate import Moments, Regression, conjugate
 from posterity.posteriors.linear import MAX_FEATURES
 from posterity.posteriors.regression import FunctionPrior
 
-_FEWEST_ROWS = 8
 _MOST_ROWS = 1000  # that the evidence is worked out on
-_GROWTH = 1.5  # of the data, between one tuning and the next
+_FIRST_TUNINGS = (8, 12, 18, 27, 40, 60)  # rows
+_REVIEW_GROWTH = 1.2
+_WIDER = 1.6
 _RIDGES = np.geomspace(1e-7, 1e3, 41)  # the variance of the noise over that of the function
 _LOG_LENGTH_SD = 1.5  # a weak prior, without which a few rows give absurd length scales
 _LOG_LENGTH_RANGE = 4.0
 _ITERATIONS = 15
+_SHORT_MOVE = 0.1  # of a variable's range: a longer one to a bound is a jump, and no collision
+_NOISELESS = 1e-4  # a ridge
 
 
 @dataclass(frozen=True)
@@ -41,15 +45,35 @@ class GaussianProcess(FunctionPrior):
         count = whole_number("features", self.features, most=MAX_FEATURES)
         object.__setattr__(self, "features", count)
 
-    def rows_to_choose_by(self, seen: int) -> int:
-        if seen < _FEWEST_ROWS:
-            return 0
-        return int(_FEWEST_ROWS * _GROWTH ** int(math.log(seen / _FEWEST_ROWS, _GROWTH)))
+    def rows_to_choose_by(self, seen: Trajectories) -> int:
+        """After the first tunings, it tunes when the data have trebled or spread much wider."""
+        rows = review = max((rows for rows in _FIRST_TUNINGS if rows <= seen.size), default=0)
+        if rows < _FIRST_TUNINGS[-1]:
+            return rows
+        spreads = seen.states[:rows].std(axis=0)
+        while (review := int(_REVIEW_GROWTH * review)) <= seen.size:
+            now = seen.states[: review : review // _MOST_ROWS + 1].std(axis=0)
+            if review >= 3 * rows or (now > _WIDER * spreads).any():
+                rows, spreads = review, now
+        return rows
+
+    def leaves_out(self, steps: Trajectories[ColumnSpace]) -> np.ndarray | bool:
+        """Collisions with a bound, at which the other variables may jump, as a velocity does.
+
+        A few would spoil a smooth fit everywhere, and a drawn model stops at the bounds anyway.
+        """
+        outputs = steps.space.outputs
+        if len(outputs) == 1:
+            return False
+        (low, high), after = steps.space.bounds[:, outputs], steps.next_states[:, outputs]
+        moves = np.abs(after - steps.states[:, outputs])
+        is_short = (moves > 0) & (moves < _SHORT_MOVE * (high - low)) & (high - low < LARGEST / 2)
+        return (is_short & ((after == low) | (after == high))).any(axis=1)
 
     def choose(
         self, space: ColumnSpace, first: Trajectories, targets: np.ndarray
     ) -> "_FourierBasis":
-        inputs = np.hstack([first.states, space.regressors[first.actions]])
+        inputs = _inputs(space, first.states, first.actions)
         rng = np.random.default_rng(0)  # the features are part of the prior, so no run changes them
         frequencies = rng.standard_normal((inputs.shape[1], self.features))
         phases = rng.uniform(0, 2 * np.pi, self.features)
@@ -65,6 +89,10 @@ class GaussianProcess(FunctionPrior):
         return replace(basis, frequencies=frequencies, ridges=evidence(log_lengths)[2])
 
 
+def _inputs(space: ColumnSpace, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    return np.concatenate([space.with_indicators(states), space.regressors[actions]], axis=1)
+
+
 @dataclass(frozen=True, eq=False)
 class _FourierBasis:
     space: ColumnSpace
@@ -78,15 +106,29 @@ class _FourierBasis:
         return math.sqrt(2 / len(self.phases))
 
     def features(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        inputs = np.hstack([states, self.space.regressors[actions]]) - self.centre
         # In single precision the cosine is ten times as fast, and its rounding is below any ridge.
-        angles = (inputs @ self.frequencies + self.phases).astype(np.float32)
-        return np.multiply(np.cos(angles, out=angles), self.height, dtype=float)
+        inputs = np.ones((len(states), len(self._waves)), np.float32)
+        inputs[:, 1:] = _inputs(self.space, states, actions) - self.centre
+        angles = np.dot(inputs, self._waves)
+        return np.multiply(np.cos(angles, out=angles), self.height, out=angles)
+
+    @cached_property
+    def _waves(self) -> np.ndarray:
+        return np.vstack([self.phases, self.frequencies], dtype=np.float32)
 
     def regression(self, moments: Moments) -> Regression | None:
         if self.ridges is None or not moments.size:
             return None
         return conjugate(moments, np.ones(len(self.phases)), self.ridges, vague=False)
+
+
+def _principal_axes(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues and vectors of Φ'Φ. With few rows, those that are not 0 come from ΦΦ'."""
+    if len(features) >= features.shape[1]:
+        return np.linalg.eigh(features.T @ features)
+    strengths, rows = np.linalg.eigh(features @ features.T)
+    kept = strengths > 1e-4 * _RIDGES[0]
+    return strengths[kept], features.T @ rows[:, kept] / np.sqrt(strengths[kept])
 
 
 class MarginalLikelihood:
@@ -103,9 +145,10 @@ class MarginalLikelihood:
         """Minus its log with the best ridges, the gradient of that, and those ridges."""
         inputs, targets, basis = self._inputs / np.exp(log_lengths), self._targets, self._basis
         angles, freedom = inputs @ basis.frequencies + basis.phases, len(inputs) - 1
-        features = basis.height * np.cos(angles)
+        angles = angles.astype(np.float32)
+        features = basis.height * np.cos(angles).astype(float)
         features -= features.mean(axis=0)
-        strengths, axes = np.linalg.eigh(features.T @ features)
+        strengths, axes = _principal_axes(features)
         strengths, products = np.maximum(strengths, 0), axes.T @ (features.T @ targets)
 
         # Each target's loss is (n − 1)/2 log(its penalised squares) + ½ log det(I + Φ'Φ/ridge).
@@ -118,7 +161,7 @@ class MarginalLikelihood:
 
         inverses = self._varies / (strengths[:, None] + ridges)
         slopes = axes @ (products * inverses)
-        by_feature = features @ ((axes * inverses.sum(axis=1)) @ axes.T)
+        by_feature = np.linalg.multi_dot([features, axes * inverses.sum(axis=1), axes.T])
         by_feature -= (targets - features @ slopes) * (freedom / squares[best]) @ slopes.T
         by_angle = basis.height * by_feature * np.sin(angles)
         gradient = (inputs * (by_angle @ basis.frequencies.T)).sum(axis=0)
@@ -134,9 +177,10 @@ class MarginalLikelihood:
 
         bounds = optimize.Bounds(self._usual - _LOG_LENGTH_RANGE, self._usual + _LOG_LENGTH_RANGE)
         options = {"maxiter": _ITERATIONS, "ftol": 1e-4}
-        # From long scales alone, a quick wave passes for noise and leaves no gradient to follow.
-        found = [
-            optimize.minimize(loss, start, jac=True, bounds=bounds, options=options)
-            for start in (self._usual, self._usual - _LOG_LENGTH_SD)
-        ]
+        search = partial(optimize.minimize, loss, jac=True, bounds=bounds, options=options)
+        found = [search(self._usual)]
+        if self(found[0].x)[2][self._varies].max(initial=0) > _NOISELESS:
+            # From long scales alone, a quick wave passes for noise and leaves no gradient to
+            # follow.
+            found.append(search(self._usual - _LOG_LENGTH_SD))
         return min(found, key=lambda result: result.fun).x

@@ -38,8 +38,9 @@ class Linear(FunctionPrior):
 
     Args:
         features: names such as "glucose[-1]", "action", "action=insulin", "dose^2" or
-            "glucose*action", or functions of `(states, actions)`. By default every entry of the
-            state, an effect of each action, and its interaction with each variable.
+            "glucose*action", "place=home" for a category, or functions of `(states, actions)`. By
+            default every entry of the state, an effect of each action, and its interaction with
+            each variable.
         prior_sd, noise_sd: give both for Li and Laber's prior, in which every coefficient is
             N(0, `prior_sd`²) and the noise is known.
     """
@@ -65,6 +66,10 @@ class Linear(FunctionPrior):
     def for_other_targets(self) -> "Linear":
         """A fixed prior is in the units of the variables, so it cannot serve for rewards."""
         return Linear(self.features)
+
+    def for_categories(self) -> "Linear":
+        """The user's features may leave out the category itself, which most often stays put."""
+        return Linear()
 
     def posterior(self, task: Task[ColumnSpace], rewards: Rewards = None) -> RegressionPosterior:
         """With no features of its own, it takes any that the task tells."""
@@ -125,9 +130,15 @@ def _default_terms(space: ColumnSpace) -> list[list[str]]:
     """Every column, an effect of each action, and its interaction with each variable."""
     variables, others = space.variables, [f"={label}" for label in space.actions[1:]]
     past = variables.columns[len(variables.columns) - variables.lags :]
-    columns = [name for name in variables.columns if name not in past]
+    named = [
+        [f"{name}={label}" for label in space.levels[at][1:]] if at in space.levels else [name]
+        for at, name in enumerate(variables.columns)
+        if name not in past
+    ]
+    columns = [name for own in named for name in own]
+    present = [name for own in named[: len(variables.names)] for name in own]
     effects = [action + label for action in (*past, ACTION) for label in others]
-    interactions = [[name, ACTION + label] for label in others for name in variables.names]
+    interactions = [[name, ACTION + label] for label in others for name in present]
     return [[name] for name in columns + effects] + interactions
 
 
@@ -157,6 +168,11 @@ def _factor(space: ColumnSpace, text: str) -> Column | None:
     def number(states: np.ndarray, actions: np.ndarray) -> np.ndarray:
         return space.codes[actions] if at is None else states[:, at]
 
+    if at in space.levels:
+        indices = {str(level): index for index, level in enumerate(space.levels[at])}
+        if label not in indices:
+            raise InputError(f"{name} is a category, so write {name}={space.levels[at][-1]}.")
+        return lambda states, _: states[:, at] == indices[label]
     is_action = at is None or at >= len(columns) - space.variables.lags
     if not equals:
         if is_action and not space.has_doses and len(space.actions) > 2:

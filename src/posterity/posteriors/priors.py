@@ -22,15 +22,11 @@ COLUMN_PRIORS: dict[str, Any] = FUNCTION_PRIORS | {"mixed": MixedEffects}
 def posterior_of(task: Task[Any], prior: Any = None, rewards: Any = None) -> Posterior:
     """The posterior before any data. The prior and the rewards are as `Posterior` takes them."""
     if isinstance(task.space, ColumnSpace):
-        is_context = bool(task.space.categories) or task.space.allows_missing
+        is_context = task.space.allows_missing
         usual = "mixed" if is_context else "gp" if task.features is None else "linear"
         if not (rewards is None or (callable(rewards) and not isinstance(rewards, type))):
             rewards = _column_prior("rewards", rewards, FUNCTION_PRIORS)
         prior = _column_prior("prior", usual if prior is None else prior, COLUMN_PRIORS)
-        if is_context and isinstance(prior, FunctionPrior):
-            raise InputError(
-                "A context may have categories and missing values: use MixedEffects()."
-            )
         return prior.posterior(task, rewards)
     if isinstance(task.space, GameSpace):
         return MultiplayerPosterior.of(task, checked_prior(prior), rewards)

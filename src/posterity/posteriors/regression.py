@@ -1,10 +1,12 @@
 """The posterior of a continuous MDP, by Bayesian regression on features of the state and action.
 
-The dynamics, the rewards and the probability of ending are each an unknown function with a
-`FunctionPosterior`. A `FunctionPrior`, such as `Linear` or `GaussianProcess`, chooses the features.
+The next numbers, the probabilities of the next categories and the rewards are each an unknown
+function with a `FunctionPosterior`. A `FunctionPrior`, such as `Linear` or `GaussianProcess`,
+chooses the features. What ends an episode is learned in `endings`.
 """
 
 import copy
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,6 +23,7 @@ from posterity.mdp.task import Task
 from posterity.mdp.trajectories import History, Trajectories
 from posterity.posteriors.conjugate import Fitted, Moments, Regression
 from posterity.posteriors.counts import Arrays
+from posterity.posteriors.endings import EndingPosterior, Endings, FlatRewards, is_unseen
 from posterity.posteriors.posterior import Posterior, Prior
 from posterity.posteriors.rewards import Rewards
 
@@ -29,6 +32,7 @@ _BLOCK = 512
 _MARGIN = 10  # ranges of the data, beyond which a drawn model may not go
 _FEWEST_INPUTS = 1024  # equally likely rows, that stand for a bootstrap's weights
 _MOST_INPUTS = 20_000
+_ROUNDING = 1e-6  # of single precision
 
 
 class Basis(Protocol):
@@ -51,13 +55,21 @@ class FunctionPrior(Prior):
     def choose(self, space: ColumnSpace, first: Trajectories, targets: np.ndarray) -> Basis:
         """The features, which may be tuned to the `first` steps."""
 
-    def rows_to_choose_by(self, seen: int) -> int:
+    def rows_to_choose_by(self, seen: Trajectories) -> int:
         """How many of the first steps the features depend on."""
         return 0
 
+    def leaves_out(self, steps: Trajectories[ColumnSpace]) -> np.ndarray | bool:
+        """Which steps say nothing of the dynamics that it describes."""
+        return False
+
     def for_other_targets(self) -> "FunctionPrior":
-        """The prior for rewards and endings, where this is the one for the dynamics."""
+        """The prior for rewards, where this is the one for the dynamics."""
         return self
+
+    def for_categories(self) -> "FunctionPrior":
+        """Likewise, for the changes in the indicators of categories."""
+        return self.for_other_targets()
 
 
 class Function(NamedTuple):
@@ -89,9 +101,9 @@ class FunctionPosterior:
         self._choose_basis(space.no_steps())
 
     def regression(self, seen: Trajectories) -> Regression | None:
-        if (rows := self.prior.rows_to_choose_by(seen.size)) != self._chosen_by:
-            self._choose_basis(seen.rows(slice(rows)))
         if seen.size > self._read:
+            if (rows := self.prior.rows_to_choose_by(seen)) != self._chosen_by:
+                self._choose_basis(seen.rows(slice(rows)))
             while self._summed + _BLOCK <= seen.size:
                 self._moments, self._summed = self._with_next_block(seen), self._summed + _BLOCK
             self._regression = self.basis.regression(self._with_next_block(seen))
@@ -135,15 +147,29 @@ class RegressionPosterior(Posterior):
         if self.task.terminal is not None:
             check_functions(terminal=self.task.terminal)
         space, on_increments = self.task.space, self.prior.on_increments
+        if not len(space.outputs):
+            raise InputError(
+                "No number follows the dynamics. Make one that is not an input or, if all the "
+                "variables are categories, list the states."
+            )
 
         def moves(seen: Trajectories) -> np.ndarray:
             before, after = seen.states[:, space.outputs], seen.next_states[:, space.outputs]
-            is_unseen = seen.terminated & (before == after).all(axis=1)
-            return np.where(is_unseen[:, None], np.nan, after - on_increments * before)
+            is_left_out = is_unseen(seen) | self.prior.leaves_out(seen)
+            return np.where(is_left_out[:, None], np.nan, after - on_increments * before)
+
+        def switches(seen: Trajectories) -> np.ndarray:
+            changes = _indicators(space, seen.next_states) - _indicators(space, seen.states)
+            return np.where(is_unseen(seen)[:, None], np.nan, changes)
 
         self._history = History(space.no_steps())
         self._extremes = np.empty((0, len(space.variables.names)))
         self._unknowns = {"dynamics": FunctionPosterior(space, self.prior, moves)}
+        if space.categorical_outputs:
+            prior = self.prior.for_categories()
+            self._unknowns["categories"] = FunctionPosterior(space, prior, switches)
+        self._endings: EndingPosterior | None = None
+        self._may_be_flat = rewards is None and self.task.rewards is None
         self.rewards: Any = self.task.rewards  # a function, or else a prior
         if self.rewards is None:
             self.rewards = rewards or self.prior.for_other_targets()
@@ -168,24 +194,25 @@ class RegressionPosterior(Posterior):
     @one_blas_thread
     def is_ready(self) -> bool:
         """Whether it can be drawn from. A prior that scales with the data needs a few rows."""
-        return all(unknown.regression(self.seen) is not None for unknown in self._unknowns.values())
+        names = self._regressed(self._flat_rewards())
+        return all(self._unknowns[name].regression(self.seen) is not None for name in names)
 
-    @one_blas_thread
     def add(self, steps: Trajectories) -> None:
         if not steps.size:
             return
+        is_hidden = np.isnan(steps.next_states[:, : len(self.space.variables.names)])
+        if np.isnan(steps.states).any() or (is_hidden != is_hidden[:, :1]).any():
+            raise InputError(
+                "A linear or Gaussian-process model needs every value of a state. Where some are "
+                "missing, use MixedEffects()."
+            )
         objective = self.task.objective
         if objective and horizon_of(objective) == 1:  # nothing follows, so wait for no dynamics
             steps = replace(steps, terminated=np.zeros(steps.size, bool))
         self._history.add(steps)
         count = len(self.space.variables.names)
         values = np.vstack([self._extremes, steps.states[:, :count], steps.next_states[:, :count]])
-        self._extremes = np.array([np.nanmin(values, axis=0), np.nanmax(values, axis=0)])
-        is_unexplained = self.task.terminal is None and steps.terminated.any()
-        if is_unexplained and "endings" not in self._unknowns:
-            self._unknowns["endings"] = FunctionPosterior(
-                self.space, self.prior.for_other_targets(), lambda seen: seen.terminated[:, None]
-            )
+        self._extremes = np.array([np.fmin.reduce(values), np.fmax.reduce(values)])
 
     def copy(self) -> Self:
         copied = copy.copy(self)
@@ -222,27 +249,30 @@ class RegressionPosterior(Posterior):
     @one_blas_thread
     def model(self, starts: np.ndarray, rng: np.random.Generator | None) -> "DrawnModel":
         """A draw, or with no `rng` the mean."""
-        functions = {}
-        for name, unknown in self._unknowns.items():
+        functions, flat = {}, self._flat_rewards()
+        for name in self._regressed(flat):
             regression = self._regression(name)
             fitted = regression.centre() if rng is None else regression.sample(rng)
-            functions[name] = Function(unknown.basis, fitted)
+            functions[name] = Function(self._unknowns[name].basis, fitted)
         return DrawnModel(
             self.task,
             functions["dynamics"],
             self.prior.on_increments,
-            functions.get("rewards"),
-            functions.get("endings"),
+            functions.get("rewards", flat),
+            self._drawn_endings(rng),
             self._inputs(starts, rng),
             starts,
             self._limits(starts),
+            functions.get("categories"),
+            _angles(self.seen),
         )
 
     def parameter_rows(self, level: float = 0.95) -> list[dict[str, Any]]:
         rows, tail = [], (1 - credible_level(level)) / 2
         outputs = [self.space.variables.names[column] for column in self.space.outputs]
         for name, unknown in self._unknowns.items():
-            if (names := getattr(unknown.basis.features, "names", None)) is None:
+            names = getattr(unknown.basis.features, "names", None)
+            if names is None or name == "categories":
                 continue
             regression, terms = self._regression(name), ["intercept", *names, "noise sd"]
             numbers = np.array([np.vstack(regression.quantiles(p)) for p in (0.5, tail, 1 - tail)])
@@ -263,6 +293,20 @@ class RegressionPosterior(Posterior):
         predict = Function(unknown.basis, fitted)
         return np.vstack([unknown.targets(p) - predict(p.states, p.actions) for p in parts])
 
+    def _flat_rewards(self) -> FlatRewards | None:
+        """A regression would blur them, and take an ending's reward for noise."""
+        return FlatRewards.of(self.seen) if self._may_be_flat else None
+
+    def _regressed(self, flat: FlatRewards | None) -> list[str]:
+        return [name for name in self._unknowns if name != "rewards" or flat is None]
+
+    def _drawn_endings(self, rng: np.random.Generator | None) -> Endings | None:
+        if self.task.terminal is not None or not self.seen.terminated.any():
+            return None
+        if self._endings is None or self._endings.size != self.transitions:
+            self._endings = EndingPosterior(self.seen)
+        return self._endings.draw(rng)
+
     def _regression(self, name: str) -> Regression:
         regression = self._unknowns[name].regression(self.seen)
         if regression is None:
@@ -275,8 +319,8 @@ class RegressionPosterior(Posterior):
     def _inputs(self, starts: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """A Bayesian bootstrap of those seen."""
         known = self.seen.next_states
-        if len(self.space.inputs):
-            known = known[~np.isnan(known[:, 0])]
+        if len(self.space.inputs) and (is_hidden := np.isnan(known[:, 0])).any():
+            known = known[~is_hidden]
         rows = sorted_inputs(self.space, known if len(known) else starts)
         if rng is None or not rows.size:
             return rows
@@ -297,11 +341,13 @@ class DrawnModel:
     task: Task[ColumnSpace]
     dynamics: Function
     on_increments: bool
-    rewards: Function | None
-    endings: Function | None  # the probability that a step ends the episode
+    rewards: Function | FlatRewards | None
+    endings: Endings | None
     inputs: np.ndarray  # equally likely rows
     starts: np.ndarray
     limits: np.ndarray  # [low or high, variable]: what stops an unstable draw from exploding
+    categories: Function | None = None  # the expected changes in their indicators
+    angles: tuple[tuple[int, int], ...] = ()  # pairs of variables that are a cosine and a sine
 
     @property
     def space(self) -> ColumnSpace:
@@ -311,35 +357,81 @@ class DrawnModel:
         return pick(self.starts, count, rng)
 
     def normal(self, states: np.ndarray, actions: np.ndarray) -> Normal:
-        means, noise = self.dynamics(states, actions), self.dynamics.fitted.noise
-        if self.on_increments:
-            means += states[:, self.space.outputs]
-        return Normal(means, noise @ noise.T)
+        noise = self.dynamics.fitted.noise
+        return Normal(self._means(states, actions), noise @ noise.T)
 
     def step(
         self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
     ) -> Trajectories:
         task, space = self.task, self.space
-        outputs = self.normal(states, actions).means
-        outputs += rng.standard_normal(outputs.shape) @ self.dynamics.fitted.noise.T
-        values = space.merge(outputs, self._inputs(len(states), rng))
-        next_states = space.advance(states, actions, values.clip(*self.limits, out=values))
-        if self.rewards is None:
-            assert task.rewards is not None
-            rewards = known_rewards(task.rewards, space, states, actions, next_states)
-        else:
-            rewards = self.rewards(states, actions)[:, 0].clip(*task.given_range or (None, np.inf))
+        next_states = space.advance(states, actions, self._next_values(states, actions, rng))
         if self.endings is None:
             ends = known_endings(task.terminal, next_states)
         else:
-            ends = rng.random(len(states)) < self.endings(states, actions)[:, 0]
+            ends = rng.random(len(states)) < self.endings.probabilities(
+                states, actions, next_states
+            )
+        if self.rewards is None:
+            assert task.rewards is not None
+            rewards = known_rewards(task.rewards, space, states, actions, next_states)
+        elif isinstance(self.rewards, FlatRewards):
+            rewards = self.rewards(actions, ends)
+        else:
+            rewards = self.rewards(states, actions)[:, 0].clip(*task.given_range or (None, np.inf))
         return Trajectories(space, states, actions, rewards, next_states, ends)
 
-    def _inputs(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self.inputs[(rng.random(count) * len(self.inputs)).astype(int)]
+    def _means(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        means = self.dynamics(states, actions)
+        return means + states[:, self.space.outputs] if self.on_increments else means
+
+    def _next_values(
+        self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        space, means = self.space, self._means(states, actions)
+        values = np.empty((len(space.is_input), len(states)))  # by variable, which is quicker
+        noise = np.dot(rng.standard_normal(means.shape), self.dynamics.fitted.noise.T)
+        values[space.outputs] = (means + noise).T
+        rows = (rng.random(len(states)) * len(self.inputs)).astype(int)
+        if len(space.inputs):
+            values[space.inputs] = self.inputs.take(rows, axis=0).T
+        if self.categories is not None:
+            chances = (_indicators(space, states) + self.categories(states, actions)).clip(0, 1)
+            for at in space.categorical_outputs:
+                own, chances = np.hsplit(chances, [len(space.levels[at])])
+                totals = own.cumsum(axis=1)
+                values[at] = (totals < rng.random((len(own), 1)) * totals[:, -1:]).sum(axis=1)
+        for cosine, sine in self.angles:
+            radii = np.hypot(values[cosine], values[sine]) + 1e-300
+            values[cosine] /= radii
+            values[sine] /= radii
+        low, high = self.limits[:, :, None]
+        return np.minimum(np.maximum(values, low, out=values), high, out=values).T
 
     def __repr__(self) -> str:
         return f"DrawnModel({', '.join(self.space.variables.names)})"
+
+
+def _angles(seen: Trajectories[ColumnSpace]) -> tuple[tuple[int, int], ...]:
+    """The pairs of outputs whose squares have always summed to 1.
+
+    Off their circle there are no data, so a model that drifted there could do anything.
+    """
+    outputs = seen.space.outputs
+    squares = seen.states[:: seen.size // _BLOCK + 1, outputs] ** 2
+    if len(squares) < 2:
+        return ()
+    within = np.flatnonzero((squares.max(axis=0) < 1 + _ROUNDING) & np.any(squares % 1, axis=0))
+    return tuple(
+        (outputs[one], outputs[other])
+        for one, other in itertools.combinations(within, 2)
+        if np.abs(squares[:, one] + squares[:, other] - 1).max() < _ROUNDING
+    )
+
+
+def _indicators(space: ColumnSpace, states: np.ndarray) -> np.ndarray:
+    """Of each label of each category that follows the dynamics."""
+    own = [states[:, [at]] == np.arange(len(space.levels[at])) for at in space.categorical_outputs]
+    return np.hstack(own, dtype=float)
 
 
 def sorted_inputs(space: ColumnSpace, states: np.ndarray) -> np.ndarray:

@@ -169,7 +169,7 @@ class FittedQ:
 
 
 def _inputs(space: ColumnSpace, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    return np.hstack([states, space.regressors[actions]])
+    return np.hstack([space.with_indicators(states), space.regressors[actions]])
 
 
 def _q(regressor: Any, space: ColumnSpace, states: np.ndarray) -> np.ndarray:

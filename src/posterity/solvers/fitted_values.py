@@ -7,74 +7,51 @@ them in a basis of normalised radial functions, or *bumps*, and a plane. The fit
 matrix, so a similar model is solved again in a few milliseconds.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy import linalg
 
 from posterity._core.blas import one_blas_thread
 from posterity._core.errors import InputError
 from posterity.mdp.columns import ColumnSpace
-from posterity.mdp.continuous import Policy, Simulator, continuing_rollout, returns
-from posterity.mdp.objectives import Objective, discount_of, horizon_of, steps_that_matter
+from posterity.mdp.continuous import (
+    Chooser,
+    Policy,
+    Simulator,
+    continuing_rollout,
+    endings_are_bad,
+    returns,
+    rollout_from,
+)
+from posterity.mdp.objectives import (
+    Discounted,
+    Objective,
+    discount_of,
+    horizon_of,
+    steps_that_matter,
+)
+from posterity.solvers import linear_rules
+from posterity.solvers.bumps import Basis, basis_for, farthest_apart
 
 MAX_LOOKAHEAD = 300
+LONG = 100  # steps of look-ahead, from which plans differ enough by luck to be compared
 _FEWEST_BUMPS, _MOST_BUMPS = 64, 256
 _STATES_PER_BUMP = 12
+_EVEN_BUMPS, _EVEN_STATES = 180, 1500  # where every direction counts alike
 _PATHS = 96
+_LEGS, _LEG_STEPS = 12, 10  # of the paths that spread out over the states
 _TRIAL_STEPS = 16_000  # over all the paths on which a policy is tried
 _MOST_TRIAL_PATHS = 500
 _OUTCOMES = 4  # simulated for each state and action, in a thorough plan
 _KEPT = 1 / 3  # of the last round's states, so that a policy's old mistakes are not forgotten
 _LONGEST_HOLD = 30.0  # steps, on average, of one random action
 _EPSILONS = (0.0, 0.5)  # probabilities of a random action to plan for
+_STORED = ("epsilon", "coefficients", "horizon", "method")
+_FOCUSED, _EVEN, _RULE = "focused", "even", "rule"  # the methods, by the names that files hold
 _SHARPNESS = 1.3  # above 1, weak directions fade faster than their gradients do
 _FLOOR = 0.02  # the least weight of a direction, beside the strongest's
-
-_NEIGHBOUR = 3  # a bump's width is set by the distance to this nearest other
-_WIDTH = 1.5
-_RIDGE = 3e-4
-_FARTHEST = 1e3  # widths; beyond it single precision cannot tell the bumps apart
-_FAINTEST = -30.0  # on the log scale: smaller numbers are slow to compute with
-
-
-class Basis(NamedTuple):
-    """Bumps that sum to one, and a plane.
-
-    Single precision doubles the speed, and its rounding is far below the error of the fit.
-    """
-
-    centre: np.ndarray
-    metric: np.ndarray  # [column, direction], in widths
-    bumps: np.ndarray  # [direction and a constant, bump]: the log of each bump is linear
-    spreads: np.ndarray  # of the states in each direction
-
-    def __call__(self, states: np.ndarray) -> np.ndarray:
-        """`[function, state]`."""
-        directions, count = len(self.spreads), self.bumps.shape[1]
-        values = np.empty((count + directions + 1, len(states)), np.float32)
-        heights, plane = values[:count], values[count:]
-        plane[:-1] = (self.metric.T @ (states - self.centre).T).clip(-_FARTHEST, _FARTHEST)
-        plane[-1] = 1
-        np.matmul(self.bumps.T, plane, out=heights)
-        heights -= heights.max(axis=0)
-        np.exp(np.maximum(heights, _FAINTEST, out=heights), out=heights)
-        heights *= 1 / heights.sum(axis=0)
-        plane[:-1] /= self.spreads[:, None]
-        return values
-
-    def projector(self, states: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The matrix that takes values at `states` to their weighted least-squares fit.
-
-        A bump's coefficient is shrunk to the mean of the values under it, not to 0.
-        """
-        values, count = self(states).astype(float), self.bumps.shape[1]
-        weighted = values * weights
-        gram = weighted @ values.T
-        ridge = _RIDGE * gram.diagonal()[:count].mean()
-        weighted[:count] *= 1 + ridge / weighted[:count].sum(axis=1, keepdims=True)
-        return (linalg.inv(gram + ridge * np.eye(len(gram))) @ weighted).astype(np.float32)
 
 
 class Approximator(NamedTuple):
@@ -95,11 +72,14 @@ class FittedPolicy(Policy):
     epsilon: float
     coefficients: np.ndarray  # of Q, as [steps left − 1, action, function]
     horizon: int
+    method: str = _FOCUSED  # for `_RULE`, the coefficients give scores and not values
 
     def q(self, states: np.ndarray, stage: int = 0) -> np.ndarray:
         """`[action, state]`, in units of the largest reward."""
         index = plan_index(self.horizon, stage, len(self.coefficients))
-        return self.coefficients[index] @ self.approximator.basis(states)
+        return self.coefficients[index] @ self.approximator.basis(
+            self.space.with_indicators(states)
+        )
 
     def choose(self, states: np.ndarray, stage: int) -> np.ndarray:
         return self.q(states, stage).argmax(axis=0)
@@ -107,7 +87,7 @@ class FittedPolicy(Policy):
     def to_arrays(self) -> dict[str, np.ndarray]:
         """All of it but the space, under the names that files give the parts."""
         parts = self.approximator._asdict() | self.approximator.basis._asdict()
-        parts |= {name: getattr(self, name) for name in ("epsilon", "coefficients", "horizon")}
+        parts |= {name: getattr(self, name) for name in _STORED}
         return {name: np.asarray(part) for name, part in parts.items() if name != "basis"}
 
     @classmethod
@@ -118,7 +98,7 @@ class FittedPolicy(Policy):
             states, projector = arrays["states"], arrays["projector"]
             approximator = Approximator(states, basis, projector, bool(arrays["can_end"]))
             parts = float(arrays["epsilon"]), arrays["coefficients"], int(arrays["horizon"])
-            policy = cls(space, approximator, *parts)
+            policy = cls(space, approximator, *parts, str(arrays["method"]))
             fitted = projector @ policy.q(space.encode("states", states)).T
             if fitted.T.shape != policy.coefficients.shape[1:] or fitted.shape[1] != len(
                 space.actions
@@ -137,43 +117,110 @@ class FittedValues:
     def plan(
         self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any = None
     ) -> FittedPolicy:
-        """Go some rounds, more for a longer look-ahead, and keep what does best when simulated."""
-        steps, trial = lookahead(objective), rng.integers(2**63)
-        scores: dict[FittedPolicy, float] = {}
-
-        def score(policy: FittedPolicy) -> float:
-            if policy not in scores:
-                paths = min(_TRIAL_STEPS // steps, _MOST_TRIAL_PATHS)
-                arguments = paths, steps, discount_of(objective), trial
-                scores[policy] = returns(model, policy.choose, *arguments).mean()
-            return scores[policy]
-
-        def best(policies: list[FittedPolicy]) -> FittedPolicy:
-            return max(policies[::-1], key=score) if len(policies) > 1 else policies[0]
-
-        if earlier is None:
-            earlier = _solve(model, objective, _new_approximator(model, steps, None, rng), 0.0, rng)
-            rounds = 3 + steps // 100
-        else:
-            rounds = 1 + steps // 100
-        found = []
+        """Go some rounds, and keep what does best when simulated."""
+        steps, trial = lookahead(objective), Trial(model, objective, rng)
+        if steps >= LONG and len(model.space.actions) > 1:
+            return _long_plan(model, objective, trial, rng, earlier)
+        found, rounds = [], 1
+        if earlier is None or earlier.method == _RULE:
+            approximator = _new_approximator(model, steps, None, rng)
+            earlier, rounds = _solve(model, objective, approximator, 0.0, rng), 3
         for _ in range(rounds):
-            approximator = _new_approximator(model, steps, earlier, rng)
-            # Where episodes can end, planning for random slips leaves a margin for errors of fit.
-            epsilons = _EPSILONS if approximator.can_end else (0.0,)
-            earlier = best([_solve(model, objective, approximator, t, rng) for t in epsilons])
-            found.append(earlier)
-        return best(found)
+            found.append(earlier := _refined(model, objective, trial, rng, earlier))
+        return trial.best(found)
 
     @one_blas_thread
     def replan(
         self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any
     ) -> FittedPolicy:
-        return _solve(model, objective, earlier.approximator, earlier.epsilon, rng, outcomes=1)
+        """Solve again at the same states, or else search near the same rule."""
+        approximator, steps = earlier.approximator, lookahead(objective)
+        if earlier.method == _RULE:
+            rule = earlier.coefficients[0, :, -len(approximator.basis.bumps) :]
+            plane = _plane(model.space, approximator)
+            rule = linear_rules.improve(model, plane, rule, steps, discount_of(objective), rng)
+            return _following(rule, earlier)
+        if earlier.method == _EVEN:
+            found = _even_plan(model, objective, approximator, rng)
+        else:
+            found = _solve(model, objective, approximator, earlier.epsilon, rng, outcomes=1)
+        return found if steps < LONG else Trial(model, objective, rng).best([earlier, found])
 
     def restore(self, space: ColumnSpace, arrays: dict[str, np.ndarray]) -> FittedPolicy:
         """The policy whose `to_arrays` gave these."""
         return FittedPolicy.from_arrays(space, arrays)
+
+
+class Trial:
+    """Simulates policies in a model, all with the same random numbers."""
+
+    def __init__(self, model: Simulator, objective: Objective, rng: np.random.Generator) -> None:
+        steps, seed = lookahead(objective), rng.integers(2**63)
+        paths = min(_TRIAL_STEPS // steps, _MOST_TRIAL_PATHS)
+        arguments = paths, steps, discount_of(objective), seed
+        self._returns = cache(lambda policy: returns(model, policy.choose, *arguments))
+
+    def best(self, policies: list[FittedPolicy]) -> FittedPolicy:
+        """In a tie, the later."""
+        if len(policies) == 1:
+            return policies[0]
+        return max(policies[::-1], key=lambda policy: self._returns(policy).mean())
+
+
+def _long_plan(
+    model: Simulator,
+    objective: Objective,
+    trial: Trial,
+    rng: np.random.Generator,
+    earlier: FittedPolicy | None,
+) -> FittedPolicy:
+    """Here any one method may fail, so several compete, and `earlier` stays unless it is beaten."""
+    steps, found = lookahead(objective), [] if earlier is None else [earlier]
+    fitted = _even_plan(model, objective, _even_approximator(model, earlier, rng), rng)
+    plane = _plane(model.space, fitted.approximator)
+    rule = linear_rules.search(model, plane, steps, discount_of(objective), rng)
+    found += [_following(rule, fitted), fitted]
+    if earlier is None:
+        for _ in range(3):
+            found.append(fitted := _refined(model, objective, trial, rng, fitted))
+    elif trial.best(found).method != _RULE:
+        found.append(_refined(model, objective, trial, rng, fitted, _MOST_BUMPS // 2))
+    return trial.best(found)
+
+
+def _even_plan(
+    model: Simulator, objective: Objective, approximator: Approximator, rng: np.random.Generator
+) -> FittedPolicy:
+    """A discount keeps the errors of a coarse fit from adding up over the whole look-ahead."""
+    discount = min(discount_of(objective), 1 - 4 / max(lookahead(objective), LONG))
+    found = _solve(model, Discounted(discount), approximator, 0.0, rng, outcomes=1)
+    return replace(found, method=_EVEN)
+
+
+def _refined(
+    model: Simulator,
+    objective: Objective,
+    trial: Trial,
+    rng: np.random.Generator,
+    earlier: FittedPolicy,
+    most_bumps: int = _MOST_BUMPS,
+) -> FittedPolicy:
+    """One round, with distances that are learned from the values of `earlier`."""
+    approximator = _new_approximator(model, lookahead(objective), earlier, rng, most_bumps)
+    # Where an ending is bad, planning for random slips leaves a margin for errors of fit.
+    epsilons = _EPSILONS if approximator.can_end else (0.0,)
+    return trial.best([_solve(model, objective, approximator, slips, rng) for slips in epsilons])
+
+
+def _plane(space: ColumnSpace, approximator: Approximator) -> linear_rules.Plane:
+    return lambda states: approximator.basis.plane(space.with_indicators(states))
+
+
+def _following(rule: np.ndarray, like: FittedPolicy) -> FittedPolicy:
+    """The policy of a linear rule, in the basis of another."""
+    coefficients = np.zeros_like(like.coefficients[:1])
+    coefficients[0, :, -rule.shape[1] :] = rule
+    return replace(like, coefficients=coefficients, method=_RULE)
 
 
 def plan_index(horizon: int, stage: int, count: int) -> int:
@@ -225,7 +272,7 @@ def _expectations(
                 approximator.states, np.full(count, action), np.random.default_rng(seed)
             )
             rewards[action] += step.rewards
-            later = approximator.basis(step.next_states)
+            later = approximator.basis(model.space.with_indicators(step.next_states))
             if step.terminated.any():
                 later *= ~step.terminated
             successors[action] += later
@@ -233,38 +280,78 @@ def _expectations(
     return (rewards / (np.abs(rewards).max() or 1)).astype(np.float32), successors
 
 
-def _new_approximator(
-    model: Simulator, steps: int, earlier: FittedPolicy | None, rng: np.random.Generator
-) -> Approximator:
-    paths = max(_PATHS, 2 * _FEWEST_BUMPS * _STATES_PER_BUMP // steps)
+def _noisy(
+    model: Simulator, policy: FittedPolicy | None, paths: int, steps: int, rng: np.random.Generator
+) -> Chooser:
+    """Each path mixes random actions into the policy's, at a rate of its own."""
     random = _sticky_actions(len(model.space.actions), paths, steps, rng)
     explores = rng.random((steps, paths)) < rng.random(paths) ** 2
 
     def choose(states: np.ndarray, stage: int) -> np.ndarray:
-        if earlier is None:
+        if policy is None:
             return random[stage]
-        return np.where(explores[stage], random[stage], earlier.choose(states, 0))
+        return np.where(explores[stage], random[stage], policy.choose(states, 0))
 
-    visited = continuing_rollout(model, choose, paths, steps, rng)
+    return choose
+
+
+def _scales(points: np.ndarray) -> np.ndarray:
+    """Standard deviations, but infinite for a constant column."""
+    scales = points.std(axis=0)
+    return np.where(scales <= 1e-9 * np.abs(points[0]), np.inf, scales)
+
+
+def _even_approximator(
+    model: Simulator, earlier: FittedPolicy | None, rng: np.random.Generator
+) -> Approximator:
+    """Over all that can be reached, with every column counting alike.
+
+    Paths go in short legs, and each leg begins at states that are spread over those found so far.
+    """
+    space, states = model.space, model.first_states(_PATHS, rng)
+    found = states
+    for _ in range(_LEGS):
+        choose = _noisy(model, earlier, len(states), _LEG_STEPS, rng)
+        leg = rollout_from(model, choose, states, _LEG_STEPS, rng)
+        reached = [step.next_states[is_live & ~step.terminated] for step, is_live in leg]
+        found = np.vstack([found, *reached])
+        kept = rng.permutation(found)[:_EVEN_STATES]
+        points = space.with_indicators(kept)
+        states = kept[np.resize(farthest_apart(points / _scales(points), _PATHS // 4), _PATHS)]
+    basis = basis_for(points, np.diag(1 / _scales(points)), _EVEN_BUMPS, rng)
+    return Approximator(kept, basis, basis.projector(points, np.ones(len(kept))), False)
+
+
+def _new_approximator(
+    model: Simulator,
+    steps: int,
+    earlier: FittedPolicy | None,
+    rng: np.random.Generator,
+    most_bumps: int = _MOST_BUMPS,
+) -> Approximator:
+    paths = max(_PATHS, 2 * _FEWEST_BUMPS * _STATES_PER_BUMP // steps)
+    visited = continuing_rollout(
+        model, _noisy(model, earlier, paths, steps, rng), paths, steps, rng
+    )
     # Early steps are favoured: paths are most varied there, and soon settle down.
-    states = visited.states[
-        np.argsort(rng.exponential(size=visited.size) * np.arange(1, steps + 1).repeat(paths))
-    ]
-    scales = states.std(axis=0)
-    scales[scales <= 1e-9 * np.abs(states[0])] = np.inf  # a constant column
+    order = np.argsort(rng.exponential(size=visited.size) * np.arange(1, steps + 1).repeat(paths))
+    states, can_end = visited.states[order], endings_are_bad(visited, steps)
+    scales = _scales(model.space.with_indicators(states))
     metric, bumps = np.diag(1 / scales), _FEWEST_BUMPS
     if earlier is not None:
-        metric, bumps = _metric(earlier, states[:_MOST_BUMPS], scales, steps)
+        metric, bumps = _metric(
+            earlier, model.space.with_indicators(states[:_MOST_BUMPS]), scales, steps
+        )
+    bumps = min(bumps, most_bumps)
     states = states[: bumps * _STATES_PER_BUMP]
     weights = np.ones(len(states))
     if earlier is not None:
         kept = rng.permutation(earlier.approximator.states)[: int(_KEPT * len(states))]
         states[len(states) - len(kept) :] = kept
         weights = _weights(earlier.q(states).max(axis=0).astype(float))
-    basis = basis_for(states, metric, bumps, rng)
-    return Approximator(
-        states, basis, basis.projector(states, weights), bool(visited.terminated.any())
-    )
+    points = model.space.with_indicators(states)
+    basis = basis_for(points, metric, bumps, rng)
+    return Approximator(states, basis, basis.projector(points, weights), can_end)
 
 
 def _sticky_actions(actions: int, paths: int, steps: int, rng: np.random.Generator) -> np.ndarray:
@@ -280,7 +367,8 @@ def _metric(
     """From the outer products of the values' gradients; and how many bumps it calls for."""
     nudges = np.vstack([np.diag(np.where(np.isinf(scales), 0, scales / 10)), 0 * states[0]])
     nudged = (states + nudges[:, None]).reshape(-1, len(scales))
-    values = policy.q(nudged).mean(axis=0, dtype=float).reshape(len(nudges), -1)
+    q = policy.coefficients[-1] @ policy.approximator.basis(nudged)
+    values = q.mean(axis=0, dtype=float).reshape(len(nudges), -1)
     gradients = values[:-1] - values[-1]
     sizes = np.linalg.norm(gradients, axis=0)
     if not sizes.any():
@@ -300,31 +388,3 @@ def _weights(values: np.ndarray) -> np.ndarray:
     """Fit errors relative to a state's shortfall, or disasters would take all the accuracy."""
     shortfalls = np.maximum(np.quantile(values, 0.95) - values, 0)
     return (1 + shortfalls / (shortfalls.mean() or 1)) ** -2
-
-
-def basis_for(
-    states: np.ndarray, metric: np.ndarray, count: int, rng: np.random.Generator
-) -> Basis:
-    """Up to `count` bumps, spread over `states` as distance is measured by `metric`."""
-    centre = states.mean(axis=0)
-    points = (states - centre) @ metric
-    peaks = points[_kmeans_seeds(points, count, rng)]
-    squares = (peaks**2).sum(axis=1)
-    apart = np.sort(squares[:, None] + squares - 2 * peaks @ peaks.T, axis=1)
-    typical = max(np.median(apart[:, min(_NEIGHBOUR, len(peaks) - 1)]), 1e-5 * squares.max())
-    width = _WIDTH * np.sqrt(typical) or 1.0
-    bumps = np.vstack([peaks.T / width, -squares / (2 * width**2)]).astype(np.float32)
-    spreads = np.maximum(points.std(axis=0) / width, 1).astype(np.float32)
-    return Basis(centre, metric / width, bumps, spreads)
-
-
-def _kmeans_seeds(points: np.ndarray, count: int, rng: np.random.Generator) -> list[int]:
-    """The seeding of k-means++, which reaches into the tails."""
-    chosen, nearest, by_direction = [0], np.full(len(points), np.inf), points.T.copy()
-    for share in rng.random(count - 1):
-        distances = ((by_direction - by_direction[:, chosen[-1], None]) ** 2).sum(axis=0)
-        totals = np.minimum(nearest, distances, out=nearest).cumsum()
-        if totals[-1] == 0:
-            break
-        chosen.append(int(totals.searchsorted(share * totals[-1])))
-    return chosen

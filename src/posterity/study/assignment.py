@@ -133,7 +133,7 @@ class Policy:
             return self.allocation.of_decision(subject, step, row, doses, floor)
         if not plans:  # too few transitions to draw from
             return [1 / count] * count
-        from posterity.solvers.fitted_values import Basis
+        from posterity.solvers.bumps import Basis
 
         basis = Basis(*(plans[name] for name in Basis._fields))
         best = (plans["coefficients"][step] @ basis(np.array([row]))).argmax(axis=1)
