@@ -26,7 +26,7 @@ from posterity.posteriors.endings import FlatRewards
 from posterity.posteriors.regression import DrawnModel, RegressionPosterior
 from posterity.solvers.approximate import SimulationPlanner
 from posterity.solvers.bumps import farthest_apart
-from posterity.solvers.fitted_values import LONG, lookahead
+from posterity.solvers.fitted_values import LONG, FittedValues, lookahead
 
 _STEPS = 2  # a further place in `progress`, since a step may bring any number of rows
 _PLAN = "plan."  # before the names of its arrays in a file
@@ -150,7 +150,7 @@ class PlanDraw:
         objective = early_objective(self.objective, steps, seen.size)
         # The plan must hold wherever subjects have been, and above all where they are.
         visited = seen.states if seen.size else now
-        if lookahead(objective) < LONG or not self._seen:
+        if not (is_long := lookahead(objective) >= LONG) or not self._seen:
             places, is_old = [(visited, 3), (now, 1)], steps >= self._steps + ahead // 2
         else:
             places = [(_spread_over(seen, rng), 3), (posterior.starts(), 3), (now, 1)]
@@ -161,6 +161,9 @@ class PlanDraw:
         is_old = is_old or bool(self.record.needs_full_plan) or seen.size >= _GROWTH * self._seen
         if self.policy is None or is_old:
             plan, self._seen, self._steps = self.planner.plan, seen.size, steps
+        is_hasty = self.policy is None and objective != self.objective and not is_long
+        if is_hasty and isinstance(self.planner, FittedValues):  # so few data merit few rounds
+            self.policy = self.planner.first_guess(model, objective, rng)
         self.policy = plan(model, objective, rng, self.policy)
         self.record.rows_at_draw, self.record.needs_full_plan = seen.size, False
 
@@ -196,7 +199,7 @@ def _has_widened(seen: Trajectories, rows: int) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Shaped:
-    """A model whose rewards gain `weight` × how near the next state is to the centre of the data."""
+    """A model whose rewards gain `weight` × how near the next state is to the data's centre."""
 
     model: DrawnModel
     centre: np.ndarray

@@ -159,6 +159,8 @@ def normal_hellinger(first: Any, second: Any, where: Any) -> float:
         raise InputError("For continuous models, the weights come from distance_weights.")
     if first.space.variables.columns != second.space.variables.columns:
         raise InputError("Both models need the same variables.")
+    if first.space.categorical_outputs:
+        raise InputError("d_μ compares normal densities, and a category that may change has none.")
     laws = (model.normal(where.states, where.actions) for model in (first, second))
     return float(np.sqrt(where.weights @ _squared_distances(*laws)))
 

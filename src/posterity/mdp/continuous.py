@@ -143,7 +143,7 @@ class ContinuousMDP:
 
 
 def pick(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    return rows[rng.integers(len(rows), size=count)]
+    return rows.take(rng.integers(len(rows), size=count), axis=0)
 
 
 def check_functions(**given: Any) -> None:

@@ -110,7 +110,8 @@ def conjugate(moments: Moments, scales: np.ndarray, ridges: np.ndarray, vague: b
     unseen = strengths[:, 0] < ridges.min()
     freedom = moments.size - 1 - vague * int((~unseen).sum())
 
-    uncentring = np.block([[1, -centre @ axes], [np.zeros((count, 1)), axes]])
+    uncentring = np.eye(count + 1)
+    uncentring[0, 1:], uncentring[1:, 1:] = -centre @ axes, axes
     precisions = np.vstack([np.full(len(ridges), moments.size), strengths + ridges])
     return Regression(
         uncentring @ np.vstack([moments.mean[count:], slopes]),

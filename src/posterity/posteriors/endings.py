@@ -18,7 +18,7 @@ _CONVINCING = 3  # endings beyond a threshold, where thresholds do not explain t
 _MOST_PAIRED = 12  # columns whose products are all features
 _MOST_ROWS = 50_000  # of each kind: the rest are thinned out, and those kept weigh more
 _FARTHEST = 5.0  # standard deviations, beyond which the regression is level
-_SLOPE_SDS = (0.03, 0.15, 0.6, 2.5)  # of the prior, to choose among by evidence
+_SLOPE_SDS = (0.03, 0.15, 0.6, 2.5, 10.0)  # of the prior, to choose among by evidence
 _INTERCEPT_SD = 30.0
 _NEWTON_STEPS = 50
 
@@ -174,6 +174,8 @@ class FlatRewards(NamedTuple):
     def of(cls, seen: Trajectories[ColumnSpace]) -> Self | None:
         """None unless every reward seen is exactly so, and each action has shown its own."""
         ends, count = seen.terminated, len(seen.space.actions)
+        if len(set(seen.rewards[: 2 * count + 1].tolist())) > 2 * count:  # a quick way to tell
+            return None
         uses = np.bincount(seen.actions[~ends], minlength=count)
         if not uses.all() or uses.sum() < 3 * count:
             return None

@@ -127,7 +127,7 @@ class FunctionPosterior:
     def _usable(self, rows: Trajectories) -> tuple[Trajectories, np.ndarray]:
         targets = self.targets(rows).astype(float)
         usable = ~np.isnan(targets[:, 0])
-        return rows.rows(usable), targets[usable]
+        return (rows, targets) if usable.all() else (rows.rows(usable), targets[usable])
 
 
 class RegressionPosterior(Posterior):
@@ -210,9 +210,7 @@ class RegressionPosterior(Posterior):
         if objective and horizon_of(objective) == 1:  # nothing follows, so wait for no dynamics
             steps = replace(steps, terminated=np.zeros(steps.size, bool))
         self._history.add(steps)
-        count = len(self.space.variables.names)
-        values = np.vstack([self._extremes, steps.states[:, :count], steps.next_states[:, :count]])
-        self._extremes = np.array([np.fmin.reduce(values), np.fmax.reduce(values)])
+        self._extremes = self._with_extremes(steps.states, steps.next_states)
 
     def copy(self) -> Self:
         copied = copy.copy(self)
@@ -264,7 +262,7 @@ class RegressionPosterior(Posterior):
             starts,
             self._limits(starts),
             functions.get("categories"),
-            _angles(self.seen),
+            _angles(self.seen, self._extremes),
         )
 
     def parameter_rows(self, level: float = 0.95) -> list[dict[str, Any]]:
@@ -325,11 +323,18 @@ class RegressionPosterior(Posterior):
         if rng is None or not rows.size:
             return rows
         totals, count = rng.exponential(size=len(rows)).cumsum(), max(len(rows), _FEWEST_INPUTS)
-        return rows[totals.searchsorted((np.arange(count) + 0.5) * (totals[-1] / count))]
+        # Systematic resampling: a row is taken once for each of `count` even marks that it spans.
+        marks = np.floor(totals * (count / totals[-1]) + 0.5).astype(int)
+        return rows.repeat(np.diff(marks, prepend=0), axis=0)
+
+    def _with_extremes(self, *states: np.ndarray) -> np.ndarray:
+        """`[least or most, variable]`, over these states and all those seen."""
+        count = self._extremes.shape[1]
+        values = np.vstack([rows[:, :count] for rows in (self._extremes, *states)]).T.copy()
+        return np.array([np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)])
 
     def _limits(self, starts: np.ndarray) -> np.ndarray:
-        values = np.vstack([self._extremes, starts[:, : self._extremes.shape[1]]])
-        low, high = values.min(axis=0), values.max(axis=0)
+        low, high = self._with_extremes(starts)
         room = _MARGIN * np.where(high > low, high - low, np.abs(high) + 1)
         return np.clip([low - room, high + room], *self.space.bounds)
 
@@ -411,16 +416,17 @@ class DrawnModel:
         return f"DrawnModel({', '.join(self.space.variables.names)})"
 
 
-def _angles(seen: Trajectories[ColumnSpace]) -> tuple[tuple[int, int], ...]:
+def _angles(seen: Trajectories[ColumnSpace], extremes: np.ndarray) -> tuple[tuple[int, int], ...]:
     """The pairs of outputs whose squares have always summed to 1.
 
     Off their circle there are no data, so a model that drifted there could do anything.
     """
     outputs = seen.space.outputs
-    squares = seen.states[:: seen.size // _BLOCK + 1, outputs] ** 2
-    if len(squares) < 2:
+    outputs = outputs[(np.abs(extremes[:, outputs]) < 1 + _ROUNDING).all(axis=0)]
+    if len(outputs) < 2 or seen.size < 2:
         return ()
-    within = np.flatnonzero((squares.max(axis=0) < 1 + _ROUNDING) & np.any(squares % 1, axis=0))
+    squares = seen.states[:: seen.size // _BLOCK + 1, outputs] ** 2
+    within = np.flatnonzero(np.any(squares % 1, axis=0))  # two indicators also sum to 1
     return tuple(
         (outputs[one], outputs[other])
         for one, other in itertools.combinations(within, 2)
@@ -439,4 +445,4 @@ def sorted_inputs(space: ColumnSpace, states: np.ndarray) -> np.ndarray:
     if not len(space.inputs):
         return np.empty((1, 0))
     rows = states[:: -(-len(states) // _MOST_INPUTS), space.inputs]
-    return rows[np.argsort(rows[:, 0])]
+    return rows.take(np.argsort(rows[:, 0]), axis=0)

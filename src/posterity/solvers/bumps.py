@@ -1,4 +1,4 @@
-"""The functions in which values are fitted: normalised radial functions, or *bumps*, and a plane."""
+"""What values are fitted in: normalised radial functions, or *bumps*, and a plane."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,25 +24,31 @@ class Basis(NamedTuple):
     bumps: np.ndarray  # [direction and a constant, bump]: the log of each bump is linear
     spreads: np.ndarray  # of the states in each direction
 
-    def __call__(self, states: np.ndarray) -> np.ndarray:
+    def __call__(self, states: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """`[function, state]`."""
         count = self.bumps.shape[1]
-        values = np.empty((count + len(self.bumps), len(states)), np.float32)
-        heights, plane = values[:count], self.plane(states)
-        values[count:] = plane
-        plane[:-1] *= self.spreads[:, None]
+        if out is None:
+            out = np.empty((count + len(self.bumps), len(states)), np.float32)
+        heights, plane = out[:count], self._widths(states, out[count:])
         np.matmul(self.bumps.T, plane, out=heights)
-        heights -= heights.max(axis=0)
-        np.exp(np.maximum(heights, _FAINTEST, out=heights), out=heights)
+        highest = heights.max(axis=0)
+        np.maximum(heights, highest + _FAINTEST, out=heights)
+        heights -= highest
+        np.exp(heights, out=heights)
         heights *= 1 / heights.sum(axis=0)
-        return values
+        plane[:-1] /= self.spreads[:, None]
+        return out
 
     def plane(self, states: np.ndarray) -> np.ndarray:
         """The last of the functions: each direction, standardised, and a constant."""
-        plane = np.ones((len(self.bumps), len(states)), np.float32)
-        widths = self.metric.T @ (states - self.centre).T
-        plane[:-1] = np.minimum(np.maximum(widths, -_FARTHEST), _FARTHEST) / self.spreads[:, None]
+        plane = self._widths(states, np.empty((len(self.bumps), len(states)), np.float32))
+        plane[:-1] /= self.spreads[:, None]
         return plane
+
+    def _widths(self, states: np.ndarray, out: np.ndarray) -> np.ndarray:
+        centred = np.subtract(states.T, self.centre[:, None], order="C")
+        out[:-1], out[-1] = np.dot(self.metric.T, centred).clip(-_FARTHEST, _FARTHEST), 1
+        return out
 
     def projector(self, states: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The matrix that takes values at `states` to their weighted least-squares fit.

@@ -15,6 +15,7 @@ import numpy as np
 
 from posterity._core.blas import one_blas_thread
 from posterity._core.errors import InputError
+from posterity._core.jit import kernel
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.continuous import (
     Chooser,
@@ -123,8 +124,7 @@ class FittedValues:
             return _long_plan(model, objective, trial, rng, earlier)
         found, rounds = [], 1
         if earlier is None or earlier.method == _RULE:
-            approximator = _new_approximator(model, steps, None, rng)
-            earlier, rounds = _solve(model, objective, approximator, 0.0, rng), 3
+            earlier, rounds = self.first_guess(model, objective, rng), 3
         for _ in range(rounds):
             found.append(earlier := _refined(model, objective, trial, rng, earlier))
         return trial.best(found)
@@ -145,6 +145,13 @@ class FittedValues:
         else:
             found = _solve(model, objective, approximator, earlier.epsilon, rng, outcomes=1)
         return found if steps < LONG else Trial(model, objective, rng).best([earlier, found])
+
+    def first_guess(
+        self, model: Simulator, objective: Objective, rng: np.random.Generator
+    ) -> FittedPolicy:
+        """A rough policy, from the states that random actions reach."""
+        approximator = _new_approximator(model, lookahead(objective), None, rng)
+        return _solve(model, objective, approximator, 0.0, rng)
 
     def restore(self, space: ColumnSpace, arrays: dict[str, np.ndarray]) -> FittedPolicy:
         """The policy whose `to_arrays` gave these."""
@@ -246,17 +253,34 @@ def _solve(
     discount, projector = discount_of(objective), approximator.projector
     q = np.empty((lookahead(objective), *rewards.shape), np.float32)
     q[0] = rewards
-    for left in range(1, len(q)):
-        values = q[left - 1].max(axis=0)
-        if epsilon:
-            values += epsilon * (q[left - 1].mean(axis=0) - values)
-        ahead = (projector @ values) @ successors
-        # Held within the values that were fitted, errors cannot feed on themselves.
-        np.minimum(np.maximum(ahead, min(values.min(), 0)), max(values.max(), 0), out=ahead)
-        q[left] = rewards + discount * ahead
+    _back_up(q, projector, successors, discount, epsilon)
     q = q if horizon_of(objective) else q[-1:]
     coefficients = (q.reshape(-1, q.shape[2]) @ projector.T).reshape(*q.shape[:2], -1)
     return FittedPolicy(model.space, approximator, epsilon, coefficients, horizon_of(objective))
+
+
+@kernel(allocates=True, vectorise=True)
+def _back_up(
+    q: np.ndarray, projector: np.ndarray, successors: np.ndarray, discount: float, epsilon: float
+) -> None:
+    """Fill in `q[steps left − 1, action, state]`, which begins with the rewards."""
+    stages, actions, states = q.shape
+    values, weights = np.empty(states, np.float32), np.empty(len(projector), np.float32)
+    for left in range(1, stages):
+        low = high = np.float32(0)
+        for state in range(states):
+            best = total = q[left - 1, 0, state]
+            for action in range(1, actions):
+                best, total = max(best, q[left - 1, action, state]), total + q[left - 1, action, state]
+            values[state] = best + epsilon * (total / actions - best)
+            low, high = min(low, values[state]), max(high, values[state])
+        np.dot(projector, values, weights)
+        for action in range(actions):
+            ahead = q[left, action]
+            np.dot(weights, successors[action], ahead)
+            # Held within the values that were fitted, errors cannot feed on themselves.
+            for state in range(states):
+                ahead[state] = q[0, action, state] + discount * min(max(ahead[state], low), high)
 
 
 def _expectations(
@@ -265,18 +289,21 @@ def _expectations(
     """Of the reward `[action, state]`, and of the next basis `[action, function, state]`."""
     actions, (functions, count) = len(model.space.actions), approximator.projector.shape
     rewards = np.zeros((actions, count))
-    successors = np.zeros((actions, functions, count), np.float32)
-    for seed in rng.integers(2**63, size=outcomes):
-        for action in range(actions):
+    successors = np.empty((actions, functions, count), np.float32)
+    for outcome, seed in enumerate(rng.integers(2**63, size=outcomes)):
+        for action, total in enumerate(successors):
             step = model.step(
                 approximator.states, np.full(count, action), np.random.default_rng(seed)
             )
             rewards[action] += step.rewards
-            later = approximator.basis(model.space.with_indicators(step.next_states))
+            points = model.space.with_indicators(step.next_states)
+            later = approximator.basis(points, None if outcome else total)
             if step.terminated.any():
                 later *= ~step.terminated
-            successors[action] += later
-    successors /= outcomes
+            if outcome:
+                total += later
+    if outcomes > 1:
+        successors /= outcomes
     return (rewards / (np.abs(rewards).max() or 1)).astype(np.float32), successors
 
 

@@ -336,6 +336,8 @@ def _add_linear_model(design: Design, settings: dict[str, Any], actions: Labels)
     if settings["allowed"] is not None or as_list(settings["terminal"]):
         raise InputError("allowed and terminal are for finite states. Leave them out.")
     space = ColumnSpace.of(settings["states"], actions)
+    if space.categories:
+        raise InputError("For states with categories, give a study a context instead.")
     design.document["variables"] = dataclasses.asdict(space.variables)
     chosen = _agent(settings["agent"] or "psrl", settings["options"])
     prior = chosen.options.get("prior", "linear")
