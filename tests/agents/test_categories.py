@@ -76,7 +76,9 @@ class Lamp(gymnasium.Env):
 
     def __init__(self, kind):
         parts = {"place": spaces.Box(-1, 1, (2,)), "colour": spaces.Discrete(3, start=5)}
-        self.observation_space = spaces.Dict(parts) if kind is dict else spaces.Tuple(parts.values())
+        self.observation_space = (
+            spaces.Dict(parts) if kind is dict else spaces.Tuple(parts.values())
+        )
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)

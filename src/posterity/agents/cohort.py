@@ -22,8 +22,9 @@ from posterity.mdp.spaces import StateSpace
 from posterity.mdp.trajectories import CohortStep, Trajectories
 from posterity.posteriors.conjugate import Moments
 from posterity.posteriors.counts import Arrays
+from posterity.posteriors.drawn import DrawnModel
 from posterity.posteriors.endings import FlatRewards
-from posterity.posteriors.regression import DrawnModel, RegressionPosterior
+from posterity.posteriors.regression import RegressionPosterior
 from posterity.solvers.approximate import SimulationPlanner
 from posterity.solvers.bumps import farthest_apart
 from posterity.solvers.fitted_values import LONG, FittedValues, lookahead

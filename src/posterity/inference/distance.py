@@ -13,8 +13,8 @@ from posterity.mdp.continuous import Chooser, ContinuousMDP, Normal, Simulator, 
 from posterity.mdp.finite import MDP, checked_model
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.policies import policy_probabilities
+from posterity.posteriors.drawn import DrawnModel
 from posterity.posteriors.posterior import Posterior
-from posterity.posteriors.regression import DrawnModel
 
 MAX_RECURRENCE_CELLS = 25_000_000  # pairs²
 _NEGLIGIBLE = 1e-12

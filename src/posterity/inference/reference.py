@@ -22,8 +22,9 @@ from posterity.mdp.continuous import Chooser, ContinuousMDP, chooser, continuing
 from posterity.mdp.finite import MDP, model_over
 from posterity.mdp.objectives import Objective, discount_of
 from posterity.posteriors.conjugate import Fitted, square_root
+from posterity.posteriors.drawn import DrawnModel, Function, sorted_inputs
 from posterity.posteriors.parametric.running import AtomPosterior, LargeAtomPosterior
-from posterity.posteriors.regression import DrawnModel, Function, RegressionPosterior, sorted_inputs
+from posterity.posteriors.regression import RegressionPosterior
 from posterity.posteriors.tabular import RunningPosterior, draw_models, empty_draws
 from posterity.solvers.exact import evaluate, solve
 from posterity.solvers.fitted_values import FittedValues

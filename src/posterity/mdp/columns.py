@@ -106,8 +106,8 @@ def _categories(given: Any, names: tuple[str, ...]) -> dict[str, tuple[Any, ...]
         raise InputError(
             f'categories is a dict such as {{"place": ["home", "work"]}}, not {given!r}.'
         )
-    known = Labels("variable", names)
-    return {names[known.find(name)]: tuple(Labels(name, given[name])) for name in given or ()}
+    known, listed = Labels("variable", names), (given or {}).items()
+    return {names[known.find(name)]: tuple(Labels(name, labels)) for name, labels in listed}
 
 
 def is_continuous(states: Any) -> bool:

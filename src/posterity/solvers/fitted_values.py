@@ -271,7 +271,10 @@ def _back_up(
         for state in range(states):
             best = total = q[left - 1, 0, state]
             for action in range(1, actions):
-                best, total = max(best, q[left - 1, action, state]), total + q[left - 1, action, state]
+                best, total = (
+                    max(best, q[left - 1, action, state]),
+                    total + q[left - 1, action, state],
+                )
             values[state] = best + epsilon * (total / actions - best)
             low, high = min(low, values[state]), max(high, values[state])
         np.dot(projector, values, weights)
