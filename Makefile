@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test lint docs benchmark peers
+.PHONY: demo quick test lint docs benchmark baselines peers
 
 demo: .venv/.installed
 	$(BIN)/posterity compare riverswim --agents psrl,ucrl2 --steps 10000 --runs 100 --out results/demo
@@ -29,6 +29,9 @@ benchmark: .venv/.installed-dev peers
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/games.py
 
+baselines: .venv/.installed .peers/rlberry/.installed .peers/statisticalrl/.installed
+	$(BIN)/python benchmarks/baselines.py .peers/rlberry/bin/python .peers/statisticalrl/bin/python
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -40,12 +43,19 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable ".[dev,docs]"
 	touch $@ .venv/.installed
 
-peers: .peers/rlberry/.installed .peers/games/.installed
+peers: .peers/rlberry/.installed .peers/statisticalrl/.installed .peers/games/.installed
 
 # rlberry needs an older Gymnasium than ours, so it gets an environment of its own.
 .peers/rlberry/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet rlberry==0.6.0 gymnasium==0.29.1 numba
+	touch $@
+
+# statisticalrl's agents use only NumPy 1 and SciPy, of all that it asks for.
+.peers/statisticalrl/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet numpy==1.24.3 scipy==1.15.2
+	$(@D)/bin/python -m pip install --quiet --no-deps statisticalrl-learners==2.2507
 	touch $@
 
 # sgamesolver builds and runs only on NumPy 1, which needs Python 3.12 or older.

@@ -5,6 +5,8 @@ from ._core.errors import StorageError as StorageError
 from .agents.agent import Agent as Agent
 from .agents.agent import agent as agent
 from .agents.agent import load_agent as load_agent
+from .agents.checker import AgentCheck as AgentCheck
+from .agents.checker import check_agent as check_agent
 from .agents.play import Play as Play
 from .agents.play import play as play
 from .agents.registry import recipe as recipe

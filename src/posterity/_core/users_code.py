@@ -8,12 +8,14 @@ import functools
 import inspect
 import linecache
 import re
+import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, cast
 
 from numba import extending, types
+from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
 from posterity._core.jit import (
     Function,
@@ -23,6 +25,7 @@ from posterity._core.jit import (
     is_compilable,
 )
 
+COMPILE_ERRORS = NumbaError, UnsupportedBytecodeError
 _USERS_OPTIONS = _options(inline=False, allocates=True) | {"boundscheck": True}
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _STEP = re.compile(r"Failed in nopython mode pipeline \(step: .*\)")
@@ -57,16 +60,21 @@ def method_or(default: Function) -> Function:
     return cast(Function, call)
 
 
-def _with_helpers(function: Any, cls: type | None = None) -> Any:
-    """`function`, once compiled code can call the methods and functions that it names."""
-    _files.add(function.__code__.co_filename)
-    for name in _names_in(function.__code__):
-        if inspect.isfunction(getattr(cls, name, None)) and name not in _registered_methods:
-            _allow_method(name)
+@functools.cache
+def _with_helpers(function: Any, cls: type) -> Any:
+    """A copy of `function` in which compiled code can call the methods and functions it names."""
+    code, renamed = function.__code__, {}
+    _files.add(code.co_filename)
+    for name in _names_in(code):
+        if inspect.isfunction(getattr(cls, name, None)):
+            renamed[name] = _allow_method(name)
         helper = function.__globals__.get(name)
         if inspect.isfunction(helper) and helper.__globals__ is function.__globals__:
             _allow_function(helper, cls)
-    return function
+    code = code.replace(co_names=tuple(renamed.get(name, name) for name in code.co_names))
+    return FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -77,22 +85,25 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 @functools.cache
-def _allow_function(function: Any, cls: type | None) -> None:
+def _allow_function(function: Any, cls: type) -> None:
     extending.overload(function, jit_options=_USERS_OPTIONS, strict=False)(
         lambda *_, **__: _with_helpers(function, cls)
     )
 
 
 @functools.cache
-def _allow_method(name: str) -> None:
-    """Numba keeps one signature for each name, so this one takes any arguments."""
+def _allow_method(name: str) -> str:
+    """Return the name to call it by. Numba has one signature for each, and ours have some."""
 
     def resolve(component: Any, *arguments: Any) -> Any:
         method = getattr(component.instance_class, name)
         _allow_function(method, component.instance_class)
         return lambda component, *arguments: method(component, *arguments)
 
-    extending.overload_method(types.BaseNamedTuple, name, jit_options=_USERS_OPTIONS)(resolve)
+    free = f"own_{name}" if name in _registered_methods else name
+    options = {"jit_options": _USERS_OPTIONS, "strict": False}
+    extending.overload_method(types.BaseNamedTuple, free, **options)(resolve)
+    return free
 
 
 def why_interpreted(component: Any) -> str | None:
@@ -125,9 +136,15 @@ def compile_failure(error: Exception, component: Any) -> str:
     names = "|".join(map(re.escape, by_name))
     place = re.search(rf'(?<![\w.])({names})(?:", line | \()(\d+)', text) if files else None
     # Each caller wraps the message of its callee, so the cause follows the last such heading.
-    lines = _STEP.split(text[: place.start()] if place else text)[-1].strip().splitlines()
-    reason = " ".join(line.strip() for line in lines[:1] + [x for x in lines if ">>>" in x][:1])
+    cause = _STEP.split(text[: place.start()] if place else text)[-1].strip()
+    call = re.search(">>> (.*)", cause)
+    reason = f"Numba cannot compile {call[1]}" if call else re.split(r"\n| Raised from", cause)[0]
+    reason = textwrap.shorten(reason, 200, placeholder=" ...")
     if place is None:
-        return reason
-    file, number = by_name[place[1]], int(place[2])
-    return f'File "{file}", line {number}\n    {linecache.getline(file, number).strip()}\n{reason}'
+        return f"{reason}\npo.check_agent may say more."
+    return f"{quoted_line(by_name[place[1]], int(place[2]))}\n{reason}"
+
+
+def quoted_line(file: str, number: int) -> str:
+    """As a traceback has it."""
+    return f'File "{file}", line {number}\n    {linecache.getline(file, number).strip()}'.rstrip()

@@ -1,6 +1,7 @@
 """An agent that is stepped by hand, in the user's own labels, and kept in a file."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 from posterity._core.errors import InputError, whole_number
 from posterity._core.randomness import generator
 from posterity._core.types import Action, Label, LabelSet, Seed, State
+from posterity._core.users_code import is_users
 from posterity.agents.exploration import greedy_part
 from posterity.agents.learner import IS_STALE, STAGE, ModelLearner
 from posterity.agents.registry import AGENTS, from_format_1, recipe, spec_for
@@ -125,11 +127,17 @@ class Agent:
         """
         learner = greedy_part(self.learner)
         arrays = _model_based(self.spec).to_arrays(self.task, learner) | learner.working_state()
-        if self.spec.name not in AGENTS:
+        options = self.spec.options
+        if is_own := is_users(type(self.spec)):
+            options = {
+                key.name: getattr(self.spec, key.name) for key in fields(self.spec) if key.init
+            }
+        elif self.spec.name not in AGENTS:
             raise InputError(f"{self.spec.name} has no name that load_agent could make it from.")
         document = {
             "name": self.spec.name,
-            "options": encode_options(self.spec.options, arrays),
+            "is_own": is_own,
+            "options": encode_options(options, arrays),
             "task": encode_task(self.task, arrays),
             "rng": encode_options(dict(self.rng.bit_generator.state), arrays, "rng"),
         }
@@ -204,17 +212,22 @@ def agent(
     return Agent(spec_for(name, space, **options), task, rng)
 
 
-def load_agent(path: PathLike, **options: Any) -> Agent:
+def load_agent(path: PathLike, agent: type[AgentSpec] | None = None, **options: Any) -> Agent:
     """Resume an agent that `Agent.save` wrote.
 
     Args:
         path: the file.
+        agent: the class, if the agent is of your own.
         options: code is never stored, so give again any of the agent's options that held some.
     """
     version, document, arrays = read_archive(path, "agent", VERSION)
     try:
         task = decode_task(document["task"], arrays)
-        spec = recipe(document["name"], **decode_options(document["options"], arrays, options))
+        name, is_own = document["name"], document.get("is_own")
+        if is_own and getattr(agent, "__name__", None) != name:
+            raise InputError(f"A file holds no code, so give the agent's class: agent={name}.")
+        options = decode_options(document["options"], arrays, options)
+        spec = recipe(agent if agent and is_own else name, **options)
         if version == 1:
             spec, arrays["can_end"] = (
                 from_format_1(spec),

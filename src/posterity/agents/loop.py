@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from posterity._core.errors import InputError
-from posterity._core.jit import CompileError, compiled_protocol, is_compilable, kernel
-from posterity._core.users_code import compile_failure
+from posterity._core.jit import compiled_protocol, is_compilable, kernel
+from posterity._core.users_code import COMPILE_ERRORS, compile_failure
 from posterity._core.work import Job
 from posterity.agents.learner import Learner
 from posterity.environments.stepping import Environment
@@ -131,7 +131,7 @@ class Run:
             started, wanted = time.perf_counter(), min(step - self.steps, pace.steps)
             try:
                 taken, needs_service = take_steps(self.learner, *self._others, wanted)
-            except CompileError as error:
+            except COMPILE_ERRORS as error:
                 raise InputError(
                     f"The agent cannot be compiled.\n{compile_failure(error, self.learner)}\n"
                     "A NamedTuple's methods may use what Numba supports. Change that line, or make "

@@ -66,8 +66,7 @@ class Problem:
         self.check_prior(spec)
         run = self.start_run(spec, new_metrics(self.gaps, np.ones(1, np.int64)), 0, 0)
         if not run.is_compiled and isinstance(self.task.space, FiniteSpace):
-            reason = spec.why_interpreted(run.learner) or "the environment has no model to compile"
-            _announce_interpreting(spec.name, reason)
+            _announce(interpreting_notice(spec, run))
         return run
 
     def start_run(self, spec: AgentSpec, recorder: Recorder, seed: int, run: int) -> Run:
@@ -83,11 +82,15 @@ class Problem:
         )
 
 
+def interpreting_notice(spec: AgentSpec, run: Run) -> str:
+    reason = spec.why_interpreted(run.learner) or "the environment has no finite model to compile"
+    return f"{spec.name} runs in the interpreter, which is many times slower: {reason}."
+
+
 @cache
-def _announce_interpreting(agent: str, reason: str) -> None:
-    logging.getLogger("posterity").warning(
-        "%s runs in the interpreter, which is many times slower: %s.", agent, reason
-    )
+def _announce(notice: str) -> None:
+    """Once, however many problems a grid holds."""
+    logging.getLogger("posterity").warning(notice)
 
 
 class ProblemSource:

@@ -101,7 +101,7 @@ class ModelBasedSpec(AgentSpec):
     be saved.
     """
 
-    schedule: Any = "episode"
+    schedule: str | Schedule = "episode"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -130,6 +130,7 @@ class ModelBasedSpec(AgentSpec):
         return schedule, horizon_of(checked_objective(task.objective)), first_progress()
 
     def require_finite_states(self, task: Task[Any]) -> None:
+        """Refuse continuous states."""
         if isinstance(task.space, ColumnSpace):
             raise InputError(
                 f"{self.name} counts on meeting the same state again, so it needs finite states. "

@@ -8,7 +8,7 @@ import copy
 import inspect
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from posterity._core.randomness import stream
 from posterity._core.users_code import method_or
 from posterity.agents.learner import IS_STALE, STAGE, ModelLearner, keep_time
 from posterity.agents.spec import CountBasedSpec
-from posterity.mdp.objectives import checked_objective, discount_of, horizon_of
+from posterity.mdp.objectives import Objective, checked_objective, discount_of, horizon_of
 from posterity.mdp.task import Task
 from posterity.mdp.trajectories import Trajectories, Transition
 from posterity.posteriors.counts import MEAN, SQUARES, VISITS, Arrays, Counts, read_row
@@ -28,33 +28,38 @@ from posterity.posteriors.counts import MEAN, SQUARES, VISITS, Arrays, Counts, r
 _FIRST_SUPPORT = 8
 
 
-class TabularTask(Task):
-    """What a `TabularSpec` is told before the first step."""
+@dataclass(frozen=True, eq=False)
+class TabularTask:
+    """What a `TabularSpec` is told before the first step.
+
+    Attributes:
+        states, actions: how many there are.
+        allowed: `[s, a]`, which is false throughout a terminal state.
+        objective: what the agent maximises.
+        horizon: the length of an episode, or 0 where the objective sets none.
+        stages: how many values `stage` takes: the horizon, or 1 with none.
+        discount: the objective's, which is 1 for average reward and until a terminal state.
+    """
+
+    states: int
+    actions: int
+    allowed: np.ndarray
+    objective: Objective
+    horizon: int
+    stages: int
+    discount: float
+    _task: Task = field(repr=False)
 
     @property
-    def states(self) -> int:
-        """How many there are."""
-        return len(self.space.states)
+    def reward_range(self) -> tuple[float, float]:
+        """The lowest and highest mean reward of a step. It is an error if none was given."""
+        return self._task.reward_range
 
-    @property
-    def actions(self) -> int:
-        """How many there are."""
-        return len(self.space.actions)
 
-    @property
-    def horizon(self) -> int:
-        """The length of an episode, or 0 where the objective sets none."""
-        return horizon_of(checked_objective(self.objective))
-
-    @property
-    def stages(self) -> int:
-        """How many values `stage` takes: the horizon, or 1 with none."""
-        return max(self.horizon, 1)
-
-    @property
-    def discount(self) -> float:
-        """The objective's, which is 1 for average reward and until a terminal state."""
-        return discount_of(checked_objective(self.objective))
+def _tabular_task(task: Task) -> TabularTask:
+    space, objective = task.space, checked_objective(task.objective)
+    horizon, discount, allowed = horizon_of(objective), discount_of(objective), space.allowed.copy()
+    return TabularTask(*space.shape, allowed, objective, horizon, max(horizon, 1), discount, task)
 
 
 class CountArrays(NamedTuple):
@@ -155,7 +160,8 @@ class TabularLearner(ModelLearner):
             self.schedule.restart()
             progress[IS_STALE] = 0
         action = choose(self.rule, counts, progress[STAGE], state, rng)
-        if not (0 <= action < counts.allowed.shape[1] and counts.allowed[state, int(action)]):
+        is_index = action == int(action) and 0 <= action < counts.allowed.shape[1]
+        if not (is_index and counts.allowed[state, int(action)]):
             raise InputError(
                 "The agent's choose returned an action that does not exist, or is not allowed. "
                 "po.check_agent finds where."
@@ -192,10 +198,8 @@ def _arrays_in(part: Any, name: str) -> Arrays:
         return {}
     if not isinstance(part, tuple):
         raise InputError("A rule can be saved only if it is a NamedTuple of arrays and numbers.")
-    fields = zip(getattr(part, "_fields", range(len(part))), part, strict=True)
-    return {
-        k: v for field, inner in fields for k, v in _arrays_in(inner, f"{name}.{field}").items()
-    }
+    named = zip(getattr(part, "_fields", range(len(part))), part, strict=True)
+    return {k: v for key, inner in named for k, v in _arrays_in(inner, f"{name}.{key}").items()}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -245,11 +249,16 @@ class TabularSpec(CountBasedSpec):
 
     def parts(self, task: Task, counts: Counts, stored: Arrays) -> tuple[CountArrays, Any]:
         """The counts and a new rule, whose methods are checked."""
-        rule = self.rule(TabularTask(**vars(task)))
+        rule = self.rule(_tabular_task(task))
         _check_methods(rule)
         return count_arrays(task, counts, self.dense), rule
 
+    def stored(self, estimates: CountArrays) -> Arrays:
+        """Nothing, since a rule's arrays are saved as its learner's working state."""
+        return {}
+
     def learned_from(self, task: Task, seen: Trajectories | Arrays | None) -> ModelLearner:
+        """A learner that knows some steps, or what a file holds, or nothing yet."""
         learner = TabularLearner(*super().learned_from(task, seen))
         if isinstance(seen, Trajectories) and hasattr(learner.rule, "learn"):
             raise InputError(

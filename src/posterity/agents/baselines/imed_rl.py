@@ -7,8 +7,8 @@ those of the *skeleton*: the actions with at least ln² of the most visits in th
 
 As in the authors' code, each pair starts with one imagined step: a middling reward, and a uniform
 next state. That code also adds ln(1 + span of the values) to each K above 0, which explores far
-less; the practical constants do so too. A reward is taken to have two values, with its observed
-mean and variance.
+less; the practical constants do so too. The rewards seen are taken to have two values,
+with their mean and variance, which is exact if they are Bernoulli or sure.
 """
 
 import math
@@ -101,25 +101,23 @@ def _score_actions(rule: IndexPlan, counts: CountArrays, stage: int, state: int)
 def _divergence(
     rule: IndexPlan, counts: CountArrays, state: int, action: int, backup: Backup, target: float
 ) -> float:
-    visits, observed = counts.visits[state, action], counts.rewards[state, action]
-    shift, width = (backup.low + backup.high) / 2 - observed, backup.high - backup.low
-    mean = observed + shift / (visits + 1)
-    variance = (counts.squares[state, action] + shift**2 * visits / (visits + 1)) / (visits + 1)
-    # The chance of the higher value is that of a Bernoulli reward with this mean.
-    chance = min(max((mean - backup.low) / width, 0.5 / (visits + 1)), 1 - 0.5 / (visits + 1))
-    gap = math.sqrt(variance / (chance * (1 - chance)))
-    lower, states = mean - chance * gap, len(counts.visits)
-    size = states + counts.support[state, action]
-    for at in range(size):
-        successor, tally = at, 1 / states
-        if at >= states:
-            successor = int(counts.successors[state, action, at - states])
-            tally = counts.tallies[state, action, at - states]
-        point, mass = lower + backup.discount * backup.values[successor], tally / (visits + 1)
-        rule.points[at], rule.points[size + at] = point, point + gap
-        rule.masses[at], rule.masses[size + at] = mass * (1 - chance), mass * chance
-    highest = max(backup.high, lower + gap) + backup.discount * backup.best
-    return least_divergence(rule.points[: 2 * size], rule.masses, target, highest)
+    visits, mean = counts.visits[state, action], counts.rewards[state, action]
+    # The chance of the higher reward is that of a Bernoulli one with this mean.
+    chance = (mean - backup.low) / (backup.high - backup.low)
+    chance = min(max(chance, 0.5 / visits), 1 - 0.5 / visits)
+    gap = math.sqrt(counts.squares[state, action] / visits / (chance * (1 - chance)))
+    rewards = mean - chance * gap, mean + (1 - chance) * gap, (backup.low + backup.high) / 2
+    reward_tallies = visits * (1 - chance), visits * chance, 1.0
+    states, at = len(counts.visits), 0
+    for k in range(-states, counts.support[state, action]):  # the imagined step's come first
+        successor = k + states if k < 0 else int(counts.successors[state, action, k])
+        tally = 1 / states if k < 0 else counts.tallies[state, action, k]
+        for which in range(3):
+            rule.points[at] = rewards[which] + backup.discount * backup.values[successor]
+            rule.masses[at] = tally * reward_tallies[which] / (visits + 1) ** 2
+            at += 1
+    highest = max(backup.high, rewards[1]) + backup.discount * backup.best
+    return least_divergence(rule.points[:at], rule.masses, target, highest)
 
 
 @kernel
@@ -155,7 +153,7 @@ class IMEDRL(Baseline):
     """It plans at every step or, with a horizon, at each episode, unless `schedule` is another."""
 
     constants: str = "practical"
-    schedule: Any = "step"
+    schedule: str | Schedule = "step"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -168,6 +166,6 @@ class IMEDRL(Baseline):
         return super().timing(task)
 
     def rule(self, task: TabularTask) -> IndexPlan:
-        table, room = value_table(task, seeks_gain=True), 4 * task.states + 2
+        table, room = value_table(task, seeks_gain=True), 3 * (2 * task.states + 1)
         scratch = (np.zeros(size) for size in (task.states, task.actions, room, room))
         return IndexPlan(table, is_published(self.constants), *scratch)

@@ -114,7 +114,7 @@ class _ModelFree(Baseline):
     def table(self, task: TabularTask, first: np.ndarray, ceilings: np.ndarray) -> QTable:
         size = task.stages * task.states * task.actions
         whole_number("Horizon × states × actions", size, most=MAX_STAGE_PAIRS)
-        q = np.where(task.space.allowed, first[:, None, None], -np.inf)
+        q = np.where(task.allowed, first[:, None, None], -np.inf)
         return QTable(q, ceilings, task.horizon, self.discount_for(task))
 
 

@@ -9,7 +9,6 @@ from posterity._core.errors import InputError
 from posterity.agents.baselines.shared import Baseline, best_at_random
 from posterity.agents.tabular import CountArrays, TabularTask
 from posterity.mdp.finite import MDP
-from posterity.mdp.objectives import checked_objective
 from posterity.solvers.exact import solve
 
 
@@ -32,7 +31,7 @@ class Random(Baseline):
     """Every allowed action is as likely as any other."""
 
     def rule(self, task: TabularTask) -> UniformChoice:
-        return UniformChoice(task.space.allowed.copy())
+        return UniformChoice(task.allowed)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,10 +48,10 @@ class Oracle(Baseline):
             raise InputError(
                 "oracle acts on the true model, which is not known here. Give one MDP, as model=..."
             )
-        if self.model.space.shape != task.space.shape:
+        if self.model.space.shape != task.allowed.shape:
             raise InputError(
                 f"oracle's model has {self.model.space.shape} states and actions, and the task has "
-                f"{task.space.shape}."
+                f"{task.allowed.shape}."
             )
-        policy = solve(self.model, checked_objective(task.objective)).policy
+        policy = solve(self.model, task.objective).policy
         return FixedPolicy(np.array(policy, np.int64).reshape(task.stages, task.states))

@@ -3,7 +3,8 @@
 Osband, Van Roy and Wen (2016), "Generalization and exploration via randomized value functions",
 ICML, in the tabular form of Russo (2019), "Worst-case regret bounds for exploration via randomized
 value functions", NeurIPS. The published variance is Russo's: S H³ ln(2HSAk)/2(n + 1) in episode k.
-Q-values are clipped to those that there could be, so an untried action is tried first.
+The practical deviation is half of UCBVI's practical bonus, which is in effect rlberry's. Q-values
+are clipped to those that there could be, so an untried action is tried first.
 """
 
 import math
@@ -48,11 +49,10 @@ class NoisyPlan(NamedTuple):
             log = math.log(2 * counts.visits.size * (horizon + steps_seen(counts)))
             spread = width * math.sqrt(len(counts.visits) * horizon**3 * log / (2 * (visits + 1)))
         else:
-            spread = practical_bonus(visits + 1, width, backup.span)
+            spread = practical_bonus(visits + 1, width, backup.span) / 2
         noise = self.widths.scale * spread * self.noise[backup.stage, state, action]
         later = backup.discount * expected(counts, state, action, backup.values)
-        floor = backup.high + backup.discount * backup.ceiling - backup.span
-        return max(counts.rewards[state, action] + noise + later, floor)
+        return max(counts.rewards[state, action] + noise + later, backup.cap - backup.span)
 
 
 @kernel

@@ -69,11 +69,11 @@ def check_delta(delta: float) -> None:
 
 @portable
 def practical_bonus(visits: float, width: float, span: float) -> float:
-    """The form of Bernstein's bonus with no constants, as in Ménard et al. (2021), section 4.
+    """Bernstein's bonus with no constants, as rlberry and Ménard et al. (2021) use it.
 
     `width` is the range of one reward, and `span` that of a Q-value.
     """
-    return width / math.sqrt(visits) + span / visits
+    return (width * math.sqrt(visits) + span) * (1 / visits)
 
 
 @portable
@@ -87,7 +87,7 @@ def expected(counts: CountArrays, state: int, action: int, values: np.ndarray) -
     total = 0.0
     for k in range(counts.support[state, action]):
         total += counts.tallies[state, action, k] * values[counts.successors[state, action, k]]
-    return total / max(counts.visits[state, action], 1.0)
+    return total * (1 / max(counts.visits[state, action], 1.0))
 
 
 @portable
@@ -107,6 +107,7 @@ def best_at_random(scores: np.ndarray, rng: np.random.Generator) -> int:
 class ValueTable(NamedTuple):
     policy: np.ndarray  # [stage, s]
     values: np.ndarray  # [stage, s], with one more stage, and one more state for terminating
+    q: np.ndarray  # [a], room for one state
     horizon: int
     discount: float
     low: float  # the range of a mean reward
@@ -117,7 +118,8 @@ class ValueTable(NamedTuple):
 def value_table(task: TabularTask, *, seeks_gain: bool = False) -> ValueTable:
     policy = stage_policy(task.stages, task.states, task.actions)
     values = np.zeros((task.stages + 1, task.states + 1))
-    return ValueTable(policy, values, task.horizon, task.discount, *task.reward_range, seeks_gain)
+    q, timing = np.zeros(task.actions), (task.horizon, task.discount)
+    return ValueTable(policy, values, q, *timing, *task.reward_range, seeks_gain)
 
 
 class Backup(NamedTuple):
@@ -129,6 +131,7 @@ class Backup(NamedTuple):
     worst: float
     mean: float
     ceiling: float  # the most that a next state could be worth; with no horizon, `best`
+    cap: float  # the most that a Q-value could be
     span: float  # of the Q-values that there could be
     discount: float
     low: float
@@ -167,8 +170,8 @@ def backup_at(table: ValueTable, counts: CountArrays, stage: int) -> Backup:
         elif discount == 1:  # a method for episodes needs some limit, so it has a growing one
             discount = 1 - 1 / (1 + states + math.sqrt(steps_seen(counts)))
         ceiling, spread = best, best - worst
-    span = high - low + discount * spread
-    return Backup(stage, values, best, worst, total / states, ceiling, span, discount, low, high)
+    mean, cap, span = total / states, high + discount * ceiling, high - low + discount * spread
+    return Backup(stage, values, best, worst, mean, ceiling, cap, span, discount, low, high)
 
 
 @kernel
@@ -176,16 +179,19 @@ def _sweep(q_values: QValues, table: ValueTable, counts: CountArrays, stage: int
     """Write a stage's values and policy. Ties go to the action least tried."""
     backup, (states, actions) = backup_at(table, counts, stage), counts.visits.shape
     begin_backup(q_values, counts, backup)
-    cap = backup.high + backup.discount * backup.ceiling
-    tie = _TIE * (abs(cap) + backup.span)
+    tie = _TIE * (abs(backup.cap) + backup.span)
     for state in range(states):
         best, fewest, choice = -np.inf, np.inf, -1
         for action in range(actions):
             if counts.allowed[state, action]:
-                q = min(q_values.q_value(counts, state, action, backup), cap)
-                visits = counts.visits[state, action]
-                if q > best + tie or (q >= best - tie and visits < fewest):
-                    best, fewest, choice = q, visits, action
+                q = min(q_values.q_value(counts, state, action, backup), backup.cap)
+                table.q[action] = q
+                best = max(best, q)
+        for action in range(actions):  # apart, so that neither loop has a branch to mispredict
+            visits = counts.visits[state, action]
+            wins = (table.q[action] >= best - tie) & (visits < fewest)
+            wins &= counts.allowed[state, action]
+            fewest, choice = (visits if wins else fewest), (action if wins else choice)
         table.policy[stage, state] = choice
         table.values[stage, state] = best if choice >= 0 else 0.0
 

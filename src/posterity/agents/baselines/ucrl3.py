@@ -2,7 +2,7 @@
 
 Bourel, Maillard and Talebi (2020), "Tightening exploration in upper confidence reinforcement
 learning", ICML. Its published constants are the ones used in practice. The intervals hold at all
-times at once (section 3.1), and the support is chosen by near-optimistic support selection (3.2).
+times at once, and the support is chosen by its near-optimistic support selection.
 """
 
 import math
@@ -186,4 +186,4 @@ class UCRL3(Baseline):
     def rule(self, task: TabularTask) -> IntervalPlan:
         each = self.delta / (task.states * task.actions * (3 + 3 * task.states))
         table = value_table(task, seeks_gain=True)
-        return IntervalPlan(table, each, float(self.scale), np.zeros(task.space.shape))
+        return IntervalPlan(table, each, float(self.scale), np.zeros(task.allowed.shape))
