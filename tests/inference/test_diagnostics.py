@@ -70,6 +70,14 @@ def test_the_toys_assumptions_hold_with_their_known_constants():
     assert found["bounded-ratio"].numbers == pytest.approx({"c": 0.01 / 0.8, "d": 0.99 / 0.2})
 
 
+def test_assumption_2_3_is_about_every_parameter():
+    toy = po.environment("toy")  # its own highest probability is .8
+    for prior, highest in [(named_prior("toy"), 0.99), (po.Dirichlet(), 1)]:
+        found = po.check_assumptions(toy, prior=prior)["smooth-values"]
+        assert found.numbers["product"] == pytest.approx(0.25 * highest * 4)
+        assert ("< 1 holds" in found.explanation) == (highest < 1)
+
+
 def test_the_papers_smoothness_inequality_fails_in_its_own_river():
     found = po.check_assumptions(RIVER)
     assert found["smooth-values"].numbers["product"] == pytest.approx(11.88)

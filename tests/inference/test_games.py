@@ -154,3 +154,65 @@ def test_a_returned_game_must_list_its_actions_in_the_same_order():
     prior = po.Parametric(po.coordination, stats.uniform())
     with pytest.raises(po.InputError, match="same order"):
         po.Posterior(["hunt", "feast"], [["right", "left"]] * 2, players=2, prior=prior)
+
+
+def test_the_distance_between_games_is_equation_17():
+    game, *others = (po.random_game(3, 2, 3, seed=seed) for seed in range(3))
+    weights = po.distance_weights(game)
+    expected = [
+        np.sqrt((weights * ((game.transitions**0.5 - other.transitions**0.5) ** 2).sum(-1)).sum())
+        for other in others
+    ]
+    assert po.hellinger(game, others[0], weights) == pytest.approx(expected[0])
+    assert po.hellinger(others, game, weights) == pytest.approx(expected)
+    for other, message in [(game.mdp(), "another game"), (po.random_game(3, 2), "the same")]:
+        with pytest.raises(po.InputError, match=message):
+            po.hellinger(game, other, weights)
+
+
+def test_a_joint_action_is_sure_only_if_every_player_explores():
+    game = po.Game(np.ones((1, 2, 3, 1)), np.zeros((2, 1, 2, 3)), objective=po.Discounted(0.5))
+    found = po.check_assumptions(game, exploration=0.1)["recurrent"]
+    assert found.numbers["least_share"] == pytest.approx(0.1 / 2 * 0.1 / 3)
+
+
+def test_a_games_weights_over_episodes_follow_each_players_policy():
+    policies = [[[0.25, 0.75]] * 2, [1, 0]]
+    weights = po.distance_weights(po.coordination(0.2, 0.8), po.Horizon(2), policy=policies)
+    feast = 0.75 * 0.8
+    visits = np.array([[0, 1 + (1 - feast) / 2], [feast / 2, 0]])  # [state, second action]
+    np.testing.assert_allclose(weights, np.einsum("a,sb->sab", [0.25, 0.75], visits) / 1.5)
+
+
+def test_a_games_assumptions():
+    parameters = dict.fromkeys(["left", "right"], stats.uniform(0.1, 0.8))
+    tied = po.check_assumptions(po.coordination(), prior=po.Parametric(po.coordination, parameters))
+    assert tied["bounded-ratio"].numbers == pytest.approx({"c": 0.2, "d": 1.8})
+    assert not tied["action-gap"].holds
+    assert tied["best-responses"].holds
+    game = po.random_game(2, 2, 3)
+    three = po.check_assumptions(observed(game, 50, np.random.default_rng(0)), game.objective)
+    assert three["connected-in-data"].holds
+    assert three["action-gap"].holds is None
+    assert three["best-responses"].numbers["violation"] > 0
+
+
+@pytest.mark.slow
+def test_a_games_posterior_contracts_at_the_usual_rate():
+    game, uniform = po.random_game(2, 2, kind="zero-sum"), np.full((2, 2, 2), 0.5)
+    agent = "ds-psrl:exploration=1,rewards=known"
+    study = po.contraction(game, agent, steps=4000, runs=8, draws=2, policy=uniform)
+    for error in ("distance", "value_error", "policy_value_error"):
+        assert study.rates[error].slope == pytest.approx(-0.5, abs=0.15)
+    assert len(study.plot().axes) == 7
+
+
+def test_a_games_contraction_over_episodes_with_a_parametric_prior():
+    prior = po.Parametric(lambda left: po.coordination(left, 0.2), {"left": stats.uniform()})
+    agent = po.recipe("psrl", prior=prior, rewards="known")
+    options = {"steps": 400, "runs": 2, "draws": 1, "theta": [0.7], "against": "episodes"}
+    study = po.contraction("coordination:left=0.7,right=0.2", agent, po.Horizon(4), **options)
+    assert study.times[-1] == 100
+    assert study.curves["parameter_error"][:, -1].max() < 0.1
+    with pytest.raises(po.InputError, match="keeps no posterior"):
+        po.contraction("coordination", "ucrl2")

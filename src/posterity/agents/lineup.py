@@ -26,6 +26,7 @@ from posterity.mdp.policies import player_policy
 from posterity.mdp.spaces import GameSpace, by_player
 from posterity.mdp.task import Task
 from posterity.mdp.trajectories import Transition
+from posterity.posteriors.games import RunningGamePosterior
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.tabular import ACTING_TOLERANCE
 
@@ -150,6 +151,11 @@ class LineupLearner:
         states = len(self._task.space.states)
         return [own.policy(player, rng)[:, :states] for player, own in enumerate(self._members)]
 
+    @property
+    def running_posterior(self) -> RunningGamePosterior:
+        """That of the first agent that learns the whole game, as it draws from it."""
+        return next(iter(self._teams.values())).greedy.posterior
+
     def posterior(self) -> Posterior | None:
         """That of the first agent that learns the whole game, if any does."""
         return next((team.posterior() for team in self._teams.values()), None)
@@ -184,8 +190,8 @@ class _Sampling:
             shared=lineup.shared,
         )
         running = self._prior.running(ACTING_TOLERANCE, drawn)
-        self._greedy = GameLearner(running, rule, *spec.timing(task))
-        self._players: Any = spec.exploring(self._greedy, task)
+        self.greedy = GameLearner(running, rule, *spec.timing(task))
+        self._players: Any = spec.exploring(self.greedy, task)
 
     def act(self, player: int, stage: int, state: int, rng: np.random.Generator) -> int:
         return self._players.members[player].act(state, rng)
@@ -196,10 +202,10 @@ class _Sampling:
             self._players = self._spec.service(self._players, self._task)
 
     def policy(self, player: int, rng: np.random.Generator) -> np.ndarray:
-        return self._greedy.policy(player, rng)
+        return self.greedy.policy(player, rng)
 
     def posterior(self) -> Posterior:
-        return self._prior.caught_up(self._greedy.posterior)
+        return self._prior.caught_up(self.greedy.posterior)
 
 
 class _Independent:

@@ -160,8 +160,18 @@ class GameProblem:
     new_environment: Callable[[], Environment]
     game: Game | None
 
-    def play(self, lineup: Lineup, checkpoints: np.ndarray, key: Sequence[int], job: Job) -> Play:
-        """One run, to the last checkpoint. `key` is a seed, and then any number of the run."""
+    def play(
+        self,
+        lineup: Lineup,
+        checkpoints: np.ndarray,
+        key: Sequence[int],
+        job: Job,
+        watch: Callable[[LineupLearner], None] = lambda _: None,
+    ) -> Play:
+        """One run, to the last checkpoint. `key` is a seed, and then any number of the run.
+
+        `watch` is shown the learner at each checkpoint.
+        """
         task, game, goal = self.task, self.game, game_objective(self.task.objective)
         # An environment may end anywhere, so its draws have a state for that.
         learner = LineupLearner(lineup, task, task.space if game else task.space.with_end, key)
@@ -172,6 +182,7 @@ class GameProblem:
         for checkpoint in checkpoints.tolist():
             run.advance_to(checkpoint, job, pace)
             if game and not job.stopped:
+                watch(learner)
                 temptations = Profile(game, goal, learner.policies(rng)).temptations
                 anywhere.append(temptations.max(axis=1))
                 from_start.append(temptations @ game.start)

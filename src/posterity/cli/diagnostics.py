@@ -49,7 +49,8 @@ def contraction(
 ) -> None:
     """Measure how fast a posterior closes in on a known model.
 
-    With continuous states the defaults are 10 runs, of a cohort's horizon or else 1,000 steps.
+    With continuous states or a game the defaults are 10 runs, of a cohort's horizon or else 1,000
+    steps.
     """
     chosen = flags.chosen_objective(horizon, discount, average, until_terminal)
 
@@ -62,7 +63,9 @@ def contraction(
     from posterity.io.sources import resolve_any_model
 
     model = flags.with_table_options(model, sheet, categorical, not_missing)
-    truth = resolve_any_model(model) if start is None else flags.chosen_model(model, start)
+    truth = flags.chosen_game(model, start) or (
+        resolve_any_model(model) if start is None else flags.chosen_model(model, start)
+    )
     objective = flags.required_objective(chosen, truth.objective)
     spec = recipe(agent, **({} if prior is None else {"prior": _prior(prior)}))
     options: dict[str, Any] = {"steps": steps, "runs": runs, "against": against, "seed": seed}
@@ -117,14 +120,13 @@ def check(
     not_missing: flags.NotMissingFlag = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
-    """Check a model against Li and Laber's assumptions."""
+    """Check a model or a game against Li and Laber's assumptions."""
     chosen = flags.chosen_objective(horizon, discount, average, until_terminal)
 
     from posterity.inference.assumptions import check_assumptions
 
-    truth = flags.chosen_model(
-        flags.with_table_options(model, sheet, categorical, not_missing), start
-    )
+    model = flags.with_table_options(model, sheet, categorical, not_missing)
+    truth = flags.chosen_game(model, start) or flags.chosen_model(model, start)
     objective = flags.required_objective(chosen, truth.objective)
     chosen_prior = None if prior is None else _prior(prior)
     found = check_assumptions(truth, objective, prior=chosen_prior, exploration=exploration)

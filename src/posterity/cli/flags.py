@@ -11,6 +11,7 @@ from posterity.mdp.objectives import Objective
 
 if TYPE_CHECKING:
     from posterity.mdp.finite import MDP
+    from posterity.mdp.game import Game
 
 HorizonFlag = Annotated[
     int | None, typer.Option("--horizon", metavar="H", help="Objective: the total of H steps.")
@@ -156,6 +157,15 @@ def chosen_model(model: str, start: str | None) -> "MDP":
     if mdp.batch_size is not None:
         raise InputError(f"{model} holds {mdp.batch_size} models. Work with a batch in Python.")
     return mdp if start is None else starting_from(mdp, start)
+
+
+def chosen_game(model: str, start: str | None) -> "Game | None":
+    """The game that MODEL and --start name, if they name one."""
+    from posterity.io.models import starting_from
+    from posterity.io.sources import resolve_game
+
+    game = resolve_game(model)
+    return game if game is None or start is None else starting_from(game, start)
 
 
 def chosen_environment(env: str, start: str | None, objective: Objective | None) -> Any:

@@ -7,10 +7,9 @@ import typer
 
 from posterity.cli import flags
 from posterity.cli.output import note, print_json, print_table, say
-from posterity.mdp.objectives import AverageReward, Horizon, Objective, horizon_of, objective_text
+from posterity.mdp.objectives import AverageReward, Horizon, horizon_of, objective_text
 
 if TYPE_CHECKING:
-    from posterity.mdp.game import Game
     from posterity.solvers.games.profile import Equilibrium
     from posterity.solvers.solution import Solution
 
@@ -46,7 +45,6 @@ def solve(
     chosen = flags.chosen_objective(horizon, discount, average, until_terminal)
 
     from posterity.io.files import user_path
-    from posterity.io.sources import resolve_game
     from posterity.solvers import exact
     from posterity.solvers.solution import Solution
 
@@ -54,8 +52,8 @@ def solve(
         flags.check_output(user_path(out), user_path(model), "model")
     model = flags.with_table_options(model, sheet, categorical, not_missing)
     found: Solution | Equilibrium
-    if game := resolve_game(model):
-        found = _solve_game(game, chosen, start)
+    if game := flags.chosen_game(model, start):
+        found = exact.solve(game, chosen)
     else:
         mdp = flags.chosen_model(model, start)
         found = exact.solve(mdp, flags.required_objective(chosen, mdp.objective))
@@ -94,15 +92,6 @@ def _print_solution(solution: "Solution") -> None:
     if isinstance(objective, Horizon) and objective.steps > 1:
         say()
         say("These are for the first step. --out and --json give the policy at every step.")
-
-
-def _solve_game(game: "Game", chosen: Objective | None, start: str | None) -> "Equilibrium":
-    from posterity.io.models import starting_from
-    from posterity.solvers.exact import solve
-
-    if start is not None:
-        game = starting_from(game, start)
-    return solve(game, chosen or game.objective)
 
 
 def _print_equilibrium(equilibrium: "Equilibrium") -> None:

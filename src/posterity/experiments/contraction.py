@@ -12,20 +12,23 @@ from posterity._core.randomness import stream
 from posterity._core.types import PolicyLike
 from posterity._core.work import Job, job_count, tracked_job
 from posterity.agents.exploration import Exploration, greedy_part
+from posterity.agents.lineup import Lineup, LineupLearner
 from posterity.agents.loop import EPISODES, MISTAKES, Pace, new_metrics
+from posterity.agents.play import GameProblem, game_problem
 from posterity.agents.problem import MEASURING, Problem, cohort_problem, model_problem
-from posterity.agents.registry import recipe
+from posterity.agents.registry import spec_for
 from posterity.agents.spec import AgentSpec
 from posterity.experiments.runs import MAX_STEPS, defaults_for, run_count
 from posterity.inference.distance import distance_weights
 from posterity.inference.estimates import Rate, fitted_rate, mean_band, mean_over_runs
-from posterity.inference.reference import SimulatedReference, SolvedReference
+from posterity.inference.reference import GameReference, SimulatedReference, SolvedReference
 from posterity.io.files import PathLike
 from posterity.io.results import write_results
-from posterity.io.sources import resolve_any_model
+from posterity.io.sources import resolve_any_model, resolve_game
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.continuous import ContinuousMDP
 from posterity.mdp.finite import MDP, checked_model
+from posterity.mdp.game import Game
 from posterity.mdp.objectives import Objective, checked_objective
 from posterity.posteriors.parametric.prior import Parametric
 
@@ -38,6 +41,10 @@ _TITLES = {
     "distance": "Distance from the truth, d_μ",
     "value_error": "Error in the optimal value",
     "regret": "Regret of a draw's policy",
+    "unilateral_regret": "Regret (20), if one acts on a draw",
+    "joint_regret": "Regret (21), if each acts on their own",
+    "shared_regret": "Regret if all act on one draw",
+    "exploitability": "Exploitability, if each acts on their own",
     "policy_value_error": "Error in the policy's value",
     "parameter_error": "Error in the parameters",
 }
@@ -158,7 +165,7 @@ class Contraction:
 
 
 def contraction(
-    model: str | MDP | ContinuousMDP,
+    model: str | MDP | Game | ContinuousMDP,
     agent: str | AgentSpec = "epsilon-ts",
     objective: Objective | None = None,
     *,
@@ -168,7 +175,7 @@ def contraction(
     against: Literal["steps", "episodes"] = "steps",
     fit_from: int | None = None,
     theta: ArrayLike | Mapping[str, float] | None = None,
-    policy: PolicyLike | None = None,
+    policy: PolicyLike | Sequence[PolicyLike] | None = None,
     seed: int = 0,
     jobs: int | None = None,
     progress: bool | None = None,
@@ -176,17 +183,19 @@ def contraction(
     """Run an agent in a true model, and measure its posterior against that truth as data arrive.
 
     Args:
-        model: an MDP, a ContinuousMDP with a density, or the name of a built-in, a file or a
-            Gymnasium id.
-        agent: the name or recipe of an agent that samples from a posterior.
+        model: an MDP, a Game, a ContinuousMDP with a density, or the name of a built-in, a file or
+            a Gymnasium id.
+        agent: the name or recipe of an agent that samples from a posterior. In a game, every player
+            has it.
         objective: by default, the model's own.
         steps: by default, as for `compare`.
-        runs: by default 50, or 10 with continuous states.
-        draws: at each checkpoint of each run; by default 20, or 3 with continuous states.
+        runs: by default 50, or 10 with continuous states or a game.
+        draws: at each checkpoint of each run; by default 20, or 5 in a game, or 3 with continuous
+            states.
         against: "steps" or "episodes": what the rates are powers of.
         fit_from: the step from which rates are fitted; by default `steps` / 50.
         theta: the true parameters of a parametric or linear prior, to measure their error too.
-        policy: a fixed policy, to measure the error in its value too.
+        policy: a fixed policy, or one for each player, to measure the error in its value too.
         seed, jobs, progress: as for `compare`.
 
     Returns:
@@ -199,17 +208,17 @@ def contraction(
         True
 
     References:
-        Li and Laber (2019), Theorems 2.2, 2.3 and 3.1.
+        Li and Laber (2019), Theorems 2.2, 2.3 and 3.1, and Corollary 4.1.
     """
-    truth = resolve_any_model(model) if isinstance(model, str) else model
-    if isinstance(truth, ContinuousMDP):
+    truth = resolve_game(model) or resolve_any_model(model) if isinstance(model, str) else model
+    problem: Problem | GameProblem
+    if isinstance(truth, Game):
+        problem, default_runs, default_draws = game_problem(truth, objective), 10, 5
+    elif isinstance(truth, ContinuousMDP):
         problem, default_runs, default_draws = cohort_problem(truth, objective, None), 10, 3
     else:
-        problem, default_runs, default_draws = (
-            model_problem(checked_model(truth), objective),
-            50,
-            20,
-        )
+        problem = model_problem(checked_model(truth), objective)
+        default_runs, default_draws = 50, 20
     steps = whole_number(
         "steps", defaults_for(problem).steps if steps is None else steps, 10, MAX_STEPS
     )
@@ -219,25 +228,26 @@ def contraction(
     fit_from = max(steps // _FITTED_SPAN, 1) if fit_from is None else fit_from
     fit_from = whole_number("fit_from", fit_from, most=steps // 2)
     by_episode = one_of("axis", against, {"steps": False, "episodes": True})
-    spec = agent if isinstance(agent, AgentSpec) else recipe(agent)
+    spec = spec_for(agent, problem.task.space)
     reference = _reference(truth, problem, spec, draws, theta, policy)
 
     early = np.geomspace(min(10, fit_from), fit_from, _EARLY_CHECKPOINTS)
     spread = np.append(early, np.geomspace(fit_from, steps, _FITTED_CHECKPOINTS))
     checkpoints = np.unique(spread.round()).astype(np.int64)
+    mistakes = None
     with tracked_job("Running", runs * steps, progress) as job:
-        curves, metrics_by_run = measured_runs(
-            spec,
-            problem,
-            checkpoints,
-            reference,
-            runs=runs,
-            seed=seed,
-            jobs=job_count(jobs),
-            job=job,
-        )
+        options: dict[str, Any] = {"runs": runs, "seed": seed, "job": job}
+        if isinstance(problem, GameProblem):
+            curves, episodes = _measured_games(spec, problem, checkpoints, reference, **options)
+        else:
+            options["jobs"] = job_count(jobs)
+            curves, totals = measured_runs(spec, problem, checkpoints, reference, **options)
+            episodes, mistakes = (
+                totals[EPISODES],
+                None if problem.regret_withheld else totals[MISTAKES],
+            )
 
-    times = metrics_by_run[EPISODES].mean(axis=0) if by_episode else checkpoints.astype(float)
+    times = episodes.mean(axis=0) if by_episode else checkpoints.astype(float)
     if times[-1] < 2:
         raise InputError("The runs finished hardly any episodes. Measure against steps.")
     kept = (times >= 1) & ~np.isnan(curves["distance"]).any(axis=0)
@@ -250,26 +260,29 @@ def contraction(
         times=times[kept],
         fitted=(checkpoints >= fit_from)[kept],
         curves={name: curve[:, kept] for name, curve in curves.items()},
-        suboptimal=None if problem.regret_withheld else metrics_by_run[MISTAKES][:, kept],
+        suboptimal=None if mistakes is None else mistakes[:, kept],
         exploration=_total_exploration(spec.exploration_rule, checkpoints)[kept],
     )
 
 
 def _reference(
-    truth: Any, problem: Problem, spec: AgentSpec, draws: int, theta: Any, policy: Any
+    truth: Any, problem: Problem | GameProblem, spec: AgentSpec, draws: int, theta: Any, policy: Any
 ) -> Measure:
     task, objective = problem.task, checked_objective(problem.task.objective)
     if isinstance(task.space, ColumnSpace):
         weights = distance_weights(truth, objective)
         return SimulatedReference(truth, objective, draws, theta, policy, weights)
     prior = spec.posterior(task)
-    if prior is None:
-        raise InputError(f"{spec.name} keeps no posterior. Choose one that samples, such as psrl.")
+    if prior is None or (isinstance(truth, Game) and getattr(spec, "independent", False)):
+        raise InputError(
+            f"{spec.name} keeps no posterior of the model. Choose one that samples, such as psrl."
+        )
     if theta is not None:
         if not isinstance(prior.prior, Parametric):
             raise InputError("theta is for an agent with a parametric prior.")
         theta = prior.prior.parameters.vector(theta)
-    return SolvedReference(truth, objective, draws, theta, policy)
+    kind = GameReference if isinstance(truth, Game) else SolvedReference
+    return kind(truth, objective, draws, theta, policy)
 
 
 def _total_exploration(exploration: Exploration | None, checkpoints: np.ndarray) -> np.ndarray:
@@ -316,8 +329,38 @@ def measured_runs(
         measured[index], metrics_by_run[index] = found, metrics.curves
 
     job.run(run, runs, jobs if problem.trial_run(agent).is_compiled else 1)
-    curves = {
-        name: np.array([[found[name] for found in measured[index]] for index in range(runs)])
+    totals = np.stack([metrics_by_run[index] for index in range(runs)], axis=1)
+    return _curves([measured[index] for index in range(runs)]), totals
+
+
+def _measured_games(
+    agent: AgentSpec,
+    problem: GameProblem,
+    checkpoints: np.ndarray,
+    measure: Measure,
+    *,
+    runs: int,
+    seed: int,
+    job: Job,
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Each measure, and the number of finished episodes, as `[run, checkpoint]`."""
+    lineup = Lineup.of(agent, problem.task)
+
+    def run(index: int) -> tuple[list[dict[str, float]], np.ndarray]:
+        found, rng = [], stream(seed, index, MEASURING)
+
+        def watch(learner: LineupLearner) -> None:
+            found.append(measure(learner.running_posterior, rng))
+
+        steps = problem.play(lineup, checkpoints, [seed, index], job, watch).trajectories
+        return found, np.cumsum(steps.terminated | steps.truncated)[checkpoints - 1]
+
+    measured, episodes = zip(*map(run, range(runs)), strict=True)
+    return _curves(measured), np.array(episodes)
+
+
+def _curves(measured: Sequence[list[dict[str, float]]]) -> dict[str, np.ndarray]:
+    return {
+        name: np.array([[found[name] for found in run] for run in measured])
         for name in measured[0][0]
     }
-    return curves, np.stack([metrics_by_run[index] for index in range(runs)], axis=1)

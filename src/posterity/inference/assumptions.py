@@ -11,15 +11,18 @@ from posterity._core.errors import InputError
 from posterity.inference.distance import MAX_RECURRENCE_CELLS, guaranteed_visits
 from posterity.inference.trust import observed_counts
 from posterity.mdp.finite import MDP, checked_model
+from posterity.mdp.game import COOPERATIVE, GENERAL_SUM, Game
 from posterity.mdp.objectives import Horizon, Objective, discount_of
 from posterity.mdp.spaces import AddedEnd, FiniteSpace
 from posterity.mdp.tabular import reachable, state_graph
 from posterity.mdp.task import Task
+from posterity.posteriors.games import MultiplayerPosterior, over_joint_actions
 from posterity.posteriors.parametric.prior import Parametric
 from posterity.posteriors.posterior import Posterior
 from posterity.posteriors.priors import checked_prior
 from posterity.posteriors.tabular import TabularPosterior, TabularPrior
 from posterity.solvers.exact import solve
+from posterity.solvers.games.equilibria import solve_game
 
 _TIE = 1e-10  # relative to the values
 _FAR_SCORE = 8.0  # a prior has 1e-15 of its mass beyond it
@@ -57,32 +60,57 @@ class Assumptions:
 
 
 def check_assumptions(
-    model: MDP | Posterior,
+    model: MDP | Game | Posterior,
     objective: Objective | None = None,
     *,
     prior: TabularPrior | None = None,
     exploration: float = 0.05,
 ) -> Assumptions:
-    """Check a true model and a prior, or a posterior, whose mean then stands in for the truth."""
-    seen = None
-    if isinstance(model, TabularPosterior):
-        task, prior = model.task, prior or model.prior
-        objective, seen, model = objective or task.objective, observed_counts(model), model.mean()
-    model = checked_model(model)
-    if model.batch_size is not None:
-        raise InputError("Assumptions are checked for one model, not a batch.")
-    objective = model.objective_or_own(objective)
-    episodic = isinstance(objective, Horizon) or bool(model.terminal.any())
-    start = model.start if episodic else None
+    """Check a finite model and a prior against the assumptions of Li and Laber's theorems.
 
-    findings = [_connection("connected", model.matrix, model.space, start, "")]
+    Args:
+        model: the true MDP or game; or a posterior, whose mean then stands in for the truth.
+        objective: by default, the model's own.
+        prior: it gives the set of parameters. By default the posterior's, or else `Dirichlet()`.
+        exploration: the probability of a uniformly random action; in a game, for each player.
+
+    Returns:
+        Findings by name, each with whether it `holds`, an `explanation` and its `numbers`.
+
+    Example:
+        >>> import posterity as po
+        >>> po.check_assumptions(po.coordination())["connected"].holds
+        True
+
+    References:
+        Li and Laber (2019), sections 2 to 4.
+    """
+    seen = None
+    if isinstance(model, TabularPosterior | MultiplayerPosterior):
+        dynamics = model.parts[0] if isinstance(model, MultiplayerPosterior) else model
+        task, prior, seen = model.task, prior or model.prior, observed_counts(dynamics)
+        objective, model = objective or task.objective, model.mean()
+    truth = model if isinstance(model, Game) else checked_model(model)
+    mdp, prior = truth.mdp() if isinstance(truth, Game) else truth, checked_prior(prior)
+    if mdp.batch_size is not None:
+        raise InputError("Assumptions are checked for one model, not a batch.")
+    objective = truth.objective_or_own(objective)
+    episodic = isinstance(objective, Horizon) or bool(mdp.terminal.any())
+    start = mdp.start if episodic else None
+
+    findings = [_connection("connected", mdp.matrix, mdp.space, start, "")]
     if seen is not None:
         start = None if start is None else start[: seen.shape[1]]
         findings.append(_connection("connected-in-data", seen, task.space, start, "In the data, "))
     if not episodic:
-        findings.append(_recurrence(model, exploration))
-    findings += [_support(model, checked_prior(prior)), _smoothness(model, objective)]
-    return Assumptions([*findings, _action_gap(model, objective)])
+        findings.append(_recurrence(truth, exploration))
+    ranges = _ranges(
+        mdp, over_joint_actions(prior, truth.space) if isinstance(truth, Game) else prior
+    )
+    findings += [_support(mdp, ranges), _smoothness(truth, objective, ranges)]
+    if isinstance(truth, Game):
+        return Assumptions([*findings, *_of_equilibrium(truth, objective)])
+    return Assumptions([*findings, _action_gap(mdp, objective)])
 
 
 def _connection(
@@ -107,12 +135,12 @@ def _connection(
     )
 
 
-def _recurrence(mdp: MDP, exploration: float) -> Finding:
+def _recurrence(mdp: MDP | Game, exploration: float) -> Finding:
     name = "recurrent"
-    if mdp.allowed.size**2 > MAX_RECURRENCE_CELLS:
+    if mdp.space.allowed.size**2 > MAX_RECURRENCE_CELLS:
         return Finding(name, None, "The model is too large to work out Assumption 2.1's bound.", {})
     visits, steps = guaranteed_visits(mdp, exploration)
-    rarest = int(np.where(mdp.allowed, visits, np.inf).argmin())
+    rarest = int(np.where(mdp.space.allowed, visits, np.inf).argmin())
     least, pair = float(visits.flat[rarest]), mdp.space.name_pair(rarest)
     if least > 0:
         why = f"every pair can expect a share of {least:.3g} over k = {steps}, the least at {pair}"
@@ -122,19 +150,34 @@ def _recurrence(mdp: MDP, exploration: float) -> Finding:
     return Finding(name, least > 0, explanation, {"least_share": least, "steps": steps})
 
 
-def _support(mdp: MDP, prior: Any) -> Finding:
-    """Assumption 2.2: c ≤ p_θ/p_θ₀ ≤ d, at the prior's atoms and its far corners."""
-    name, source = "bounded-ratio", "(Assumption 2.2)"
+class _Ranges(NamedTuple):
+    """The transitions that some θ allows, with their lowest and highest probabilities."""
+
+    cells: np.ndarray
+    lowest: np.ndarray
+    highest: np.ndarray
+
+
+def _ranges(mdp: MDP, prior: TabularPrior) -> _Ranges | None:
+    """At a parametric prior's atoms and far corners. Under any other, they run from 0 to 1."""
     if not isinstance(prior, Parametric):
-        why = "A Dirichlet prior lets a probability come as near to 0 as it likes"
-        return Finding(name, False, f"{why} {source}. A parametric prior kept from 0 meets it.", {})
+        return None
     if isinstance(mdp.states[-1], AddedEnd):
         raise InputError("A parametric prior needs a model whose endings are terminal states.")
     task = Task(mdp.space, None, None)
     sides = itertools.product((-_FAR_SCORE, _FAR_SCORE), repeat=len(prior.parameters.names))
     corners = np.array(list(itertools.islice(sides, _MOST_CORNERS)))
     scores = np.vstack([prior.first_atoms(task).scores, corners])
-    cells, lowest, highest = prior.family(task).probability_range(scores)
+    return _Ranges(*prior.family(task).probability_range(scores))
+
+
+def _support(mdp: MDP, ranges: _Ranges | None) -> Finding:
+    """Assumption 2.2: c ≤ p_θ/p_θ₀ ≤ d."""
+    name, source = "bounded-ratio", "(Assumption 2.2)"
+    if ranges is None:
+        why = "A Dirichlet prior lets a probability come as near to 0 as it likes"
+        return Finding(name, False, f"{why} {source}. A parametric prior kept from 0 meets it.", {})
+    cells, lowest, highest = ranges
     pairs, successors = np.divmod(cells, len(mdp.states) + 1)
     truth = np.asarray(mdp.matrix[pairs, successors])
     if (truth > 0).sum() < (mdp.matrix > 0).sum():
@@ -152,23 +195,58 @@ def _support(mdp: MDP, prior: Any) -> Finding:
     return Finding(name, False, f"{move} {why} {source}.", numbers)
 
 
-def _smoothness(mdp: MDP, objective: Objective) -> Finding:
-    """Assumption 2.3 only serves to make values move no faster than the transitions."""
-    discount = discount_of(objective)
-    product = discount * float(mdp.matrix.max()) * int(mdp.allowed.sum())
-    rewards = np.append(mdp.mean_rewards[mdp.allowed], [0.0] * bool(mdp.terminal.any()))
-    paper = f"Assumption 2.3's γC₁C₂λ < 1 {'holds' if product < 1 else 'fails'}, at {product:.4g}"
+def _smoothness(model: MDP | Game, objective: Objective, ranges: _Ranges | None) -> Finding:
+    """Assumption 2.3 only serves to make values move no faster than the transitions.
+
+    Its C₁ is 1, its C₂ is the highest probability under any θ, and λ counts the pairs.
+    """
+    space, discount = model.space, discount_of(objective)
+    highest = 1.0 if ranges is None else float(max(ranges.highest.max(), model.matrix.max()))
+    product = discount * highest * int(space.allowed.sum())
+    numbers = {"C2": highest, "product": product}
+    paper = (
+        f"Assumption 2.3's γC₁C₂λ < 1 {'holds' if product < 1 else 'fails'}, at {product:.4g}: the "
+        f"prior allows a probability of up to C₂ = {highest:.4g}"
+    )
+    rewards = (model.payoffs if isinstance(model, Game) else model.mean_rewards[None])[
+        :, space.allowed
+    ]
+    span = np.ptp(np.pad(rewards, ((0, 0), (0, int(space.terminal.any())))), axis=1).max()
     if isinstance(objective, Horizon):
         steps = np.arange(objective.steps)
-        slope = np.ptp(rewards) * (steps @ discount**steps)
+        slope = span * (steps @ discount**steps)
     elif discount < 1:
-        slope = discount * np.ptp(rewards) / (1 - discount) ** 2
+        slope = discount * span / (1 - discount) ** 2
     else:
         why = "With no discount or horizon, how far values move depends on how fast the model mixes"
-        return Finding("smooth-values", None, f"{why}. {paper}.", {"product": product})
+        return Finding("smooth-values", None, f"{why}. {paper}.", numbers)
     why = f"A value moves by at most {slope:.4g} times the largest total variation in a row"
-    numbers = {"slope": float(slope), "product": product}
-    return Finding("smooth-values", True, f"{why}, which is all that is needed. {paper}.", numbers)
+    if isinstance(model, Game) and model.kind == GENERAL_SUM:
+        why += ", if the policies are fixed. An equilibrium may jump"
+    else:
+        why += ", which is all that is needed"
+    return Finding("smooth-values", True, f"{why}. {paper}.", {"slope": float(slope)} | numbers)
+
+
+def _of_equilibrium(game: Game, objective: Objective) -> list[Finding]:
+    if game.kind == COOPERATIVE:
+        gap = _action_gap(game.mdp(), objective)
+    else:
+        why = "Theorem 3.1 is for one agent, or for players with the same rewards."
+        gap = Finding("action-gap", None, why, {})
+    check = solve_game(game, objective).assumption_4_1
+    why = "While one other player keeps to the equilibrium, "
+    if check.holds:
+        why += "no player gains, whatever the rest do"
+    else:
+        why += (
+            f"player {check.player!r} can still gain {check.violation:.4g} in state {check.state!r}"
+        )
+    explanation = f"{why} (Assumption 4.1)."
+    return [
+        gap,
+        Finding("best-responses", check.holds, explanation, {"violation": check.violation}),
+    ]
 
 
 def _action_gap(mdp: MDP, objective: Objective) -> Finding:

@@ -1,5 +1,7 @@
 """Li and Laber's Hellinger semi-distance between models (equation 1), and its weights μ."""
 
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +13,44 @@ from posterity._core.errors import InputError, finite_number, probability, whole
 from posterity._core.types import Label, PolicyLike
 from posterity.mdp.continuous import Chooser, ContinuousMDP, Normal, Simulator, chooser, rollout
 from posterity.mdp.finite import MDP, checked_model
+from posterity.mdp.game import Game
 from posterity.mdp.objectives import Objective, horizon_of
-from posterity.mdp.policies import policy_probabilities
+from posterity.mdp.policies import players_policies, policy_probabilities
+from posterity.mdp.spaces import FiniteSpace
 from posterity.posteriors.drawn import DrawnModel
 from posterity.posteriors.posterior import Posterior
+from posterity.solvers.games.profile import Coalition
 
 MAX_RECURRENCE_CELLS = 25_000_000  # pairs²
 _NEGLIGIBLE = 1e-12
 
 
 def hellinger(
-    first: MDP | Simulator, second: MDP | Simulator, weights: "ArrayLike | Occupancy"
+    first: MDP | Game | Sequence[Game] | Simulator,
+    second: MDP | Game | Sequence[Game] | Simulator,
+    weights: "ArrayLike | Occupancy",
 ) -> Any:
-    """d_μ = √(Σ μ(s, a) Σ (√p − √p′)²), with no factor ½: one number for each model of a batch."""
+    """d_μ = √(Σ μ(s, a) Σ (√p − √p′)²), with no factor ½. Rewards play no part in it.
+
+    Args:
+        first, second: two MDPs, two games or two continuous models. Either may be a batch of MDPs,
+            or a list of games.
+        weights: μ, as `distance_weights` gives it.
+
+    Returns:
+        The distance, or one for each model of a batch.
+
+    Example:
+        >>> import posterity as po
+        >>> game, other = po.coordination(0.5, 0.5), po.coordination(0.5, 0.9)
+        >>> round(float(po.hellinger(game, other, po.distance_weights(game))), 3)
+        0.206
+
+    References:
+        Li and Laber (2019), equations (1) and (17).
+    """
+    if isinstance(first, Game | list | tuple) or isinstance(second, Game | list | tuple):
+        return _between_games(first, second, weights)
     if isinstance(first, Simulator) or isinstance(second, Simulator):
         return normal_hellinger(first, second, weights)
     shape, weights = checked_model(first).space.shape, numeric("weights", weights)
@@ -40,15 +67,32 @@ def hellinger(
     return np.sqrt(squares @ weights.ravel())
 
 
+def _between_games(first: Any, second: Any, weights: Any) -> Any:
+    """That between their MDPs over joint actions."""
+    ones, others = (side if isinstance(side, list | tuple) else [side] for side in (first, second))
+    if not (ones and others and all(isinstance(game, Game) for game in (*ones, *others))):
+        raise InputError("A game is compared with another game, or with a list of games.")
+    if len(ones) != len(others) and 1 not in (len(ones), len(others)):
+        raise InputError("Two batches must hold the same number of models.")
+    space, weights = ones[0].space, numeric("weights", weights)
+    shape = len(space.states), *space.action_counts
+    if weights.shape != shape or any(game.rewards.shape[1:] != shape for game in (*ones, *others)):
+        raise InputError(f"Both games and the weights need the same {shape} states and actions.")
+    models = ([game.mdp() for game in side] for side in (ones, others))
+    pairs = itertools.product(*models) if len(ones) != len(others) else zip(*models, strict=True)
+    found = np.array([hellinger(*pair, weights.reshape(space.shape)) for pair in pairs])
+    return found[0] if isinstance(first, Game) and isinstance(second, Game) else found
+
+
 def dense_matrix(mdp: MDP) -> np.ndarray:
     return mdp.matrix.toarray() if mdp.is_sparse else mdp.matrix
 
 
 def distance_weights(
-    model: MDP | Simulator | Posterior,
+    model: MDP | Game | Simulator | Posterior,
     objective: Objective | None = None,
     *,
-    policy: PolicyLike | Label = None,
+    policy: PolicyLike | Label | Sequence[PolicyLike] | Mapping[Any, PolicyLike] = None,
     exploration: float = 1.0,
     decay: float | None = None,
 ) -> Any:
@@ -58,6 +102,7 @@ def distance_weights(
     policy is uniform, and the decay is 1 − 1/H, or .99 with no horizon. Without episodes
     (Assumption 2.1), it is what any policy that explores at the rate `exploration` is sure of.
 
+    For a game it is `[s, a1, …, aK]`. Each player has a `policy`, and explores independently.
     With continuous states it is always the first of these, as simulated pairs and their weights.
     """
     if isinstance(model, Posterior):
@@ -70,9 +115,11 @@ def distance_weights(
         raise InputError(f"decay must be between 0 and 1, not {decay}.")
     if isinstance(model, Simulator):
         return simulated_occupancy(model, policy, decay, horizon)
-    if checked_model(model).batch_size is not None:
+    if isinstance(model, Game) and policy is not None:
+        policy = _joint_policy(model, policy, horizon)
+    if not isinstance(model, Game) and checked_model(model).batch_size is not None:
         raise InputError("The weights belong to one model, not a batch.")
-    if horizon or model.terminal.any():
+    if horizon or model.space.terminal.any():
         uniform = model.space.uniform_policy()
         shares = policy_probabilities(uniform if policy is None else policy, model.space, horizon)
         weights = _occupancy(model, shares, decay, horizon)
@@ -83,10 +130,22 @@ def distance_weights(
             "No pair is sure to be visited again, so the distance has no weights. The model needs "
             "exploration, and states that every state leads to; or give it episodes."
         )
-    return weights / weights.sum()
+    counts = [len(own.actions) for own in _choosers(model)]
+    return weights.reshape(-1, *counts) / weights.sum()
 
 
-def _occupancy(mdp: MDP, policy: np.ndarray, decay: float, horizon: int) -> np.ndarray:
+def _choosers(model: MDP | Game) -> Sequence[FiniteSpace]:
+    return model.space.own if isinstance(model, Game) else [model.space]
+
+
+def _joint_policy(game: Game, policies: Any, horizon: int) -> np.ndarray:
+    """`[s, j]`, after an axis of stages if there is a horizon."""
+    staged, everyone = players_policies(policies, game.space, horizon), Coalition(game.space, ())
+    joint = np.array([everyone.probabilities(staged, stage)[:, 0] for stage in range(horizon or 1)])
+    return joint if horizon else joint[0]
+
+
+def _occupancy(mdp: MDP | Game, policy: np.ndarray, decay: float, horizon: int) -> np.ndarray:
     total, alive, step = np.zeros(mdp.space.shape), mdp.start, 0
     while alive.sum() > _NEGLIGIBLE and (step < horizon or not horizon):
         pairs = alive[:, None] * policy[min(step, len(policy) - 1)]
@@ -94,25 +153,30 @@ def _occupancy(mdp: MDP, policy: np.ndarray, decay: float, horizon: int) -> np.n
     return total
 
 
-def guaranteed_visits(mdp: MDP, exploration: float) -> tuple[np.ndarray, int]:
+def guaranteed_visits(mdp: MDP | Game, exploration: float) -> tuple[np.ndarray, int]:
     """Assumption 2.1's αμ(s, a), and its k: the fewest steps that make all it can positive.
 
     That is the least share of the next k steps that a pair can expect, from any pair before and
     under any policy that acts uniformly with probability δ. An adversary who minimises the visits
-    chooses the rest of the time, so it is k steps of dynamic programming for each pair.
+    chooses the rest of the time, so it is k steps of dynamic programming for each pair. In a game
+    each player has a coin of their own, and `a` is a joint action.
     """
     probability("exploration", exploration)
-    (states, actions), allowed = mdp.space.shape, mdp.allowed
+    (states, actions), allowed = mdp.space.shape, mdp.space.allowed
     pairs = whole_number("The number of pairs", allowed.size, most=MAX_RECURRENCE_CELLS**0.5)
     matrix = sparse.csr_array(mdp.matrix)
-    uniform = mdp.space.uniform_policy()
+    uniforms = [own.uniform_policy() for own in _choosers(mdp)]
     ahead = np.zeros((pairs, pairs))  # [pair before, pair counted]
     sure, steps, positives = np.zeros(pairs), 0, -1
     for step in range(1, states + 2):
-        q = (ahead + np.eye(pairs)).reshape(states, actions, pairs)
-        least = q.min(axis=1, where=allowed[..., None], initial=step)
-        visits = (1 - exploration) * least + exploration * np.einsum("sa,sap->sp", uniform, q)
-        ahead = matrix @ np.where(mdp.terminal[:, None], 0, visits)
+        q, earlier = ahead + np.eye(pairs), 1
+        for uniform in uniforms:  # q becomes the visits after choosing an action, or exploring
+            q = q.reshape(states, earlier, uniform.shape[1], -1)
+            q = (1 - exploration) * q + exploration * (uniform[:, None, None] @ q)
+            earlier *= uniform.shape[1]
+        q = q.reshape(states, actions, pairs)
+        visits = q.min(axis=1, where=allowed[..., None], initial=step)
+        ahead = matrix @ np.where(mdp.space.terminal[:, None], 0, visits)
         if np.count_nonzero(ahead) == positives:
             break
         positives = int(np.count_nonzero(ahead))

@@ -17,17 +17,23 @@ from posterity.inference.distance import (
     hellinger,
     normal_hellinger,
 )
+from posterity.inference.games import regrets
+from posterity.inference.result import GAME_REGRETS
 from posterity.inference.rollouts import PATHS, rollout_steps
 from posterity.mdp.continuous import Chooser, ContinuousMDP, chooser, continuing_rollout, returns
 from posterity.mdp.finite import MDP, model_over
+from posterity.mdp.game import Game
 from posterity.mdp.objectives import Objective, discount_of
 from posterity.posteriors.conjugate import Fitted, square_root
 from posterity.posteriors.drawn import DrawnModel, Function, sorted_inputs
+from posterity.posteriors.games import RunningGamePosterior
 from posterity.posteriors.parametric.running import AtomPosterior, LargeAtomPosterior
 from posterity.posteriors.regression import RegressionPosterior
 from posterity.posteriors.tabular import RunningPosterior, draw_models, empty_draws
 from posterity.solvers.exact import evaluate, solve
 from posterity.solvers.fitted_values import FittedValues
+from posterity.solvers.games.equilibria import evaluate_game, solve_game
+from posterity.solvers.games.profile import Equilibrium, Profile
 
 _TIE = 1e-10  # a regret this small beside the value is rounding
 
@@ -99,6 +105,55 @@ class SolvedReference:
         policy = np.frombuffer(packed, np.intp).reshape(self._policy_shape)
         regret = self._optimum - evaluate(self._truth, policy, self._objective).value
         return float(regret) if regret > _TIE * abs(self._optimum) else 0.0
+
+
+class GameReference:
+    """Like `SolvedReference`, for Corollary 4.1. Each error is the largest of the players'.
+
+    In each of `draws` rounds, every player solves a draw of their own.
+    """
+
+    def __init__(
+        self,
+        truth: Game,
+        objective: Objective | None,
+        draws: int,
+        theta: np.ndarray | None = None,
+        policies: Any = None,
+    ) -> None:
+        self._truth, self._draws, self._theta = solve_game(truth, objective), draws, theta
+        self._weights = distance_weights(truth, objective)
+        self._given = None if policies is None else evaluate_game(truth, policies, objective)
+        self._rounding = _TIE * np.abs(self._truth.values).max()
+
+    def __call__(self, running: RunningGamePosterior, rng: np.random.Generator) -> dict[str, float]:
+        rounds = [self.errors(self.solved_draws(running, rng)) for _ in range(self._draws)]
+        errors = {name: float(np.mean([found[name] for found in rounds])) for name in rounds[0]}
+        if self._theta is not None:
+            errors["parameter_error"] = parameter_error(running.dynamics, self._theta)
+        return errors
+
+    def solved_draws(
+        self, running: RunningGamePosterior, rng: np.random.Generator
+    ) -> list[Equilibrium]:
+        """One for each player."""
+        return [solve_game(running.sample(rng), self._truth.objective) for _ in running.space.own]
+
+    def errors(self, drawn: list[Equilibrium]) -> dict[str, float]:
+        truth, first, given = self._truth, drawn[0], self._given
+        played = Profile(
+            truth.game, truth.objective, [own.staged[k] for k, own in enumerate(drawn)]
+        )
+        losses = {"value_error": np.abs(first.value - truth.value)}
+        losses |= dict(zip(GAME_REGRETS, regrets(truth, drawn), strict=True))
+        losses["exploitability"] = played.temptations
+        if given is not None:
+            value = Profile(first.game, truth.objective, given.staged).value
+            losses["policy_value_error"] = np.abs(value - given.value)
+        errors = {
+            name: float(loss.max()) * (loss.max() > self._rounding) for name, loss in losses.items()
+        }
+        return {"distance": float(hellinger(first.game, truth.game, self._weights))} | errors
 
 
 class _TrueMeans(NamedTuple):

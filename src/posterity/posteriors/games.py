@@ -46,7 +46,7 @@ class MultiplayerPosterior(Posterior):
         ranges = task.given_range or [None] * count
         are_apart = self.known is None and self.kind == GENERAL_SUM
         self.parts = [
-            (Dirichlet() if player else _over_joint_actions(self.prior, task.space)).posterior(
+            (Dirichlet() if player else over_joint_actions(self.prior, task.space)).posterior(
                 Task(task.space, None, bounds, start=task.start), rewards or _centred(bounds)
             )
             for player, bounds in enumerate(ranges if are_apart else ranges[:1])
@@ -126,14 +126,14 @@ class RunningGamePosterior:
         first, *others = posterior.parts
         self._first = first.copy()
         self._first.counts = first.counts.copied()
-        self._dynamics = self._first.running(tolerance)
+        self.dynamics = self._first.running(tolerance)
         self.others = [part.counts.copied().with_room() for part in others]
         self._rewards = [part.rewards.running(part.task) for part in others]
         self.starting_in(None)
 
     @property
     def counts(self) -> Counts:
-        return self._dynamics.counts
+        return self.dynamics.counts
 
     def starting_in(self, start: Any) -> Self:
         """Let its games start in a user's `start`, or else in the task's."""
@@ -144,15 +144,15 @@ class RunningGamePosterior:
 
     def update(self, transition: Transition) -> bool:
         first, *steps = (transition._replace(reward=own) for own in transition.reward.tolist())
-        if self._dynamics.update(first):
-            self._dynamics = self._first.prior.service(self._dynamics, self._first.task)
+        if self.dynamics.update(first):
+            self.dynamics = self._first.prior.service(self.dynamics, self._first.task)
         for index, counts in enumerate(self.others):
             if counts.update(steps[index]):
                 self.others[index] = counts.with_room()
         return False
 
     def sample(self, rng: np.random.Generator) -> Game:
-        model = self._dynamics.sample(rng)
+        model = self.dynamics.sample(rng)
         means = [model.rewards.copy()]
         for rewards, counts in zip(self._rewards, self.others, strict=True):
             rewards.draw_means(counts.pairs, model, rng)
@@ -160,8 +160,8 @@ class RunningGamePosterior:
         return self._game(drawn_matrix(model), means)
 
     def mean(self) -> Game:
-        matrix, _ = self._first.prior.mean_model(self._dynamics, self._first.task)
-        rewards, counts = [self._dynamics.rewards, *self._rewards], [self.counts, *self.others]
+        matrix, _ = self._first.prior.mean_model(self.dynamics, self._first.task)
+        rewards, counts = [self.dynamics.rewards, *self._rewards], [self.counts, *self.others]
         means = [own.expected_means(seen.pairs) for own, seen in zip(rewards, counts, strict=True)]
         matrix = sparse.csr_array(matrix)
         matrix.resize((self.space.allowed.size, matrix.shape[1]))
@@ -192,7 +192,7 @@ def _centred(bounds: tuple[float, float] | None) -> NormalGamma:
     return NormalGamma(None if bounds is None else sum(bounds) / 2)
 
 
-def _over_joint_actions(prior: TabularPrior, space: GameSpace) -> TabularPrior:
+def over_joint_actions(prior: TabularPrior, space: GameSpace) -> TabularPrior:
     """A parametric prior's function may return a game, or its transitions."""
     if not isinstance(prior, Parametric):
         return prior

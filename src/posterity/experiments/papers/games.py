@@ -10,15 +10,12 @@ from posterity._core.work import tracked_job
 from posterity.environments.games import coordination, random_game
 from posterity.experiments.cores import Cores
 from posterity.experiments.reproduce import Reproduction, Row, RunOptions
-from posterity.inference.distance import hellinger
 from posterity.inference.estimates import fitted_rate, mean_over_runs
-from posterity.inference.games import regrets
+from posterity.inference.reference import GameReference
 from posterity.mdp.game import KINDS, Game
 from posterity.mdp.task import Task
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.games import MultiplayerPosterior, RunningGamePosterior
-from posterity.solvers.games.equilibria import solve_game
-from posterity.solvers.games.profile import Profile
 
 _SIZES = np.array([10, 100, 1000, 10_000, 100_000])  # observations of each state and joint action
 _MEASURES = {
@@ -27,6 +24,7 @@ _MEASURES = {
     "regret-21": "regret (21)",
     "exploitability": "exploitability",
 }
+_ERRORS = ("distance", "unilateral_regret", "joint_regret", "exploitability")  # as `contraction`
 _WAYS = ("separate", "shared")
 _TIED_TRIALS = 5  # for each run, since each is only a coin's toss
 _ROUNDING = 1e-12
@@ -35,8 +33,8 @@ _RUNS_FOR_A_PROCESS = 15  # fewer would not repay its start
 _NOTES = [
     "The paper has no experiment on games. Each run has a random game of 5 states and 3 × 3 "
     "actions, known rewards, a discount of .95, and n observations of each state and joint action.",
-    "Each player solves a draw of their own. The measures are in the true game, with μ uniform and "
-    "each regret the larger of the players'.",
+    "Each player solves a draw of their own. The measures are in the true game, with the μ of "
+    "Assumption 2.1 and each regret the larger of the players'.",
     "Each mean is at n = 100,000. A slope is that of the log mean on log n, from n = 10; theory "
     "gives −0.5 or steeper. It is missing where the mean reaches 0.",
     "Regret (20) is 0 whenever a player keeps to the actions of the true equilibrium, in any "
@@ -92,29 +90,21 @@ def _posterior(game: Game, size: int, rng: np.random.Generator) -> RunningGamePo
 
 def _contraction(game: Game, rng: np.random.Generator) -> np.ndarray:
     """`[size, measure]`."""
-    truth, model = solve_game(game), game.mdp()
-    uniform, found = model.allowed / model.allowed.sum(), []
-    for size in _SIZES:
-        posterior = _posterior(game, size, rng)
-        drawn = [solve_game(posterior.sample(rng), truth.objective) for _ in game.players]
-        unilateral, joint, _ = regrets(truth, drawn)
-        played = Profile(game, truth.objective, [own.staged[k] for k, own in enumerate(drawn)])
-        distance = hellinger(drawn[0].game.mdp(), model, uniform)
-        found.append([distance, unilateral.max(), joint.max(), played.exploitability])
-    return np.where(np.less(found, _ROUNDING), 0, found)
+    reference = GameReference(game, None, draws=1)
+    found = [reference(_posterior(game, size, rng), rng) for size in _SIZES]
+    return np.array([[errors[name] for name in _ERRORS] for errors in found])
 
 
 def _tie(rng: np.random.Generator) -> np.ndarray:
     """`[size, measure]`: whether the hunters part, and regret (21), under each way to draw."""
-    truth, found = solve_game(coordination()), []
+    game, found = coordination(), []
+    reference = GameReference(game, None, draws=1)
     for size in _SIZES:
-        posterior = _posterior(truth.game, size, rng)
-        drawn = [solve_game(posterior.sample(rng), truth.objective) for _ in range(2)]
-        first = drawn[0].policies[0][0]
+        drawn = reference.solved_draws(_posterior(game, size, rng), rng)
+        first, errors = drawn[0].policies[0][0], reference.errors(drawn)
         apart = [1 - first @ profile.policies[1][0] for profile in drawn[::-1]]
-        _, joint, shared = regrets(truth, drawn)
-        found.append([*apart, joint.max(), shared.max()])
-    return np.where(np.less(found, _ROUNDING), 0, found)
+        found.append([*apart, errors["joint_regret"], errors["shared_regret"]])
+    return np.array(found)
 
 
 def _figure(results: dict[str, np.ndarray]) -> Any:
