@@ -23,6 +23,6 @@ plugins:
 nav:
   - index.md
   - Models: [models.md, solving.md, continuous.md, games.md]
-  - Learning: [agents.md, choosing.md, baselines.md, own-agent.md, comparing.md, large-experiments.md, own-model.md, diagnostics.md]
+  - Learning: [agents.md, choosing.md, baselines.md, own-agent.md, comparing.md, statistics.md, leaderboard.md, large-experiments.md, own-model.md, diagnostics.md]
   - Data: [files.md, logs.md, covariates.md, report.md, effects.md, studies.md, trials.md, service.md]
   - Reference: [api.md, reproductions.md, paper-map.md, speed.md, architecture.md]

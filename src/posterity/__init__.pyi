@@ -31,6 +31,7 @@ from .experiments.comparison import Comparisons as Comparisons
 from .experiments.contraction import Contraction as Contraction
 from .experiments.contraction import contraction as contraction
 from .experiments.experiment import run_experiment as run_experiment
+from .experiments.leaderboard import leaderboard as leaderboard
 from .experiments.reproduce import reproduce as reproduce
 from .experiments.suite import suite as suite
 from .inference.assumptions import check_assumptions as check_assumptions

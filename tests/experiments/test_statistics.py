@@ -60,10 +60,10 @@ def test_the_pooled_interval_covers_where_environments_share_their_luck():
     assert 0.88 <= np.mean(covered) < 1
 
 
-def test_p_is_that_of_the_t_test_but_for_the_signs():
+def test_p_is_that_of_the_t_test_but_for_a_floor():
     first, second = np.random.default_rng(0).normal(size=(2, 20))
     assert paired_p(first, second) == pytest.approx(stats.ttest_rel(first, second).pvalue)
-    assert paired_p(first[:5] + 1, first[:5]) == stats.binomtest(5, 5).pvalue
+    assert paired_p(first[:5] + 1, first[:5]) == 2 / 4**5
     assert paired_p(first * (1 + 1e-13), first) == 1
 
 
@@ -78,7 +78,7 @@ def test_holm_is_the_closed_bonferroni_test(p):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("noise", NOISES)
-@pytest.mark.parametrize("runs", [4, 12])
+@pytest.mark.parametrize("runs", [3, 12])
 def test_agents_that_do_not_differ_are_seldom_said_to(noise, runs):
     totals = NOISES[noise](np.random.default_rng(3), (300, 5, runs))
     alarms = [comparison(dict(enumerate(one))).paired_tests()["differs"].any() for one in totals]

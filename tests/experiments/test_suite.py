@@ -28,7 +28,7 @@ def test_scores_are_those_of_compare():
     assert totals["to_best_peer"] is None
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", sorted(GROUPS.keys() - {"sepsis"}))
 def test_the_command_runs_each_group(group, capsys):
     arguments = ["suite", group, "--agents", "default", "--steps", "50", "--runs", "1"]
     assert run([*arguments, "--json"]) == 0

@@ -11,7 +11,7 @@ import typer
 
 from posterity._core.errors import InputError, PosterityError
 from posterity.cli import study_analysis
-from posterity.cli.compare import compare, report, run_file, suite
+from posterity.cli.compare import compare, leaderboard, report, run_file, suite
 from posterity.cli.diagnostics import check, contraction, reproduce
 from posterity.cli.effects import effects
 from posterity.cli.fit import fit, recommend
@@ -31,6 +31,7 @@ for command in (compare, suite, fit, recommend, effects, solve, contraction, che
     app.command()(command)
 app.command("run")(run_file)
 app.command()(report)
+app.command()(leaderboard)
 for analysis in (study_analysis.simulate, study_analysis.report, study_analysis.effects):
     study.command()(analysis)
 app.add_typer(study)

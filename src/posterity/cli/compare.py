@@ -1,4 +1,4 @@
-"""The commands that compare agents: `compare`, `suite`, `run` and `report`."""
+"""The commands that compare agents: `compare`, `suite`, `leaderboard`, `run` and `report`."""
 
 import math
 from collections import defaultdict
@@ -123,7 +123,7 @@ def _print_results(
         say(
             f"p is corrected for {count:,} tests (Holm)." if count > 1 else "p is of a paired test."
         )
-        if runs < (needed := math.ceil(math.log2(count / 0.05)) + 1):
+        if runs < (needed := math.ceil(math.log(2 * count / 0.05, 4))):
             say(f"With fewer than {needed} runs, it cannot fall below 0.05.")
 
 
@@ -166,7 +166,10 @@ def _interval(low: float | None, high: float | None) -> str:
 
 def suite(
     group: Annotated[
-        str, typer.Argument(metavar="GROUP", help="main, traps, applied or held-out.")
+        str,
+        typer.Argument(
+            metavar="GROUP", help="main, traps, applied, held-out, published, noisy or sepsis."
+        ),
     ] = "main",
     agents: Annotated[str, typer.Option(metavar="A,B", help="As for compare.")] = "default,psrl",
     steps: Annotated[int, typer.Option(metavar="N", help="Steps in each run.")] = 10_000,
@@ -211,6 +214,41 @@ def _print_suite(result: "SuiteResult") -> None:
     say()
     say("Ratios are geometric means. A stuck run loses over 1% of the range of rewards a step,")
     say("on average, in its last fifth.")
+
+
+def leaderboard(
+    agent: Annotated[
+        str, typer.Option(metavar="NAME", help="The one to set against the best of the others.")
+    ] = "default",
+    steps: Annotated[int, typer.Option(metavar="N", help="Steps in each run.")] = 10_000,
+    runs: Annotated[int, typer.Option(metavar="N", help="Runs of each agent.")] = 10,
+    seed: flags.SeedFlag = 0,
+    jobs: flags.JobsFlag = None,
+    scheduler: flags.SchedulerFlag = None,
+    out: flags.StoreFlag = None,
+    page: Annotated[
+        Path | None,
+        flags.option("FILE", "Put the tables here, between <!-- leaderboard --> and <!-- end -->."),
+    ] = None,
+    force: flags.ForceFlag = False,
+    as_json: flags.JsonFlag = False,
+) -> None:
+    """Run every agent on the suites, and print the tables in Markdown."""
+    from posterity.experiments.experiment import named_agent
+    from posterity.experiments.leaderboard import leaderboard, marked_page
+
+    if page is not None:
+        marked_page(page)  # so that a refusal does not come at the end
+    sizes: dict[str, Any] = {"steps": steps, "runs": runs, "seed": seed}
+    own = named_agent(agent) if "." in agent.partition(":")[0] else agent
+    result = leaderboard(own, jobs=jobs, out=out, force=force, client=scheduler, **sizes)
+    if page is not None:
+        result.update_page(page)
+        note(f"Wrote the tables to {page}")
+    if as_json:
+        print_json(result.to_dict())
+    elif page is None:
+        print_text(result.to_markdown().rstrip())
 
 
 def run_file(

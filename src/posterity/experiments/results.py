@@ -100,9 +100,9 @@ class Results(ABC):
         """Test whether each two agents differ in their mean, or each from one `baseline`.
 
         Returns:
-            A row for each test. `p` is that of a paired t test, but at least the chance that all
-            the runs' signs agree. `p_adjusted` is Holm's correction over the whole table, and
-            `differs` says that it is at most 0.05.
+            A row for each test. `p` is that of a paired t test, but at least 2 / 4ⁿ for n runs.
+            `p_adjusted` is Holm's correction over the whole table, and `differs` says that it is at
+            most 0.05.
 
         Example:
             >>> import posterity as po

@@ -41,14 +41,18 @@ def interquartile_mean(totals: np.ndarray, scale: np.ndarray | None = None) -> S
         quarter = values.shape[1] // 4
         return values[:, quarter : values.shape[1] - quarter].mean(axis=1)
 
-    return _bootstrap(of_runs, len(totals), max(1, _CELLS // totals.size))
+    return bootstrap(of_runs, len(totals), totals.size)
 
 
-def _bootstrap(statistic: Callable[[np.ndarray], np.ndarray], runs: int, at_once: int) -> Summary:
-    """The expanded percentile interval (Hesterberg 2015), which allows for few runs."""
+def bootstrap(statistic: Callable[[np.ndarray], np.ndarray], runs: int, cells: int) -> Summary:
+    """The expanded percentile interval (Hesterberg 2015), which allows for few runs.
+
+    `statistic` takes the runs' numbers, `[resample, run]`. One resample copies `cells` numbers.
+    """
     centre = float(statistic(np.arange(runs)[None])[0])
     if runs < LEAST_RUNS:
         return Summary(centre, math.nan, math.nan)
+    at_once = max(1, _CELLS // cells)
     rng, sizes = stream(0), np.diff([*range(0, _RESAMPLES, at_once), _RESAMPLES])
     values = np.concatenate([statistic(rng.integers(runs, size=(size, runs))) for size in sizes])
     tail = special.ndtr(math.sqrt(runs / (runs - 1)) * special.stdtrit(runs - 1, LEVEL / 2))
@@ -57,17 +61,17 @@ def _bootstrap(statistic: Callable[[np.ndarray], np.ndarray], runs: int, at_once
 
 
 def paired_p(first: np.ndarray, second: np.ndarray) -> float:
-    """The two-sided p of a paired t test, but never below the chance that all signs agree.
+    """The two-sided p of a paired t test, but never below 2 / 4ⁿ for n runs.
 
-    Runs often either succeed or stick. A few differences can then be nearly equal by chance, which
-    a t test alone takes for overwhelming evidence.
+    Runs often either succeed or stick. That is the chance that one agent sticks in every run and
+    the other in none, if both toss a coin. A t test alone takes it for overwhelming evidence.
     """
     if len(first) < 2:
         return math.nan
     differences = np.where(np.isclose(first, second, rtol=1e-9, atol=0), 0, first - second)
     mean, se, _, _ = mean_over_runs(differences)
-    by_t = 2 * special.stdtr(len(differences) - 1, -abs(mean) / se) if se else 0.0
-    return min(1.0, max(float(by_t), 2.0 ** (1 - int(np.count_nonzero(differences)))))
+    by_t = 2 * special.stdtr(len(first) - 1, -abs(mean) / se) if se else mean == 0
+    return max(float(by_t), 2 * 0.25 ** len(first))
 
 
 def holm(p: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A fixed set of environments on which to judge a learning agent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,8 +9,11 @@ import numpy as np
 from posterity._core.errors import one_of, whole_number
 from posterity.agents.registry import agent_specs
 from posterity.environments.builtins import environment
-from posterity.experiments.compare import Agents, compare
+from posterity.experiments.compare import Agents, run_comparisons
+from posterity.experiments.comparison import Comparison
+from posterity.experiments.runs import ComparisonSpec, comparison_spec
 from posterity.inference.estimates import mean_over_runs
+from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import AverageReward, Horizon, Objective
 
 if TYPE_CHECKING:
@@ -24,6 +28,31 @@ class Case(NamedTuple):
     environment: str
     objective: Objective | None = None
     best_peer: float | None = None  # its mean regret after PEER_STEPS; see docs/choosing.md
+    make: Callable[[], MDP] | None = None  # where `environment` is not a built-in's name
+
+    def spec(self, agents: Any, steps: int, runs: int, seed: int) -> ComparisonSpec:
+        """Its curves have a point where the last fifth of a run begins."""
+        name = self.environment + (f" ({self.objective})" if self.objective else "")
+        times = [steps - steps // 5, *np.linspace(0, steps, 21)[1:].clip(1)]
+        sizes: dict[str, Any] = {"steps": steps, "runs": runs, "seed": seed, "checkpoints": times}
+        env = self.make or self.environment
+        return comparison_spec(env, agents, self.objective, name=name, **sizes)
+
+    def stuck(self, result: Comparison) -> dict[str, int]:
+        """How many runs of each agent still lose much in their last fifth."""
+        assert result.regret_curves is not None
+        model = self.make() if self.make else environment(self.environment)
+        late = result.steps // 5
+        at = np.searchsorted(result.checkpoints, result.steps - late)
+        limit = _STUCK * late * np.ptp(model.reward_range)
+        return {
+            agent: int((curves[:, -1] - curves[:, at] > limit).sum())
+            for agent, curves in result.regret_curves.items()
+        }
+
+
+def _noisy_best_arm() -> MDP:
+    return environment("bandit", means=[0.5] * 9 + [0.7], sd=[0.01] * 9 + [2])
 
 
 GROUPS = {
@@ -53,6 +82,17 @@ GROUPS = {
     "held-out": [
         Case(name) for name in ("booking", "fishery", "battery", "habit", "gambler", "maze")
     ],
+    "published": [
+        Case(name)
+        for name in ("deepsea:stochastic=true", "sixarms", "garnet", "bandit", "blackjack")
+    ],
+    # The best policy looks bad at first, by chance.
+    "noisy": [
+        Case("noisy-best-arm", make=_noisy_best_arm),
+        Case("lottery"),
+        Case("river:theta=0.5", _AVERAGE),
+    ],
+    "sepsis": [Case("icu-sepsis")],
 }
 
 
@@ -128,7 +168,7 @@ def suite(
 
     Args:
         agents: as for `compare`.
-        group: "main", "traps", "applied" or "held-out".
+        group: "main", "traps", "applied", "held-out", "published", "noisy" or "sepsis".
         steps, runs, seed, jobs, progress: as for `compare`.
 
     Returns:
@@ -142,15 +182,15 @@ def suite(
         ['door', 'door', 'one-goal']
     """
     specs, steps = agent_specs(agents), whole_number("steps", steps, least=5)
-    options: dict[str, Any] = {"runs": runs, "seed": seed, "jobs": jobs, "progress": progress}
-    late, scores = steps // 5, []
-    for name, objective, best_peer in one_of("group", group, GROUPS):
-        result = compare(name, specs, objective, steps=steps, checkpoints=[steps - late], **options)
-        assert result.regret_curves is not None
-        limit = _STUCK * late * np.ptp(environment(name).reward_range)
-        peer = best_peer if steps == PEER_STEPS else None
-        for agent, curves in result.regret_curves.items():
-            mean, se, _, _ = map(float, mean_over_runs(curves[:, 1]))
-            stuck = int((np.diff(curves) > limit).sum())
-            scores.append(Score(name, str(result.objective), agent, mean, se, stuck, peer))
+    cases, scores = one_of("group", group, GROUPS), []
+    wanted = [case.spec(specs, steps, runs, seed) for case in cases]
+    results = run_comparisons(
+        "experiment", wanted, out=None, force=False, jobs=jobs, client=None, progress=progress
+    )
+    for case, result in zip(cases, results, strict=True):
+        named = case.environment, str(result.objective)
+        peer = case.best_peer if steps == PEER_STEPS else None
+        for agent, stuck in case.stuck(result).items():
+            mean, se, _, _ = map(float, mean_over_runs(result.totals[agent]))
+            scores.append(Score(*named, agent, mean, se, stuck, peer))
     return SuiteResult(steps, result.runs, result.seed, scores)
