@@ -10,6 +10,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from posterity.report.style import GUIDE, legend, line_style, plain
 
 _MOST_TICKS = 8
+_MARKERS = "os^Dv"
 
 
 class Band(NamedTuple):
@@ -109,7 +110,8 @@ def draw_sweep(
         x, centre, low, high = np.array(sorted((places[p[0]], *p[1:]) for p in own), float).T
         centre = np.where(centre > 0, centre, np.nan) if is_log else centre
         axes.vlines(x, np.where(np.isnan(centre), np.nan, low), high, color=look["color"], lw=1)
-        [line] = axes.plot(x, centre, marker="o", markersize=4, **look)
+        marker = _MARKERS[order.index(name) % len(_MARKERS)]
+        [line] = axes.plot(x, centre, marker=marker, markersize=4, **look)
         lines[name + _slope_text(x, centre) if scaling else name] = line
     if is_log:
         axes.set_yscale("log")
@@ -118,6 +120,8 @@ def draw_sweep(
         ratio = shown.max() / shown.min()
         axes.yaxis.set_major_locator(LogLocator(subs=(1,) if ratio > 300 else (1, 2, 5)))
         axes.yaxis.set_minor_formatter(NullFormatter() if ratio > 3 else _plain_numbers())
+    elif len(centres) and centres.min() >= 0:
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     axes.yaxis.set_major_formatter(_plain_numbers())
     if is_numeric and values and (scaling or _is_far_apart(np.array(values))):
         axes.set_xscale("log")
