@@ -77,7 +77,7 @@ def legend(axes: Axes, entries: Mapping[str, Any]) -> None:
     grid = axes.get_gridspec()
     width = axes.bbox.width
     if isinstance(figure, Figure) and grid:  # it has not been laid out yet
-        width = figure.bbox.width / grid.ncols - _AXIS_ROOM * figure.dpi
+        width = figure.bbox.width / grid.ncols - 1.5 * _AXIS_ROOM * figure.dpi
     beneath = axes.transAxes + ScaledTranslation(0, -_AXIS_ROOM, figure.dpi_scale_trans)
     placing = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": beneath}
     made = _fitted_legend(axes, entries, width, borderaxespad=0, **placing)
