@@ -151,6 +151,13 @@ def test_a_file_with_states_is_simulated_on_invented_people_or_a_pilots(tmp_path
     assert found.findings[:, 0, -1, :, 0, 0].mean(axis=0) == pytest.approx([5, 0], abs=2)
 
 
+def test_a_prior_that_rules_out_moves_is_refused():
+    prior = po.Dirichlet(possible=np.array([[[1, 0]] * 2, [[1, 1]] * 2], bool))
+    study = po.Study.create(None, **FINITE | {"states": 2}, objective=po.Horizon(4), prior=prior)
+    with pytest.raises(po.InputError, match="rules out some moves"):
+        simulated(study)
+
+
 @pytest.mark.slow
 def test_uniform_power_and_size_match_the_t_test():
     study = po.Study.create(

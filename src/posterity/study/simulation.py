@@ -205,6 +205,11 @@ def _designs(study: Study, floors: Any, decisions: int | None) -> list[Design]:
     document["decisions"] = whole_number("decisions", decisions)
     if len(document["actions"]) < 2:
         raise InputError("A design with one action has no effect to detect.")
+    if "possible" in own.arrays:
+        raise InputError(
+            "The design's prior rules out some moves between states, which simulated people would "
+            "make. Leave the prior out, or write the dynamics as a model and use compare."
+        )
     count, designs = len(document["actions"]), []
     for floor in dict.fromkeys(probability("A floor", floor) for floor in as_list(floors)):
         if not 0 < floor <= (most := min(1 / count, *document["ceiling"])):
