@@ -124,8 +124,9 @@ class HeldOutScores:
             return Allowance()
         shift = self._weights(self._choices(policy))
         shift = shift if baseline is None else shift - self._weights(self._choices(baseline))
-        by_action = np.bincount(self.steps.actions, shift * self.is_choice, len(excess))
-        return allowance_for_losses(by_action, excess, (self.residuals.min(), self.residuals.max()))
+        extremes = self.residuals.min(), self.residuals.max()
+        # Row by row, since an action may lose its outcomes in some states and not in others.
+        return allowance_for_losses(shift, excess[self.steps.actions] * self.is_choice, extremes)
 
     def _switches(self, actions: np.ndarray) -> float:
         """The share of choices that differ from the one a step before."""

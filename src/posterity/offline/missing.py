@@ -85,7 +85,7 @@ def allowance_for_losses(
     best wherever it takes from it. At the other limit it is the reverse.
 
     Args:
-        shift: for each stratum and action, the total weight of its rows in the estimate.
+        shift: the weight in the estimate of each row, or of each stratum and action.
         excess: for each of those, as from `excess_loss`.
         residuals: how far below and above its expectation an outcome can be.
     """

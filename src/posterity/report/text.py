@@ -13,13 +13,14 @@ def fit_text(document: Document) -> str:
     rows = [(row.title, row.estimate, row.limits) for row in wording.quantities(document)]
     parameters = wording.parameters(document)
     checks = (finding.line for finding in findings(document["diagnostics"]))
+    is_measured = document["method"].get("estimator") == "continuous model"
     return paragraphs(
         [printable(document["headline"])],
         table_lines(headers, rows, numeric=headers[1:]),
         wrapped([*wording.reasons(document), *wording.model_findings(document)]),
         table_lines(["parameter", *headers[1:]], parameters, headers[1:]) if parameters else [],
         _policy(document) if wording.lists_states(document) else [],
-        [] if wording.lists_states(document) else _rule(document),
+        _rule(document) if is_measured or not wording.lists_states(document) else [],
         wrapped(wording.rows_used(document)),
         ["Checks:", *wrapped(checks, "- ")],
         ["Assumed:", *wrapped(wording.assumptions(document), "- ")],

@@ -270,9 +270,12 @@ def reasons(document: Document) -> list[str]:
         if reason:
             grouped.setdefault(reason, []).append(title[0].lower() + title[1:])
     own, said = document["own_policy"], headline(document)
-    doubts = [doubt for row in (document, *document["contrasts"]) for doubt in row["doubts"]]
+    doubts = dict.fromkeys(document["doubts"], "")
+    for row in document["contrasts"]:
+        sides = f" for {policy_name(row['policy'])} against {row['baseline']}"
+        doubts |= {doubt: sides for doubt in row["doubts"] if doubt not in doubts}
     return [
-        *(f"Not confirmed: {doubt}" for doubt in dict.fromkeys(doubts) if doubt not in said),
+        *(f"Not confirmed{of}: {doubt}" for doubt, of in doubts.items() if doubt not in said),
         *(f"Your policy: {doubt}" for doubt in (own["doubts"] if own else ())),
         *(f"Withheld: {', '.join(titles)}. {reason}" for reason, titles in grouped.items()),
     ]
