@@ -18,7 +18,7 @@ from posterity.offline.rules import (
 
 _CHUNK = 10_000  # rows that a plan is asked about at once
 _TREE_ROWS = 5000
-_TYPES = {name: np.dtype(name) for name in ("bool", "int64", "float32", "float64")}
+_TYPES = {name: np.dtype(name) for name in ("bool", "int64", "float32", "float64", "str")}
 
 
 def choose_by_stage(choose: Chooser, states: np.ndarray, stages: np.ndarray) -> np.ndarray:
@@ -72,7 +72,8 @@ def plan_to_data(plan: Any) -> dict[str, Any]:
         "kind": "plan",
         "lags": plan.space.variables.lags,
         "arrays": {
-            name: {"type": x.dtype.name, "values": x.tolist()} for name, x in arrays.items()
+            name: {"type": "str" if x.dtype.kind == "U" else x.dtype.name, "values": x.tolist()}
+            for name, x in arrays.items()
         },
     }
 
