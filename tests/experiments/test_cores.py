@@ -145,3 +145,23 @@ def test_a_backlog_gives_each_task_once(counts, workers, rng):
         backlog.finish(batch, rng.random())
         done += [(batch.series.group, task) for task in batch.tasks]
     assert sorted(done) == [(at, task) for at, count in enumerate(counts) for task in range(count)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make", [partial(po.environment, "glucose"), partial(po.random_game, 2, 2, kind="zero-sum")]
+)
+def test_workers_repeat_continuous_states_and_games(make, tmp_path, caplog):
+    parent = os.getpid()
+
+    def waiting(rng):
+        """Runs here begin once a worker has made the first problem, and then one of its own."""
+        if os.getpid() != parent:
+            (tmp_path / str(rng.integers(2**62))).touch()
+        elif threading.current_thread() is not threading.main_thread():
+            wait_until(lambda: len(list(tmp_path.iterdir())) > 1)
+        return make()
+
+    compare = partial(po.compare, waiting, "ds-psrl", steps=6, runs=4)
+    assert compare(jobs=2).curves().equals(compare(jobs=1).curves())
+    assert not caplog.text
