@@ -52,6 +52,15 @@ def test_a_games_runs_depend_on_the_seed_alone():
     assert len(set(rewards[:, 0])) == 3
 
 
+def test_each_players_options_may_be_swept():
+    swept = {"name": "q-learning vs random", "options": {"exploration": [0.1, 0.5]}}
+    agents = [swept, "random vs q-learning:exploration=0.2", "random vs q-learning:exploration=1"]
+    grid = {"environments": ["coordination"], "agents": agents, "steps": 2, "runs": 1}
+    summary = po.run_experiment(grid).summary().loc["coordination"]
+    assert summary.loc["q-learning:exploration=0.5 vs random", "exploration"] == 0.5
+    assert summary["exploration_1"].tolist()[2:] == [0.2, 1]
+
+
 @pytest.mark.slow
 def test_a_game_is_stored_resumed_and_reported(project, capsys, monkeypatch):
     line = ["compare", "coordination", "--agents", "ds-psrl,own.Wanderer vs random", "--json"]

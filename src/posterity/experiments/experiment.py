@@ -19,8 +19,15 @@ from posterity.environments.games import BUILT_IN_GAMES
 from posterity.experiments.compare import ClientLike, run_comparisons
 from posterity.experiments.comparison import Comparisons
 from posterity.experiments.runs import ComparisonSpec, comparison_spec
-from posterity.experiments.sources import VERSUS, named_source
-from posterity.experiments.sweeps import Variant, agent_variant, sweeps, variant, with_options
+from posterity.experiments.sources import named_source
+from posterity.experiments.sweeps import (
+    VERSUS,
+    Variant,
+    agent_variant,
+    sweeps,
+    variant,
+    with_options,
+)
 from posterity.io.files import PathLike, read_toml, readable_file, user_path
 from posterity.io.formats import has_data_suffix
 from posterity.io.loading import split_options

@@ -15,6 +15,7 @@ from posterity.agents.play import GameProblem, game_problem
 from posterity.agents.problem import ProblemSource
 from posterity.agents.registry import agent_specs, by_name
 from posterity.environments.games import random_game
+from posterity.experiments.sweeps import VERSUS
 from posterity.io.sources import resolve_environment, resolve_game
 from posterity.mdp.game import Game
 from posterity.mdp.objectives import Objective
@@ -22,8 +23,6 @@ from posterity.mdp.spaces import FiniteSpace, GameSpace
 from posterity.mdp.task import Task
 from posterity.posteriors.parametric.prior import Parametric
 from posterity.posteriors.posterior import Posterior, Prior
-
-VERSUS = " vs "  # between the agents of a game's players
 
 
 def named_source(text: str) -> Any:

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from posterity.agents.lineup import Lineup
+from posterity.agents.lineup import FIXED, Lineup
 from posterity.agents.plain import PlainAgent
 from posterity.agents.spec import AgentSpec
 
 Value: TypeAlias = bool | int | float | str | None
+
+VERSUS = " vs "  # between the agents of a game's players
 
 # The results' own columns, which an option must not take.
 _COLUMN = re.compile(
@@ -74,16 +76,25 @@ def varied(variants: Iterable[Variant]) -> dict[str, list[str]]:
 def agent_variant(agent: AgentSpec | Lineup, written: Mapping[str, Any] = {}) -> Variant:
     """With the defaults of its options. `written` ones are as an experiment's file has them."""
     if isinstance(agent, Lineup):
-        first, *others = agent.agents
-        if first is None or any(other is not first for other in others):
-            return Variant(" vs ".join(agent.names), {})
-        agent = first
+        return _lineup_variant(agent, written)
     fields = (field.name for field in dataclasses.fields(agent) if field.init)
     options = {name: getattr(agent, name) for name in fields}
     if isinstance(agent, PlainAgent):
         make = options.pop("make")
         options |= _defaults(make)
     return variant("default" if agent.is_default else agent.name, options | dict(written))
+
+
+def _lineup_variant(lineup: Lineup, written: Mapping[str, Any]) -> Variant:
+    """The first player's options keep their names, and another's end in that player's number."""
+    first, *others = (
+        Variant(FIXED, {}) if own is None else agent_variant(own, {} if player else written)
+        for player, own in enumerate(lineup.agents)
+    )
+    if len(set(lineup.agents)) == 1:
+        return first
+    theirs = {f"{k}_{at}": v for at, own in enumerate(others, 1) for k, v in own.options.items()}
+    return Variant(VERSUS.join(own.family for own in (first, *others)), first.options | theirs)
 
 
 def variant(
@@ -116,6 +127,8 @@ def _value(given: Any) -> Value:
 
 
 def with_options(name: str, options: Mapping[str, Any]) -> str:
-    """The name:key=value form."""
+    """The name:key=value form. Where each player has an agent, they are the first one's."""
+    name, versus, others = name.partition(VERSUS)
     listed = ",".join(f"{key}={value}" for key, value in options.items())
-    return f"{name}{',' if '=' in name else ':'}{listed}" if options else name
+    first = f"{name}{',' if '=' in name else ':'}{listed}" if options else name
+    return first + versus + others
