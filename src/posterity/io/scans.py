@@ -47,7 +47,11 @@ class Database:
         # DuckDB's messages may quote whole rows, so a format's reader says what they mean.
         self.explain: Callable[[str], str | None] = lambda message: None
         self.connection = duckdb.connect(config=_OFFLINE)
-        self.connection.execute("SET enable_progress_bar = false")
+        # In a notebook without ipywidgets the bar is off already, and setting it is an error.
+        if self.connection.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][
+            0
+        ]:
+            self.connection.execute("SET enable_progress_bar = false")
         # It would work out for every cell what a CASE asks of only a few.
         self.connection.execute("SET disabled_optimizers = 'common_subexpressions'")
         self._worker = ThreadPoolExecutor(1)
