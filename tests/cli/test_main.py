@@ -4,6 +4,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
+import pytest
 import typer
 
 from posterity import ConvergenceError
@@ -87,3 +88,30 @@ def test_letters_that_the_encoding_lacks_are_spelled_out(monkeypatch):
     tolerate_any_encoding()
     say("é − 猫")
     assert sys.stdout.buffer.getvalue().rstrip() == b"\xe9 - \\u732b"
+
+
+def test_long_help_is_grouped_and_loses_no_option(capsys):
+    commands = typer.main.get_command(app).commands
+    for path, command in [(["fit"], commands["fit"]), (["compare"], commands["compare"])]:
+        assert run([*path, "--help"]) == 0
+        shown = capsys.readouterr().out
+        assert shown.index("Objective:") < shown.index("  --horizon H") < shown.index("Output:")
+        flags = [option.opts[0] for option in command.params if option.param_type_name == "option"]
+        assert [flag for flag in flags if f"\n  {flag}" not in shown] == []
+
+
+@pytest.mark.slow
+def test_nothing_is_left_to_compile_after_compiling_ahead(tmp_path, monkeypatch):
+    monkeypatch.setenv("POSTERITY_CACHE", str(tmp_path))
+    shown, notes = start("-m", "posterity", "compile", "fit").communicate()
+    assert str(tmp_path) in shown
+    assert "done once" in notes
+    shown, notes = start("-m", "posterity", "fit", "example", "--discount", ".8").communicate()
+    assert "current practice" in shown
+    assert "Compiling" not in notes
+
+
+@pytest.mark.parametrize("arguments", [["everything"], ["--agents", "nobody"]])
+def test_compile_refuses_an_unknown_name(arguments, capsys):
+    assert run(["compile", *arguments]) == 2
+    assert "Choose from" in capsys.readouterr().err

@@ -5,10 +5,12 @@ nested components would cost more than a simulated step. Such code may write int
 make them, and a kernel returns only numbers.
 """
 
+import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast, overload
 
 import numba
@@ -28,6 +30,7 @@ _TESTED_NUMBA = (0, 61), (0, 68)
 _COMPILABLE = (tuple, np.ndarray, np.generic, int, float)
 _registered_methods: set[str] = set()
 _making_entry = threading.Lock()
+_is_interpreted = ContextVar("is_interpreted", default=False)
 
 
 def _compiler() -> type:
@@ -118,6 +121,17 @@ def _entry_point(call: Callable[..., Any], classes: tuple[type, ...]) -> Any:
     return dispatcher
 
 
+@contextlib.contextmanager
+def interpreted() -> Iterator[None]:
+    """Run this thread's kernels as Python, for a job that is over before they could compile."""
+    token = _is_interpreted.set(True)
+    try:
+        with np.errstate(all="ignore"):  # as compiled code does
+            yield
+    finally:
+        _is_interpreted.reset(token)
+
+
 @overload
 def kernel(function: Function, /) -> Function: ...
 @overload
@@ -141,6 +155,8 @@ def kernel(
 
         @functools.wraps(body)
         def call(*arguments: Any) -> Any:
+            if _is_interpreted.get():
+                return body(*arguments)
             classes = component_classes(arguments) if open_to_users else ()
             try:
                 entry = entries[classes]

@@ -1,14 +1,17 @@
 """Long work: on threads, with a progress bar, and stopped by Ctrl-C."""
 
 import contextlib
+import html
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from posterity._core.errors import whole_number
 
 MAX_JOBS = 1024
+_SECONDS_A_FRAME = 0.2
 
 
 class Job:
@@ -68,8 +71,32 @@ def tracked_job(description: str, total: float | None, progress: bool | None) ->
     console = Console(stderr=True)
     if not (console.is_terminal or console.is_jupyter if progress is None else progress):
         yield Job()
-        return
-    bar = Progress(console=console, transient=console.is_terminal, redirect_stdout=False)
-    with bar:
-        task = bar.add_task(description, total=total)
-        yield Job(lambda amount: bar.advance(task, amount))
+    elif console.is_jupyter:  # where Rich's bar would need ipywidgets
+        with contextlib.closing(_NotebookBar(description, total)) as shown:
+            yield Job(shown.advance)
+    else:
+        bar = Progress(console=console, transient=console.is_terminal, redirect_stdout=False)
+        with bar:
+            task = bar.add_task(description, total=total)
+            yield Job(lambda amount: bar.advance(task, amount))
+
+
+class _NotebookBar:
+    def __init__(self, description: str, total: float | None) -> None:
+        from IPython.display import display
+
+        self._description, self._total, self._done = description, total, 0.0
+        self._lock, self._drawn = threading.Lock(), time.monotonic()
+        self._output = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def advance(self, amount: float) -> None:
+        with self._lock:
+            self._done += amount
+            if time.monotonic() - self._drawn > _SECONDS_A_FRAME:
+                self._drawn = time.monotonic()
+                share = f'value="{self._done / self._total:.3f}"' if self._total else ""
+                bar = f"{html.escape(self._description)} <progress {share}></progress>"
+                self._output.update({"text/html": bar}, raw=True)
+
+    def close(self) -> None:
+        self._output.update({"text/plain": ""}, raw=True)

@@ -24,6 +24,7 @@ from posterity.mdp.spaces import GameSpace
 from posterity.mdp.task import Task, checked_ranges
 from posterity.mdp.trajectories import Trajectories, Transition
 from posterity.posteriors.posterior import Posterior
+from posterity.report.notebook import Shown
 from posterity.solvers.games.profile import Profile
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ _CHECKPOINTS = 20
 
 
 @dataclass(frozen=True, eq=False)
-class Play:
+class Play(Shown):
     """One run of a game.
 
     Attributes:
@@ -96,6 +97,14 @@ class Play:
             columns[f"reward_{player}"] = self.rewards[:, k]
         after = {"next_state": space.states.take(steps.next_states), "terminated": steps.terminated}
         return pd.DataFrame(columns | after).infer_objects()
+
+    def _shown(self) -> list[Any]:
+        import pandas as pd
+
+        columns = {"agent": self.agents, "reward": self.rewards.sum(axis=0)}
+        if self.exploitability is not None:
+            columns["exploitability"] = self.exploitability[-1]
+        return [pd.DataFrame(columns, pd.Index(list(self.task.space.players), name="player"))]
 
 
 def play(

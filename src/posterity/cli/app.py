@@ -12,15 +12,18 @@ import typer
 from posterity._core.errors import InputError, PosterityError
 from posterity.cli import study_analysis
 from posterity.cli.compare import compare, leaderboard, report, run_file, suite
+from posterity.cli.compile import compile_ahead
 from posterity.cli.diagnostics import check, contraction, reproduce
 from posterity.cli.effects import effects
 from posterity.cli.fit import fit, recommend
+from posterity.cli.help import GroupedCommand, GroupedCommands
 from posterity.cli.output import tolerate_any_encoding
 from posterity.cli.solve import solve
 from posterity.cli.study import study
 from posterity.report.terminal import printable
 
 app = typer.Typer(
+    cls=GroupedCommands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -30,11 +33,14 @@ app = typer.Typer(
 for command in (compare, suite, fit, recommend, effects, solve, contraction, check, reproduce):
     app.command()(command)
 app.command("run")(run_file)
+app.command("compile")(compile_ahead)
 app.command()(report)
 app.command()(leaderboard)
 for analysis in (study_analysis.simulate, study_analysis.report, study_analysis.effects):
     study.command()(analysis)
 app.add_typer(study)
+for registered in (*app.registered_commands, *study.registered_commands):
+    registered.cls = GroupedCommand
 
 
 def _show_version(asked: bool) -> None:

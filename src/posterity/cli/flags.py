@@ -14,19 +14,17 @@ if TYPE_CHECKING:
     from posterity.mdp.game import Game
 
 HorizonFlag = Annotated[
-    int | None, typer.Option("--horizon", metavar="H", help="Objective: the total of H steps.")
+    int | None, typer.Option("--horizon", metavar="H", help="The total of H steps.")
 ]
 DiscountFlag = Annotated[
     float | None,
-    typer.Option(
-        "--discount", metavar="G", help="Objective: discount by G a step. It may join --horizon."
-    ),
+    typer.Option("--discount", metavar="G", help="Discount by G a step. It may join --horizon."),
 ]
 AverageFlag = Annotated[
-    bool, typer.Option("--average", help="Objective: the reward per step in the long run.")
+    bool, typer.Option("--average", help="The reward per step in the long run.")
 ]
 UntilTerminalFlag = Annotated[
-    bool, typer.Option("--until-terminal", help="Objective: the total until a terminal state.")
+    bool, typer.Option("--until-terminal", help="The total until a terminal state.")
 ]
 RewardRangeFlag = Annotated[
     str | None,

@@ -1,5 +1,6 @@
 """`posterity solve`, for a model or a game."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _STATES_SHOWN = 40
 _GAME_STATES_SHOWN = 20  # each has a row for every player
+_TINY_STATES, _TINY_WORK, _USUAL_BACKUPS = 64, 200_000, 20  # which Python solves in under a second
 
 
 def solve(
@@ -44,6 +46,7 @@ def solve(
     """
     chosen = flags.chosen_objective(horizon, discount, average, until_terminal)
 
+    from posterity._core.jit import interpreted
     from posterity.io.files import user_path
     from posterity.solvers import exact
     from posterity.solvers.solution import Solution
@@ -56,12 +59,16 @@ def solve(
         found = exact.solve(game, chosen)
     else:
         mdp = flags.chosen_model(model, start)
-        found = exact.solve(mdp, flags.required_objective(chosen, mdp.objective))
+        objective = flags.required_objective(chosen, mdp.objective)
+        stages, size = horizon_of(objective) or _USUAL_BACKUPS, mdp.transitions.size
+        is_tiny = len(mdp.states) <= _TINY_STATES and stages * size <= _TINY_WORK
+        with interpreted() if is_tiny else nullcontext():
+            found = exact.solve(mdp, objective)
     if out is not None:
-        from posterity.io.policies import equilibrium_frame, policy_frame
+        from posterity.io.policies import policy_frame
         from posterity.io.writing import write_csv
 
-        frame = policy_frame(found) if isinstance(found, Solution) else equilibrium_frame(found)
+        frame = policy_frame(found) if isinstance(found, Solution) else found.to_frame()
         write_csv(frame, out, "policy", force=force)
         note(f"Wrote {out}")
     if as_json:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from posterity.report.curves import Band
 
 Curves = dict[str, np.ndarray]
+_PANELS_SHOWN = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,6 +223,9 @@ class Comparison(Results):
             rows.append({"agent": first, "minus": second, "measure": self.measure} | statistics)
         return rows
 
+    def _shown(self) -> list[Any]:
+        return [self.summary(), self.plot()]
+
 
 class Comparisons(Results, Mapping[str, Comparison]):
     """What `run_experiment` measured: a `Comparison` for each environment, by its name.
@@ -296,6 +300,9 @@ class Comparisons(Results, Mapping[str, Comparison]):
 
     def _curve_drawings(self) -> figures.Drawings:
         return figures.paged("curves", self._parts, figures.curves_figure)
+
+    def _shown(self) -> list[Any]:
+        return [self.summary(), *([self.plot()] if len(self) <= _PANELS_SHOWN else [])]
 
 
 def _last(curves: Curves) -> Curves:

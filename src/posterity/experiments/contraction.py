@@ -31,6 +31,7 @@ from posterity.mdp.finite import MDP, checked_model
 from posterity.mdp.game import Game
 from posterity.mdp.objectives import Objective, checked_objective
 from posterity.posteriors.parametric.prior import Parametric
+from posterity.report.notebook import Shown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,7 +59,7 @@ Measure = Callable[[Any, np.random.Generator], dict[str, float]]
 
 
 @dataclass(frozen=True, eq=False)
-class Contraction:
+class Contraction(Shown):
     """What `contraction` measured. Curves are `[run, checkpoint]`.
 
     Attributes:
@@ -162,6 +163,9 @@ class Contraction:
         write_results(
             folder, settings, self.to_dict(), tables, {"contraction": self.plot()}, force=force
         )
+
+    def _shown(self) -> list[Any]:
+        return [self.summary(), self.plot()]
 
 
 def contraction(

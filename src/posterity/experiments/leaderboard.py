@@ -19,6 +19,7 @@ from posterity.experiments.suite import GROUPS, PEER_STEPS, Case
 from posterity.inference.estimates import mean_over_runs
 from posterity.io.files import PathLike, atomic_path, readable_file, user_path
 from posterity.report.latex import mean_and_error
+from posterity.report.notebook import Shown
 from posterity.report.terminal import printable
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ _MARKERS = re.compile(rb"(?<=<!-- leaderboard -->).*?(?=<!-- end -->)", re.DOTAL
 
 
 @dataclass(frozen=True, eq=False)
-class Leaderboard:
+class Leaderboard(Shown):
     """What `leaderboard` measured.
 
     Attributes:
@@ -166,6 +167,9 @@ class Leaderboard:
             for at, agent in enumerate(self._results[0].agents)
         ]
         return sorted(rows, key=lambda row: row["ratio"])
+
+    def _shown(self) -> list[Any]:
+        return [self.to_frame()]
 
 
 def leaderboard(

@@ -13,6 +13,7 @@ from posterity.experiments.runs import run_count
 from posterity.inference.estimates import mean_over_runs
 from posterity.io.files import PathLike
 from posterity.io.results import write_results
+from posterity.report.notebook import Shown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,7 +56,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Reproduction:
+class Reproduction(Shown):
     """A published experiment, run again.
 
     Attributes:
@@ -98,6 +99,9 @@ class Reproduction:
         write_results(
             folder, settings, self.to_dict(), {"table": self.to_frame()}, self.plot(), force=force
         )
+
+    def _shown(self) -> list[Any]:
+        return [self.title, self.to_frame(), *self.notes, *self.plot().values()]
 
 
 def reproduce(

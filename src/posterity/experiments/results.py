@@ -14,6 +14,7 @@ from posterity.inference.estimates import mean_over_runs
 from posterity.io.files import PathLike
 from posterity.io.results import claim_folder, write_results
 from posterity.report import latex
+from posterity.report.notebook import Shown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,7 +28,7 @@ _TABLES = ("summary", "differences", "runs", "curves", "iqm", "tests")
 _LATEX = "table.tex"
 
 
-class Results(ABC):
+class Results(Shown, ABC):
     """Tables have a column for each swept option and, in an experiment, for the environment."""
 
     @property

@@ -15,6 +15,7 @@ from posterity.experiments.runs import ComparisonSpec, comparison_spec
 from posterity.inference.estimates import mean_over_runs
 from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import AverageReward, Horizon, Objective
+from posterity.report.notebook import Shown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -109,7 +110,7 @@ class Score(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SuiteResult:
+class SuiteResult(Shown):
     """What `suite` measured: a score for each environment and agent."""
 
     steps: int
@@ -145,6 +146,9 @@ class SuiteResult:
         import pandas as pd
 
         return pd.DataFrame(self.scores)
+
+    def _shown(self) -> list[Any]:
+        return [self.to_frame()]
 
 
 def _geometric_ratio(scores: list[Score], references: list[Any]) -> float | None:

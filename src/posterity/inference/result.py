@@ -14,6 +14,7 @@ from posterity.mdp.continuous import Policy
 from posterity.mdp.objectives import Objective, objective_text
 from posterity.posteriors.parametric.prior import Parametric
 from posterity.posteriors.posterior import Posterior
+from posterity.report.notebook import Shown
 from posterity.solvers.games.profile import Equilibrium
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ _PANELS = 15
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Inference:
+class Inference(Shown):
     """Posterior draws of values and regrets. Draw k of every quantity comes from the same model.
 
     A value is from the start. It is the gain for average reward, and has an entry for each player
@@ -252,6 +253,10 @@ class Inference:
                 by_player = {f"{name} of {player}": own for player, own in self._by_player(draws)}
                 found |= by_player or {name: draws}
         return found
+
+    def _shown(self) -> list[Any]:
+        has_plot = self._best_action is not None or self._scalars(without=GAME_REGRETS)
+        return [self.summary(), *([self.plot()] if has_plot else [])]
 
 
 def value_by_repeating(infer_again: Callable[[Any], Inference], policy: Any) -> Draws | str:

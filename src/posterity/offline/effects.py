@@ -1,5 +1,6 @@
 """`effects`: what each action does to the next outcome, in a micro-randomised trial."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,7 +16,8 @@ from posterity.io.logs.reading import Reading
 from posterity.mdp.labels import as_list, folded
 from posterity.offline.trial import Trial, read_trial
 from posterity.offline.wcls import Terms, is_binary, wcls
-from posterity.report.effects import effects_text
+from posterity.report.effects import effects_notes, effects_text
+from posterity.report.notebook import Shown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +26,7 @@ VERSION = 1
 MAX_TERMS = 500
 
 
-class Effects:
+class Effects(Shown):
     """The effects of the actions against a baseline action. `effects` makes one; print it."""
 
     def __init__(self, document: dict[str, Any]) -> None:
@@ -65,6 +67,11 @@ class Effects:
 
     def __repr__(self) -> str:
         return effects_text(self._document)
+
+    def _shown(self) -> list[Any]:
+        ratios = ["Risk ratios:", self.summary("ratio")] if self._document["ratios"] else []
+        notes = itertools.chain(*effects_notes(self._document))
+        return [f"Effect on {self._document['outcome']}:", self.summary(), *ratios, *notes]
 
 
 def effects(

@@ -13,6 +13,7 @@ from posterity.io.logs.reading import Reading
 from posterity.mdp.continuous import Chooser, Policy
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.trajectories import Trajectories
+from posterity.report.wording import figures
 
 if TYPE_CHECKING:
     from posterity.agents.agent import Agent
@@ -34,6 +35,9 @@ class Interval(NamedTuple):
     estimate: float
     low: float
     high: float
+
+    def __str__(self) -> str:
+        return "{} (95% interval {} to {})".format(*figures(*self))
 
 
 class Estimate(NamedTuple):

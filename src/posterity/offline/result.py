@@ -466,6 +466,12 @@ class Fit:
             "contrasts": contrasts,
         }
 
+    def _repr_html_(self) -> str:
+        from posterity.report.notebook import framed
+        from posterity.report.page import fit_page
+
+        return framed(fit_page(self.to_dict(), self.origin))
+
 
 def _is_clear(gain: Estimate) -> bool:
     return bool(gain.low > 0 or gain.high < 0)

@@ -11,8 +11,12 @@ def effects_text(document: Document) -> str:
     parts = [_table(f"Effect on {outcome}", document["effects"], sign="+")]
     if document["ratios"]:
         parts.append(_table(f"Risk ratio of {outcome}", document["ratios"], sign=""))
-    prose = _explanations(document), _rows_used(document), _assumptions(document)
-    return paragraphs(*parts, *map(wrapped, prose))
+    return paragraphs(*parts, *map(wrapped, effects_notes(document)))
+
+
+def effects_notes(document: Document) -> list[list[str]]:
+    """The paragraphs beneath the tables."""
+    return [_explanations(document), _rows_used(document), _assumptions(document)]
 
 
 def _table(title: str, terms: list[dict[str, Any]], sign: str) -> list[str]:

@@ -19,7 +19,6 @@ from posterity.mdp.game import Game
 from posterity.mdp.objectives import Discounted, Horizon, Objective, horizon_of
 from posterity.mdp.policies import policy_probabilities
 from posterity.mdp.tabular import DenseRows, Tabular, rows_of
-from posterity.solvers import small
 from posterity.solvers.games.equilibria import evaluate_game, solve_game
 from posterity.solvers.games.profile import Equilibrium, Profile
 from posterity.solvers.planners import Planner, evaluator_for, planner_for, solve_afresh
@@ -104,7 +103,7 @@ def solve(
         model = Tabular(rows_of(matrix), thawed(mdp.mean_rewards), mdp.allowed)
         policy, values, error_bound = _run_large(model, objective, tolerance, jobs, progress)
     else:
-        new_planner, error_bound = partial(_planner, objective, *mdp.space.shape), 0.0
+        new_planner, error_bound = partial(planner_for, objective, *mdp.space.shape), 0.0
         policy, values = _run(new_planner, mdp, jobs, progress)
     _refuse(mdp, np.isnan(values), _NEVER_SETTLES)
     _refuse(mdp, values == np.inf, "a policy can earn reward for ever without ending")
@@ -159,12 +158,6 @@ def evaluate(
         _, values = _run(partial(evaluator_for, objective, first, probabilities), mdp)
     _refuse(mdp, np.isnan(values), _NEVER_SETTLES)
     return Evaluation(mdp, objective, values)
-
-
-def _planner(objective: Objective, states: int, actions: int) -> Planner:
-    if isinstance(objective, Discounted) and states <= small.MAX_STATES:
-        return small.small_planner(objective.discount, states, actions)
-    return planner_for(objective, states, actions)
 
 
 def _run(

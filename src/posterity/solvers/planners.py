@@ -11,6 +11,7 @@ from posterity._core.jit import compiled_protocol, kernel
 from posterity._core.loops import copy_rows, fill
 from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective
 from posterity.mdp.tabular import DenseRows, Tabular, empty_rows
+from posterity.solvers import small
 from posterity.solvers.average import AveragePlanner
 from posterity.solvers.bellman import horizon_planner
 from posterity.solvers.discounted import DiscountedPlanner, unset_policy
@@ -47,6 +48,8 @@ def planner_for(objective: Objective, states: int, actions: int) -> Planner:
     match objective:
         case Horizon(steps, discount):
             return horizon_planner(steps, discount, states, actions)
+        case Discounted(discount) if states <= small.MAX_STATES:
+            return small.small_planner(discount, states, actions)
         case Discounted(discount):
             return DiscountedPlanner(unset_policy(states), np.zeros((1, states)), discount)
         case AverageReward():

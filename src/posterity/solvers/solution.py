@@ -1,5 +1,6 @@
 """What `solve` and `evaluate` return."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +22,7 @@ from posterity.mdp.objectives import (
 )
 from posterity.mdp.paths import long_run_distribution, simulated_paths
 from posterity.mdp.spaces import AddedEnd
+from posterity.report.notebook import Shown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluation:
+class Evaluation(Shown):
     """The values of a policy, as `evaluate` returns them.
 
     Arrays are indexed by step t, state s and action a, after a leading axis if the model is a
@@ -92,6 +94,18 @@ class Evaluation:
 
     def _in_own_terms(self, rewards: np.ndarray) -> np.ndarray:
         return 0.0 - rewards if self.mdp.costs else rewards  # unlike −0, this is plain 0
+
+    def _shown(self) -> list[Any]:
+        if self.mdp.batch_size is not None:
+            return []
+        goal = objective_text(self.objective, self.mdp.costs)
+        return [f"From the start: {self.value:.6g} ({goal})", *self._details()]
+
+    def _details(self) -> list[Any]:
+        import pandas as pd
+
+        name = "bias" if self.gains is not None else "cost" if self.mdp.costs else "value"
+        return [pd.DataFrame({"state": list(self.mdp.states), name: self.values})]
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,6 +261,16 @@ class Solution(Evaluation):
     def _labelled_policy(self, policy: np.ndarray) -> dict[Any, Any]:
         choices = zip(policy.tolist(), self.mdp.terminal.tolist(), strict=True)
         return self._by_state([None if ends else self.mdp.actions[at] for at, ends in choices])
+
+    def _details(self) -> list[Any]:
+        import pandas as pd
+
+        details: list[Any] = [pd.DataFrame(self.columns(steps=1)).infer_objects()]
+        if self._horizon > 1:
+            details.append("These are for the first step.")
+        with contextlib.suppress(InputError):  # some states make no figure, and the table stands
+            details.append(self.plot())
+        return details
 
 
 def _components(mdp: MDP) -> "pd.DataFrame":

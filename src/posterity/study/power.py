@@ -12,6 +12,7 @@ from posterity._core.errors import InputError, finite_number
 from posterity.inference.estimates import mean_over_runs
 from posterity.io.files import PathLike
 from posterity.io.results import write_results
+from posterity.report.notebook import Shown
 from posterity.study.trial import Findings
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ _MOST_WITHHELD = 0.1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class StudySimulation:
+class StudySimulation(Shown):
     """Simulated runs of a study's design at some sizes and floors, and of uniform randomisation.
 
     Attributes:
@@ -194,6 +195,9 @@ class StudySimulation:
             yield f"Subjects for 80% power. {listed}."
             if None in needed.values():
                 yield "A dash is too far from these sizes to tell. Try sizes with power nearer 80%."
+
+    def _shown(self) -> list[Any]:
+        return [*self._assumptions(), self.summary(), *self._conclusions(), self.plot()]
 
 
 def _wilson_margins(shares: np.ndarray, runs: int) -> np.ndarray:

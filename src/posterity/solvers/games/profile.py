@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse
@@ -20,7 +20,11 @@ from posterity.mdp.objectives import Horizon, horizon_of
 from posterity.mdp.policies import Policies
 from posterity.mdp.spaces import AddedEnd, GameSpace
 from posterity.mdp.tabular import Tabular, as_rows
+from posterity.report.notebook import Shown
 from posterity.solvers.planners import Planner, planner_for
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TOLERANCE = 1e-10  # of the most that a player's value could be
 
@@ -39,7 +43,7 @@ class Check:
 
 
 @dataclass(frozen=True, eq=False)
-class Profile:
+class Profile(Shown):
     """A policy for each player of a game, as `evaluate` returns it.
 
     Arrays are indexed by player k, state s and action a. For a horizon, values are those at the
@@ -168,6 +172,35 @@ class Profile:
             return Check(True)
         player, state = np.unravel_index(excess.argmax(), excess.shape)
         return Check(False, float(excess.max()), self.game.players[player], self.game.states[state])
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each action that is played, with the player's value at the first step."""
+        import pandas as pd
+
+        game, horizon = self.game, horizon_of(self.objective)
+        rows = [
+            (
+                step,
+                state,
+                player,
+                action,
+                chance,
+                np.nan if step else values[game.states.find(state)],
+            )
+            for step in range(horizon or 1)
+            for (player, policy), values in zip(
+                self.labelled(step).items(), self.values, strict=True
+            )
+            for state, chances in policy.items()
+            for action, chance in chances.items()
+        ]
+        frame = pd.DataFrame(
+            rows, columns=["step", "state", "player", "action", "probability", "value"]
+        )
+        return frame if horizon else frame.drop(columns="step")
+
+    def _shown(self) -> list[Any]:
+        return [f"Exploitability: {self.exploitability:.3g} ({self.objective})", self.to_frame()]
 
 
 @dataclass(frozen=True, eq=False)
