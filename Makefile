@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test lint docs benchmark baselines peers
+.PHONY: demo quick test lint docs figures benchmark baselines peers
 
 demo: .venv/.installed
 	$(BIN)/posterity compare riverswim --agents psrl,ucrl2 --steps 10000 --runs 100 --out results/demo
@@ -9,7 +9,7 @@ demo: .venv/.installed
 quick: .venv/.installed-dev
 	$(BIN)/pytest -q -n auto -m "not slow"
 
-test: lint
+test: lint docs
 	$(BIN)/pytest -q -n auto
 
 lint: .venv/.installed-dev
@@ -20,6 +20,9 @@ lint: .venv/.installed-dev
 
 docs: .venv/.installed-dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
+
+figures: .venv/.installed-dev
+	$(BIN)/python tests/manual.py
 
 benchmark: .venv/.installed-dev peers
 	$(BIN)/python benchmarks/features.py

@@ -3,8 +3,16 @@ site_description: Bayesian decisions in Markov decision processes
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections]
-markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
+  features: [content.code.copy, navigation.indexes, navigation.sections, navigation.tabs]
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.arithmatex: {generic: true, inline_syntax: [dollar], block_syntax: [dollar]}
+hooks: [docs/mathml.py]
+exclude_docs: |
+  *.py
+  __pycache__
 plugins:
   - search
   - mkdocstrings:
@@ -21,8 +29,16 @@ plugins:
             filters: ["!^_"]
             docstring_options: {warnings: false}
 nav:
-  - index.md
-  - Models: [models.md, solving.md, continuous.md, games.md]
-  - Learning: [agents.md, choosing.md, baselines.md, own-agent.md, comparing.md, statistics.md, leaderboard.md, large-experiments.md, own-model.md, diagnostics.md]
-  - Data: [files.md, logs.md, covariates.md, report.md, effects.md, studies.md, trials.md, service.md]
-  - Reference: [api.md, reproductions.md, paper-map.md, speed.md, architecture.md]
+  - Start: [index.md, tutorials/agent.md, tutorials/trial.md, tutorials/model.md, alternatives.md, installing.md]
+  - How to:
+      - Models: [models.md, solving.md, own-model.md, continuous.md, games.md]
+      - Agents: [comparing.md, statistics.md, large-experiments.md, agents.md, choosing.md, baselines.md, own-agent.md, diagnostics.md]
+      - Logs: [files.md, logs.md, covariates.md, report.md, effects.md]
+      - Studies: [studies.md, trials.md, service.md]
+  - Gallery:
+      - gallery/index.md
+      - Agents: [gallery/regret.md, gallery/scaling.md, gallery/prior.md, gallery/game.md]
+      - Models: [gallery/blackjack.md, gallery/inventory.md, gallery/wear.md]
+      - Trials: [gallery/tailoring.md, gallery/fading.md, gallery/power.md]
+  - Reference: [api.md, methods.md, glossary.md, paper-map.md, architecture.md]
+  - Measurements: [speed.md, leaderboard.md, reproductions.md]

@@ -2,44 +2,32 @@
 
 import pkgutil
 import re
-import shlex
 import sys
 from pathlib import Path
 
 import pytest
+from manual import BLOCK, PAGES, ROOT, figure_of, run_examples
 
 import posterity as po
-from posterity.cli.app import run
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)")
 
 
-def commands(block):
-    """The arguments of each `posterity` line. Others, such as `make` and `pip`, only set up."""
-    lines = block.replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("posterity ")]
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
-    for block in BLOCK.finditer(text):
-        language, code = block.groups()
-        if language == "python":
-            above = "\n" * text.count("\n", 0, block.start(2))  # so that errors name the right line
-            exec(compile(above + code, page, "exec"), namespace)
-        else:
-            for arguments in commands(code):
-                assert run(arguments) == 0, shlex.join(arguments)
+    run_examples(page)
+    if figure := figure_of(page):
+        assert Path(figure).read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
     assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
@@ -60,8 +48,11 @@ def test_the_map_of_the_papers_names_what_exists():
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [
-        page.name
-        for page in PAGES[1:]
-        if page.stem != "index" and f"(docs/{page.name})" not in readme
-    ] == []
+    listed = [name for name in map(name_of, PAGES[1:]) if not name.startswith(("gallery", "index"))]
+    assert [name for name in listed if f"(docs/{name})" not in readme] == []
+
+
+def test_the_gallery_lists_every_example():
+    examples = {page.name for page in ROOT.glob("docs/gallery/*.md")} - {"index.md"}
+    index = (ROOT / "docs/gallery/index.md").read_text(encoding="utf-8")
+    assert examples <= set(LINK.findall(index))
