@@ -1,7 +1,7 @@
 """Continuous states: planning, learning, speed, coverage and control.
 
-Run `python benchmarks/continuous.py [PART ...]`; all the parts take some 10 minutes on one core.
-The planner and the priors were designed on other seeds than these.
+Run `python benchmarks/continuous.py [PART ...]`; all the parts take some 7 minutes on one core.
+The planner and the priors were designed on other seeds than these, and not on the harbour.
 """
 
 import os
@@ -10,17 +10,17 @@ os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_NUM_THREADS
 
 import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from continuous_oracles import (
     GLUCOSE_COEFFICIENTS,
     GlucoseOptimum,
-    cartpole_reward,
-    cartpole_terminal,
+    Harbour,
     episode_rewards,
-    pendulum_reward,
     total_reward,
 )
 
@@ -64,7 +64,7 @@ def speed() -> None:
         po.compare("glucose", [agent], objective, steps=50, runs=runs)
         seconds.append((time.process_time() - started) / runs)
     ours, theirs = seconds
-    print(f"default {ours:.2f} s, FQI {theirs:.1f} s: {theirs / ours:.0f} times; target 50")
+    print(f"default {ours:.2f} s, FQI {theirs:.1f} s: {theirs / ours:.0f} times; target 100")
 
 
 def coverage() -> None:
@@ -93,32 +93,45 @@ def coverage() -> None:
         print(f"after {step} steps: {shares.mean():.1%}, at least {shares.min():.0%}; target 90%")
 
 
-def _control(name: str, episodes: int, enough: float = np.inf, **told: Any) -> list[list[float]]:
-    found = []
+class Task(NamedTuple):
+    make: Callable[[], gymnasium.Env]
+    actions: Any
+    solved: float  # the least total of an episode that counts as a success
+
+
+TASKS = {
+    "cartpole": Task(partial(gymnasium.make, "CartPole-v1"), 2, 475),
+    "acrobot": Task(partial(gymnasium.make, "Acrobot-v1"), 3, -499),
+    "mountaincar": Task(partial(gymnasium.make, "MountainCar-v0"), 3, -199),
+    "pendulum": Task(partial(gymnasium.make, "Pendulum-v1"), [-2, 0, 2], -400),
+    "harbour": Task(lambda: gymnasium.wrappers.TimeLimit(Harbour(), 150), 4, -149),
+}
+
+
+def control(name: str) -> None:
+    """The default agent, told nothing, for 30 episodes of each of 10 seeds."""
+    task, successes, steps, seconds = TASKS[name], [], 0, 0.0
+    po.plan(po.glucose(), po.Horizon(2))  # so that compiling is not timed
     for seed in range(10):
-        env = gymnasium.make(name)
-        objective = po.Horizon(env.spec.max_episode_steps)
-        agent = po.agent(states=env.observation_space, objective=objective, rng=seed, **told)
-        found.append(episode_rewards(env, agent, episodes, seed, enough))
-        print(f"  seed {seed}: {np.round(found[-1]).astype(int).tolist()}", flush=True)
-    return found
+        env = gymnasium.wrappers.RecordEpisodeStatistics(limited := task.make())
+        objective, started = po.Horizon(limited._max_episode_steps), time.process_time()
+        told = {"states": env.observation_space, "actions": task.actions, "objective": objective}
+        totals = episode_rewards(env, po.agent(rng=seed, **told), 30, seed)
+        steps, seconds = steps + sum(env.length_queue), seconds + time.process_time() - started
+        successes.append(np.array(totals) >= task.solved)
+        print(f"  seed {seed}: {np.round(totals).astype(int).tolist()}", flush=True)
+    first = [own.argmax() + 1 if own.any() else np.inf for own in successes]
+    after = np.concatenate([own[own.argmax() + 1 :] for own in successes])
+    print(
+        f"first success: median episode {np.median(first)}, at worst {max(first)}; target 10\n"
+        f"failures: {np.sum(~after)} of {len(after)} after it, and "
+        f"{np.sum(~np.array(successes)[:, 10:])} of 200 after the tenth; target 1 in 20\n"
+        f"{steps / seconds:.0f} steps a second, with the environment's own; target 1,000"
+    )
 
 
-def pendulum() -> None:
-    """The default agent, told only the reward and the bounds."""
-    medians = np.median(_control("Pendulum-v1", 5, actions=[-2, 0, 2], rewards=pendulum_reward), 0)
-    print(f"median by episode: {medians.round().tolist()}; target −250 within 5")
-
-
-def cartpole() -> None:
-    """Likewise, with the termination rule. A seed stops when it reaches the aim."""
-    told = {"actions": 2, "rewards": cartpole_reward, "terminal": cartpole_terminal}
-    found = _control("CartPole-v1", 10, 475, **told)
-    first = [len(totals) if totals[-1] >= 475 else np.inf for totals in found]
-    print(f"{np.isfinite(first).sum()} seeds reach 475; median episode {np.median(first)}; aim 10")
-
-
-PARTS = {part.__name__: part for part in (planning, learning, speed, coverage, pendulum, cartpole)}
+PARTS = {part.__name__: part for part in (planning, learning, speed, coverage)}
+PARTS |= {name: update_wrapper(partial(control, name), control) for name in TASKS}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

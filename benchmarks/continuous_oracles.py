@@ -1,5 +1,6 @@
 """Independent truth for continuous models: the glucose optimum, and Gymnasium's own rules."""
 
+import gymnasium
 import numpy as np
 from scipy import special
 
@@ -76,12 +77,30 @@ def pendulum_reward(states, torques, next_states):
     return -(angle**2 + 0.1 * states[:, 2] ** 2 + 0.001 * torques**2)
 
 
-def cartpole_reward(states, actions, next_states):
-    return np.ones(len(states))
+class Harbour(gymnasium.Env):
+    """Steer a boat to a round berth that it cannot see, in noise and a tide that may turn."""
 
+    observation_space = gymnasium.spaces.Dict(
+        place=gymnasium.spaces.Box(-1, 1, (2,), float),
+        velocity=gymnasium.spaces.Box(-0.2, 0.2, (2,), float),
+        tide=gymnasium.spaces.Discrete(2),
+    )
+    action_space = gymnasium.spaces.Discrete(4)
+    thrusts = 0.01 * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
 
-def cartpole_terminal(states):
-    return (np.abs(states[:, 0]) > 2.4) | (np.abs(states[:, 2]) > np.radians(12))
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        place, tide = self.np_random.uniform(-0.8, -0.4, 2), int(self.np_random.integers(2))
+        self.state = {"place": place, "velocity": np.zeros(2), "tide": tide}
+        return self.state, {}
+
+    def step(self, action):
+        place, velocity, tide = self.state.values()
+        push = self.thrusts[action] + self.np_random.normal([0.008 * (tide - 0.5), 0], 0.002)
+        velocity = 0.9 * velocity + push
+        place, tide = (place + velocity).clip(-1, 1), tide ^ (self.np_random.random() < 0.02)
+        self.state = {"place": place, "velocity": velocity, "tide": int(tide)}
+        return self.state, -1.0, bool(np.hypot(*(place - [0.6, 0.4])) < 0.3), False, {}
 
 
 def glucose_log(model, patients, days, seed, practice=None):

@@ -18,11 +18,13 @@ from posterity._core.randomness import stream
 from posterity._core.work import tracked_job
 from posterity.agents.cohort import planned_draws
 from posterity.inference.draws import Draws
+from posterity.inference.misfit import misfit
 from posterity.inference.result import Inference, value_by_repeating
 from posterity.inference.trust import too_few_uses
 from posterity.mdp.continuous import Chooser, Policy, Simulator, chooser, returns
 from posterity.mdp.objectives import Discounted, Horizon, Objective, discount_of, steps_that_matter
 from posterity.posteriors.regression import RegressionPosterior
+from posterity.posteriors.widened import widened
 from posterity.solvers.approximate import checked_planner
 
 DRAWS = 200
@@ -142,14 +144,19 @@ def infer_by_rollouts(
     policies = {} if policy is None else {"given": lambda _: chooser(posterior.space, policy)}
     starts = posterior.starts(start)
     valued = simulate_values(
-        posterior, objective, policies, starts, starts_are_a_sample=start is None, **options
+        widened(posterior),
+        objective,
+        policies,
+        starts,
+        starts_are_a_sample=start is None,
+        **options,
     )
     best, given = valued.by_name["replanned"], valued.by_name.get("given")
     optimal, regret = valued.shortfall("learned" if given is None else "given")
     errors = {"optimal_value": best.error}
     if given is not None:
         errors |= {"value": given.error, "regret": best.minus(given).error}
-    reason = too_few_uses(posterior)
+    reason = too_few_uses(posterior) or misfit(posterior)
     again = partial(infer_by_rollouts, posterior, objective, start=start, **options)
     return Inference(
         posterior,

@@ -6,7 +6,6 @@ numbers, and a verdict must also be confirmed by held-out scores. If some rows h
 ones and what was done in them are learned from the log too, and become part of each model.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -21,6 +20,7 @@ from posterity._core.types import Columns, Range, Seed, TableLike
 from posterity.agents.agent import Agent
 from posterity.agents.registry import recipe, spec_for
 from posterity.inference.draws import Draws
+from posterity.inference.misfit import CURVED, LEVEL, MATERIAL, curvature, explained, noise
 from posterity.inference.result import Inference
 from posterity.inference.rollouts import Simulated, Valued, rollout_steps, simulate_values
 from posterity.inference.trust import too_few_uses
@@ -49,7 +49,6 @@ from posterity.offline.posterior import (
     is_learned,
 )
 from posterity.offline.rules import FoundRule
-from posterity.posteriors.conjugate import Moments
 from posterity.posteriors.gaussian_process import GaussianProcess
 from posterity.posteriors.linear import Linear
 from posterity.posteriors.priors import posterior_of
@@ -57,12 +56,8 @@ from posterity.posteriors.regression import FunctionPrior, RegressionPosterior
 from posterity.solvers.approximate import plan
 
 _BEST_ACTION = "It varies within each band. For a state, see fit.agent().probabilities(state)."
-_EXACT = 1e-3  # a residual this small beside its target's spread is the prior's shrinkage
 _MOST_ARMS = 8  # that are simulated before they are asked for
 _MOST_ROWS = 20_000
-_MOST_CURVED = 12  # columns whose products are all tried
-_LEVEL = 0.001
-_MATERIAL = 0.02  # of the residual variance: a large log shows up faults that change nothing
 _FEWEST_EPISODES = 10
 _PATHS = 4000
 
@@ -94,7 +89,11 @@ class ContinuousModel(Estimator):
         self._has_dynamics = horizon_of(self.objective) != 1
         self._checks = [
             *([self._curvature("dynamics")] if self._is_linear and self._has_dynamics else []),
-            *([check_memory(steps, self._residuals("dynamics"))] if self._has_dynamics else []),
+            *(
+                [check_memory(steps, noise(self._posterior, "dynamics"))]
+                if self._has_dynamics
+                else []
+            ),
             check_returns(steps, mean, self._behaviour(-1), length),
         ]
         failure = first_failure(self._checks)
@@ -185,13 +184,8 @@ class ContinuousModel(Estimator):
         posterior.add(steps)
         return posterior
 
-    def _residuals(self, name: str) -> np.ndarray:
-        residuals, steps = self._posterior.residuals(name), self.steps
-        targets = steps.rewards if name == "rewards" else steps.next_states[:, steps.space.outputs]
-        return residuals * (np.nanstd(residuals, axis=0) > _EXACT * targets.std(axis=0))
-
     def _curvature(self, name: str) -> Check:
-        return check_curvature(self.steps, self._residuals(name), name)
+        return check_curvature(self.steps, noise(self._posterior, name), name)
 
     def _values(self, policy: Any) -> Simulated:
         """Every simulation meets the same draws and random numbers, so differences are paired."""
@@ -301,16 +295,8 @@ class _PartlyForcedModels(NamedTuple):
 
 def check_curvature(steps: Trajectories, residuals: np.ndarray, name: str) -> Check:
     """Do the state, the action and their squares and products explain what the model left?"""
-    rows = np.arange(steps.size)[:: -(-steps.size // _MOST_ROWS)]
-    codes = steps.space.codes[steps.actions[rows]]
-    plain = _standardised(np.column_stack([codes, steps.states[rows]]))
-    pairs = itertools.combinations_with_replacement(plain.T[:_MOST_CURVED], 2)
-    terms = np.column_stack([plain, *(one * other for one, other in pairs)])
-    share = _unexplained(residuals[rows], terms)
-    detail = (
-        f"squares and products explain {share:.0%} of the noise in the {name}. Add features, or "
-        "use the Gaussian process."
-    )
+    share = curvature(steps, residuals)
+    detail = CURVED.format(share=share, name=name)
     return Check(name, not share, True, detail if share else f"the {name} show no curvature.")
 
 
@@ -322,7 +308,7 @@ def check_memory(steps: Trajectories, residuals: np.ndarray) -> Check:
         np.column_stack([steps.states[at], steps.space.regressors[steps.actions[at]]])
         for at in (rows, rows - 1)
     )
-    share = _unexplained(residuals[rows], before, present)
+    share = explained(residuals[rows], before, present)
     detail = f"the step before explains {share:.0%} of the noise in the dynamics. Add a lag."
     return Check("memory", not share, True, detail if share else "earlier steps add nothing.")
 
@@ -345,45 +331,10 @@ def check_returns(steps: Trajectories, model: Simulator, behaviour: Chooser, len
     expected = to_come[0] - np.where(steps.terminated[firsts + lengths - 1], 0, to_come[lengths])
     misses = earned - expected
     error = misses.std(ddof=1) * np.sqrt(1 / len(misses) + 1 / _PATHS)
-    limit = special.stdtrit(len(misses) - 1, 1 - _LEVEL / 2) * error
+    limit = special.stdtrit(len(misses) - 1, 1 - LEVEL / 2) * error
     detail = (
         f"in its first steps current practice earned {earned.mean():.4g} an episode, and earns "
         f"{expected.mean():.4g} in the model."
     )
-    passed = abs(misses.mean()) <= max(limit, _MATERIAL * np.abs(earned).mean())
+    passed = abs(misses.mean()) <= max(limit, MATERIAL * np.abs(earned).mean())
     return Check("practice", bool(passed), True, detail)
-
-
-def _standardised(columns: np.ndarray) -> np.ndarray:
-    moments = Moments.of(columns)
-    return (columns - moments.mean) / moments.scales()
-
-
-def _unexplained(
-    residuals: np.ndarray, terms: np.ndarray, given: np.ndarray | None = None
-) -> float:
-    """The most that `terms` explain of any target beyond `given`, or 0 if that is not convincing.
-
-    It is a score test that allows unequal variances (Wooldridge 1990).
-    """
-    seen = ~np.isnan(residuals[:, 0])
-    if seen.sum() < 2 * terms.shape[1]:
-        return 0.0
-    known = np.ones((seen.sum(), 1))
-    if given is not None:
-        known = np.hstack([known, _standardised(given[seen])])
-    both = _standardised(np.hstack([residuals, terms])[seen])
-    both -= known @ np.linalg.lstsq(known, both, rcond=1e-9)[0]
-    targets, terms = np.hsplit(both, [residuals.shape[1]])
-    axes, strengths, _ = np.linalg.svd(terms, full_matrices=False)
-    axes, shares = axes[:, strengths > 1e-6 * np.sqrt(len(terms))], [0.0]
-    for target in targets.T[targets.std(axis=0) > 1e-6] if axes.size else ():
-        scores = axes * target[:, None]
-        statistic = scores.sum(axis=0) @ np.linalg.lstsq(scores, np.ones(len(scores)))[0]
-        share = (np.sum(scores.sum(axis=0) ** 2) / (target @ target)) - axes.shape[1] / len(axes)
-        if (
-            special.chdtrc(axes.shape[1], statistic) < _LEVEL / targets.shape[1]
-            and share > _MATERIAL
-        ):
-            shares.append(float(share))
-    return max(shares)

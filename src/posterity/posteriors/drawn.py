@@ -49,6 +49,7 @@ class DrawnModel:
     limits: np.ndarray  # [low or high, variable]: what stops an unstable draw from exploding
     categories: Function | None = None  # the expected changes in their indicators
     angles: tuple[tuple[int, int], ...] = ()  # pairs of variables that are a cosine and a sine
+    shocks: Callable[..., np.ndarray] | None = None  # noise of another shape than the normal
 
     @property
     def space(self) -> ColumnSpace:
@@ -90,8 +91,11 @@ class DrawnModel:
     ) -> np.ndarray:
         space, means = self.space, self._means(states, actions)
         values = np.empty((len(space.is_input), len(states)))  # by variable, which is quicker
-        noise = np.dot(rng.standard_normal(means.shape), self.dynamics.fitted.noise.T)
-        values[space.outputs] = (means + noise).T
+        noise = self.dynamics.fitted.noise
+        if self.shocks is None:
+            values[space.outputs] = (means + np.dot(rng.standard_normal(means.shape), noise.T)).T
+        else:
+            values[space.outputs] = (means + self.shocks(states, actions, noise, rng)).T
         rows = (rng.random(len(states)) * len(self.inputs)).astype(int)
         if len(space.inputs):
             values[space.inputs] = self.inputs.take(rows, axis=0).T

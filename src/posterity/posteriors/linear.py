@@ -26,8 +26,8 @@ from posterity.posteriors.regression import FunctionPrior, RegressionPosterior
 from posterity.posteriors.rewards import Rewards
 
 MAX_FEATURES = 2000
-_RIDGE = 1e-4  # one sd of a feature may move the target by some 100 sd of the noise
-_LEAST_FREEDOM = 3  # with less, a coefficient has no finite variance
+RIDGE = 1e-4  # one sd of a feature may move the target by some 100 sd of the noise
+LEAST_FREEDOM = 3  # with less, a coefficient has no finite variance
 
 
 @dataclass(frozen=True)
@@ -93,11 +93,11 @@ class _LinearBasis:
         prior, count = self.prior, len(self.features.names)
         if prior.prior_sd and prior.noise_sd:
             return with_known_noise(moments, count, prior.prior_sd, prior.noise_sd)
-        if moments.size <= _LEAST_FREEDOM:
+        if moments.size <= LEAST_FREEDOM:
             return None
-        ridges = np.full(len(moments.mean) - count, _RIDGE)
+        ridges = np.full(len(moments.mean) - count, RIDGE)
         found = conjugate(moments, moments.scales()[:count], ridges, vague=True)
-        return found if found.freedom >= _LEAST_FREEDOM else None
+        return found if found.freedom >= LEAST_FREEDOM else None
 
 
 Column = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of states and actions' indices

@@ -180,11 +180,16 @@ class RegressionPosterior(Posterior):
         return np.bincount(self.seen.actions, minlength=len(self.space.actions))
 
     @property
+    def regressed(self) -> list[str]:
+        """Which of "dynamics", "categories" and "rewards" its models take from a regression."""
+        return [name for name in self._unknowns if name != "rewards" or not self._flat_rewards()]
+
+    @property
     @one_blas_thread
     def is_ready(self) -> bool:
         """Whether it can be drawn from. A prior that scales with the data needs a few rows."""
-        names = self._regressed(self._flat_rewards())
-        return all(self._unknowns[name].regression(self.seen) is not None for name in names)
+        seen = self.seen
+        return all(self._unknowns[name].regression(seen) is not None for name in self.regressed)
 
     def add(self, steps: Trajectories) -> None:
         if not steps.size:
@@ -206,6 +211,12 @@ class RegressionPosterior(Posterior):
         copied._history = History(self.seen)
         copied._unknowns = {name: copy.copy(unknown) for name, unknown in self._unknowns.items()}
         return copied
+
+    def adopt_regressions(self, other: "RegressionPosterior") -> None:
+        """Take over those of a posterior with the same steps, where the priors are the same."""
+        for name, unknown in other._unknowns.items():
+            if unknown.prior == self._unknowns[name].prior:
+                self._unknowns[name] = copy.copy(unknown)
 
     def _sample(self, count: int, rng: np.random.Generator, start: Any, alone: bool) -> Any:
         starts = self.starts(start)
@@ -236,8 +247,8 @@ class RegressionPosterior(Posterior):
     @one_blas_thread
     def model(self, starts: np.ndarray, rng: np.random.Generator | None) -> "DrawnModel":
         """A draw, or with no `rng` the mean."""
-        functions, flat = {}, self._flat_rewards()
-        for name in self._regressed(flat):
+        functions: dict[str, Any] = {}
+        for name in self.regressed:
             regression = self._regression(name)
             fitted = regression.centre() if rng is None else regression.sample(rng)
             functions[name] = Function(self._unknowns[name].basis, fitted)
@@ -245,7 +256,7 @@ class RegressionPosterior(Posterior):
             self.task,
             functions["dynamics"],
             self.prior.on_increments,
-            functions.get("rewards", flat),
+            functions.get("rewards") or self._flat_rewards(),
             self._drawn_endings(rng),
             self._inputs(starts, rng),
             starts,
@@ -283,9 +294,6 @@ class RegressionPosterior(Posterior):
     def _flat_rewards(self) -> FlatRewards | None:
         """A regression would blur them, and take an ending's reward for noise."""
         return FlatRewards.of(self.seen) if self._may_be_flat else None
-
-    def _regressed(self, flat: FlatRewards | None) -> list[str]:
-        return [name for name in self._unknowns if name != "rewards" or flat is None]
 
     def _drawn_endings(self, rng: np.random.Generator | None) -> Endings | None:
         if self.task.terminal is not None or not self.seen.terminated.any():
