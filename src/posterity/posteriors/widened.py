@@ -2,8 +2,8 @@
 
 A fault too small for a test to find can still move a value by the width of its interval. So a
 linear model gains squares and products, under a prior that they are mild. The noise of any model
-takes the shape of its residuals, and a spread that may change with the state and the action. Learned
-rewards may be noisier in some states than in others.
+takes the shape of its residuals, and a spread that may change with the state and the action.
+Learned rewards may be noisier in some states than in others.
 """
 
 import itertools

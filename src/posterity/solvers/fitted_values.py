@@ -1,15 +1,16 @@
 """The default planner for continuous states: fitted value iteration (Munos and Szepesvári 2008).
 
-Each round samples states by following the last policy, with noise. It measures distance between
-them by how that policy's values change, so that directions which do not matter cost nothing. It
-then backs values up through the simulator, with common random numbers for the actions, and fits
-them in a basis of normalised radial functions, or *bumps*, and a plane. The fit is one fixed
-matrix, so a similar model is solved again in a few milliseconds.
+It backs values up through the simulator at some sampled states, with common random numbers for the
+actions, and fits them in a basis. The fit is one fixed matrix, so a similar model is solved again
+in a few milliseconds. `approximators` chooses the states and the basis.
+
+Over a long look-ahead the errors of a fit add up, so there a search for a linear rule competes
+with it, and simulation decides.
 """
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,13 +19,9 @@ from posterity._core.errors import InputError
 from posterity._core.jit import kernel
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.continuous import (
-    Chooser,
     Policy,
     Simulator,
-    continuing_rollout,
-    endings_are_bad,
     returns,
-    rollout_from,
 )
 from posterity.mdp.objectives import (
     Discounted,
@@ -34,34 +31,22 @@ from posterity.mdp.objectives import (
     steps_that_matter,
 )
 from posterity.solvers import linear_rules
-from posterity.solvers.bumps import Basis, basis_for, farthest_apart
+from posterity.solvers.approximators import (
+    MOST_BUMPS,
+    Approximator,
+    even_approximator,
+    focused_approximator,
+)
+from posterity.solvers.bumps import Basis
 
 MAX_LOOKAHEAD = 300
-LONG = 100  # steps of look-ahead, from which plans differ enough by luck to be compared
-_FEWEST_BUMPS, _MOST_BUMPS = 64, 256
-_STATES_PER_BUMP = 12
-_EVEN_BUMPS, _EVEN_STATES = 180, 1500  # where every direction counts alike
-_PATHS = 96
-_LEGS, _LEG_STEPS = 12, 10  # of the paths that spread out over the states
+LONG = 100  # steps of look-ahead, from which several methods compete
 _TRIAL_STEPS = 16_000  # over all the paths on which a policy is tried
 _MOST_TRIAL_PATHS = 500
 _OUTCOMES = 4  # simulated for each state and action, in a thorough plan
-_KEPT = 1 / 3  # of the last round's states, so that a policy's old mistakes are not forgotten
-_LONGEST_HOLD = 30.0  # steps, on average, of one random action
 _EPSILONS = (0.0, 0.5)  # probabilities of a random action to plan for
 _STORED = ("epsilon", "coefficients", "horizon", "method")
 _FOCUSED, _EVEN, _RULE = "focused", "even", "rule"  # the methods, by the names that files hold
-_SHARPNESS = 1.3  # above 1, weak directions fade faster than their gradients do
-_FLOOR = 0.02  # the least weight of a direction, beside the strongest's
-
-
-class Approximator(NamedTuple):
-    """The sampled states, and the fit of values at them. A similar model can share it."""
-
-    states: np.ndarray
-    basis: Basis
-    projector: np.ndarray
-    can_end: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,9 +63,8 @@ class FittedPolicy(Policy):
     def q(self, states: np.ndarray, stage: int = 0) -> np.ndarray:
         """`[action, state]`, in units of the largest reward."""
         index = plan_index(self.horizon, stage, len(self.coefficients))
-        return self.coefficients[index] @ self.approximator.basis(
-            self.space.with_indicators(states)
-        )
+        points = self.space.with_indicators(states)
+        return self.coefficients[index] @ self.approximator.basis(points)
 
     def choose(self, states: np.ndarray, stage: int) -> np.ndarray:
         return self.q(states, stage).argmax(axis=0)
@@ -94,16 +78,18 @@ class FittedPolicy(Policy):
     @classmethod
     def from_arrays(cls, space: ColumnSpace, arrays: dict[str, np.ndarray]) -> Self:
         """What `to_arrays` stored, after checking that it fits `space`."""
+        actions = len(space.actions)
         try:
             basis = Basis(*(arrays[name] for name in Basis._fields))
-            states, projector = arrays["states"], arrays["projector"]
+            states, projector = (
+                arrays["states"],
+                np.ascontiguousarray(arrays["projector"], np.float32),
+            )
             approximator = Approximator(states, basis, projector, bool(arrays["can_end"]))
             parts = float(arrays["epsilon"]), arrays["coefficients"], int(arrays["horizon"])
             policy = cls(space, approximator, *parts, str(arrays["method"]))
             fitted = projector @ policy.q(space.encode("states", states)).T
-            if fitted.T.shape != policy.coefficients.shape[1:] or fitted.shape[1] != len(
-                space.actions
-            ):
+            if not fitted.T.shape == policy.coefficients.shape[1:] == (actions, len(projector)):
                 raise ValueError("its shapes differ")
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise InputError(f"The stored plan is damaged ({error!r}).") from None
@@ -150,7 +136,7 @@ class FittedValues:
         self, model: Simulator, objective: Objective, rng: np.random.Generator
     ) -> FittedPolicy:
         """A rough policy, from the states that random actions reach."""
-        approximator = _new_approximator(model, lookahead(objective), None, rng)
+        approximator = focused_approximator(model, lookahead(objective), None, rng)
         return _solve(model, objective, approximator, 0.0, rng)
 
     def restore(self, space: ColumnSpace, arrays: dict[str, np.ndarray]) -> FittedPolicy:
@@ -183,7 +169,7 @@ def _long_plan(
 ) -> FittedPolicy:
     """Here any one method may fail, so several compete, and `earlier` stays unless it is beaten."""
     steps, found = lookahead(objective), [] if earlier is None else [earlier]
-    fitted = _even_plan(model, objective, _even_approximator(model, earlier, rng), rng)
+    fitted = _even_plan(model, objective, even_approximator(model, earlier, rng), rng)
     plane = _plane(model.space, fitted.approximator)
     rule = linear_rules.search(model, plane, steps, discount_of(objective), rng)
     found += [_following(rule, fitted), fitted]
@@ -191,7 +177,7 @@ def _long_plan(
         for _ in range(3):
             found.append(fitted := _refined(model, objective, trial, rng, fitted))
     elif trial.best(found).method != _RULE:
-        found.append(_refined(model, objective, trial, rng, fitted, _MOST_BUMPS // 2))
+        found.append(_refined(model, objective, trial, rng, fitted, MOST_BUMPS // 2))
     return trial.best(found)
 
 
@@ -210,10 +196,10 @@ def _refined(
     trial: Trial,
     rng: np.random.Generator,
     earlier: FittedPolicy,
-    most_bumps: int = _MOST_BUMPS,
+    most_bumps: int = MOST_BUMPS,
 ) -> FittedPolicy:
     """One round, with distances that are learned from the values of `earlier`."""
-    approximator = _new_approximator(model, lookahead(objective), earlier, rng, most_bumps)
+    approximator = focused_approximator(model, lookahead(objective), earlier, rng, most_bumps)
     # Where an ending is bad, planning for random slips leaves a margin for errors of fit.
     epsilons = _EPSILONS if approximator.can_end else (0.0,)
     return trial.best([_solve(model, objective, approximator, slips, rng) for slips in epsilons])
@@ -308,113 +294,3 @@ def _expectations(
     if outcomes > 1:
         successors /= outcomes
     return (rewards / (np.abs(rewards).max() or 1)).astype(np.float32), successors
-
-
-def _noisy(
-    model: Simulator, policy: FittedPolicy | None, paths: int, steps: int, rng: np.random.Generator
-) -> Chooser:
-    """Each path mixes random actions into the policy's, at a rate of its own."""
-    random = _sticky_actions(len(model.space.actions), paths, steps, rng)
-    explores = rng.random((steps, paths)) < rng.random(paths) ** 2
-
-    def choose(states: np.ndarray, stage: int) -> np.ndarray:
-        if policy is None:
-            return random[stage]
-        return np.where(explores[stage], random[stage], policy.choose(states, 0))
-
-    return choose
-
-
-def _scales(points: np.ndarray) -> np.ndarray:
-    """Standard deviations, but infinite for a constant column."""
-    scales = points.std(axis=0)
-    return np.where(scales <= 1e-9 * np.abs(points[0]), np.inf, scales)
-
-
-def _even_approximator(
-    model: Simulator, earlier: FittedPolicy | None, rng: np.random.Generator
-) -> Approximator:
-    """Over all that can be reached, with every column counting alike.
-
-    Paths go in short legs, and each leg begins at states that are spread over those found so far.
-    """
-    space, states = model.space, model.first_states(_PATHS, rng)
-    found = states
-    for _ in range(_LEGS):
-        choose = _noisy(model, earlier, len(states), _LEG_STEPS, rng)
-        leg = rollout_from(model, choose, states, _LEG_STEPS, rng)
-        reached = [step.next_states[is_live & ~step.terminated] for step, is_live in leg]
-        found = np.vstack([found, *reached])
-        kept = rng.permutation(found)[:_EVEN_STATES]
-        points = space.with_indicators(kept)
-        states = kept[np.resize(farthest_apart(points / _scales(points), _PATHS // 4), _PATHS)]
-    basis = basis_for(points, np.diag(1 / _scales(points)), _EVEN_BUMPS, rng)
-    return Approximator(kept, basis, basis.projector(points, np.ones(len(kept))), False)
-
-
-def _new_approximator(
-    model: Simulator,
-    steps: int,
-    earlier: FittedPolicy | None,
-    rng: np.random.Generator,
-    most_bumps: int = _MOST_BUMPS,
-) -> Approximator:
-    paths = max(_PATHS, 2 * _FEWEST_BUMPS * _STATES_PER_BUMP // steps)
-    visited = continuing_rollout(
-        model, _noisy(model, earlier, paths, steps, rng), paths, steps, rng
-    )
-    # Early steps are favoured: paths are most varied there, and soon settle down.
-    order = np.argsort(rng.exponential(size=visited.size) * np.arange(1, steps + 1).repeat(paths))
-    states, can_end = visited.states[order], endings_are_bad(visited, steps)
-    scales = _scales(model.space.with_indicators(states))
-    metric, bumps = np.diag(1 / scales), _FEWEST_BUMPS
-    if earlier is not None:
-        metric, bumps = _metric(
-            earlier, model.space.with_indicators(states[:_MOST_BUMPS]), scales, steps
-        )
-    bumps = min(bumps, most_bumps)
-    states = states[: bumps * _STATES_PER_BUMP]
-    weights = np.ones(len(states))
-    if earlier is not None:
-        kept = rng.permutation(earlier.approximator.states)[: int(_KEPT * len(states))]
-        states[len(states) - len(kept) :] = kept
-        weights = _weights(earlier.q(states).max(axis=0).astype(float))
-    points = model.space.with_indicators(states)
-    basis = basis_for(points, metric, bumps, rng)
-    return Approximator(states, basis, basis.projector(points, weights), can_end)
-
-
-def _sticky_actions(actions: int, paths: int, steps: int, rng: np.random.Generator) -> np.ndarray:
-    """`[step, path]`. Some paths hold each action for long, and so get far from the start."""
-    changes = rng.random((steps, paths)) < _LONGEST_HOLD ** -rng.random(paths)
-    last_change = np.maximum.accumulate(changes * np.arange(steps)[:, None])
-    return np.take_along_axis(rng.integers(actions, size=(steps, paths)), last_change, axis=0)
-
-
-def _metric(
-    policy: FittedPolicy, states: np.ndarray, scales: np.ndarray, steps: int
-) -> tuple[np.ndarray, int]:
-    """From the outer products of the values' gradients; and how many bumps it calls for."""
-    nudges = np.vstack([np.diag(np.where(np.isinf(scales), 0, scales / 10)), 0 * states[0]])
-    nudged = (states + nudges[:, None]).reshape(-1, len(scales))
-    q = policy.coefficients[-1] @ policy.approximator.basis(nudged)
-    values = q.mean(axis=0, dtype=float).reshape(len(nudges), -1)
-    gradients = values[:-1] - values[-1]
-    sizes = np.linalg.norm(gradients, axis=0)
-    if not sizes.any():
-        return np.diag(1 / scales), _MOST_BUMPS
-    gradients /= sizes + (np.median(sizes) or sizes.max())  # so that a few cliffs do not rule
-    directions, strengths, _ = np.linalg.svd(gradients, full_matrices=False)
-    strengths = (strengths / strengths[0]) ** _SHARPNESS
-    dimension = strengths.sum() ** 2 / (strengths @ strengths)
-    # Errors grow with the directions to be covered, and with the steps to add them up over.
-    bumps = int(np.clip(max(12 * 3 ** min(dimension, 3), steps), _FEWEST_BUMPS, _MOST_BUMPS))
-    # A poor policy's values hide directions that a good one needs, so spare bumps go to those.
-    floor = _FLOOR * (np.clip(steps, _FEWEST_BUMPS, _MOST_BUMPS) / _FEWEST_BUMPS) ** 1.5
-    return directions * (strengths + floor) / scales[:, None], bumps
-
-
-def _weights(values: np.ndarray) -> np.ndarray:
-    """Fit errors relative to a state's shortfall, or disasters would take all the accuracy."""
-    shortfalls = np.maximum(np.quantile(values, 0.95) - values, 0)
-    return (1 + shortfalls / (shortfalls.mean() or 1)) ** -2
