@@ -1,7 +1,7 @@
 """Do `infer`'s 95% intervals cover with continuous states, on data that Algorithm 1 collects?
 
 Run `python benchmarks/continuous_coverage.py [RUNS [FIRST_SEED [CASE ...]]]`. The whole takes about
-10 minutes on one core. The intervals were designed on seeds from 1,000.
+12 minutes on one core. The intervals were designed on seeds from 1,000.
 
 In each run, epsilon-ts treats a cohort for 3 episodes of 5 steps. The policy in question acts
 below a level that is drawn afresh, so its regret runs from almost 0 to large. The truth comes from
@@ -46,6 +46,10 @@ def kinked(level: Array, action: Array) -> Array:
     return straight(level, action) - 0.4 * np.maximum(level - 5, 0)
 
 
+def idle(level: Array, action: Array) -> Array:
+    return straight(level, 0.5 + 0 * action)
+
+
 def normal(level: Array, share: Array) -> Array:
     return 0.5 * special.ndtri(share)
 
@@ -72,6 +76,7 @@ CASES = {
     "linear-bent": Case("linear", bent, normal),
     "linear-large": Case("linear", partial(bent, by=0.04), skewed, subjects=150),
     "gp-kinked": Case("gp", kinked, skewed),
+    "gp-no-effect": Case("gp", idle, normal),
     "gp-untold": Case("gp", wavy, normal, told=None),
 }
 

@@ -6,10 +6,11 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-from continuous_oracles import episode_rewards, pendulum_reward
+from continuous_oracles import episode_rewards
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import posterity as po
+from posterity.agents.cohort import TrackRecord
 from posterity.cli.app import run
 from posterity.experiments.papers import glucose as table_two
 from posterity.solvers.fitted_values import FittedValues
@@ -88,14 +89,42 @@ def test_algorithm_one_learns_glucose():
 
 
 @pytest.mark.slow
-def test_gaussian_process_swings_the_pendulum_up():
-    env, later = gymnasium.make("Pendulum-v1"), []
-    told = {"states": env.observation_space, "actions": [-2, 0, 2], "rewards": pendulum_reward}
-    for seed in range(3):
-        agent = po.agent(objective=po.Horizon(200), rng=seed, **told)
-        later += list(episode_rewards(env, agent, 5, seed=seed)[2:])
-    # At random it is about −1,200. One episode in 15 fails, and rounding decides which.
-    assert sum(reward > -500 for reward in later) >= 7, later
+@pytest.mark.parametrize(
+    ("name", "actions", "solved"),
+    [("Pendulum-v1", [-2, 0, 2], -400), ("CartPole-v1", 2, 475), ("MountainCar-v0", 3, -199)],
+)
+def test_told_nothing_the_default_solves_classic_control(name, actions, solved):
+    env = gymnasium.make(name)
+    objective = po.Horizon(env.spec.max_episode_steps)
+    agent = po.agent(states=env.observation_space, actions=actions, objective=objective, rng=50)
+    totals = episode_rewards(env, agent, 9, seed=50)
+    assert sum(total >= solved for total in totals[5:]) >= 3, totals
+
+
+@pytest.mark.slow
+def test_an_agent_that_looks_far_ahead_resumes_bit_for_bit(tmp_path):
+    def totals(is_broken):
+        env, found = gymnasium.make("MountainCar-v0"), []
+        told = {"states": env.observation_space, "actions": 3, "objective": po.Horizon(200)}
+        agent = po.agent(prior=po.GaussianProcess(40), rng=0, **told)
+        for episode in range(7):
+            found += episode_rewards(env, agent, 1, seed=episode)
+            if is_broken:
+                agent.save(tmp_path / "agent")
+                agent = po.load_agent(tmp_path / "agent")
+        return found, agent.learner.learner.rule.to_arrays(), agent.rng.random()
+
+    np.testing.assert_equal(totals(False), totals(True))
+
+
+def test_a_slow_plan_stays_after_a_good_episode_and_goes_during_a_very_bad_one():
+    record = TrackRecord(rows_at_draw=1000)
+    ends = [record.is_due(total, True, 1000) for total in (-12, -8, -11, -9)]
+    assert ends == [True, False, True, False]
+    assert record.is_due(-9, True, 1300)  # good, but the data have grown
+    during = [record.is_due(-1, False, 1000) for _ in range(15)]
+    assert during.index(True) + 1 == 13  # the mean is −9.8, and the sd 1.5
+    assert record.needs_full_plan
 
 
 def test_a_hand_stepped_agent_is_the_one_that_compare_runs():
@@ -188,6 +217,7 @@ def test_a_damaged_plan_is_refused():
         (lambda: po.compare("Pendulum-v1", objective=po.Horizon(9)), "as a grid"),
         (lambda: po.compare("Pendulum-v1", None, po.Horizon(9), actions=[3]), "not in the env"),
         (lambda: po.solve(GLUCOSE), "plan"),
+        (lambda: po.to_gymnasium(GLUCOSE), "table of transitions"),
     ],
 )
 def test_what_makes_no_sense_is_refused(make, message):

@@ -31,7 +31,8 @@ def test_value_and_regret_have_their_closed_form():
         (3 * intercept.low, 3 * intercept.high), abs=0.15
     )
     assert found.regret.quantile(0.9) == pytest.approx(3 * effect.high, abs=0.2)
-    assert found.regret.draws.min() == 0
+    assert found.regret.interval(0.8)[0] == pytest.approx(3 * effect.low, abs=0.25)
+    assert found.regret.draws.min() >= 0
     assert found.monte_carlo_error["value"] == pytest.approx(np.sqrt(3 / 5000), rel=0.3)
     assert found.summary().loc["value", "sd"] > 10 * found.monte_carlo_error["value"]
     assert len(found.plot().axes) >= 3
@@ -44,6 +45,36 @@ def test_values_are_withheld_if_an_action_was_never_tried():
     document = po.infer(posterior, po.Horizon(2), draws=3).to_dict()
     assert document["optimal_value"] is None
     assert "1 has 0" in document["withheld"]["optimal_value"]
+
+
+def learned_from_draws(mean, sd, reward, rows=8000):
+    rng = np.random.default_rng(0)
+    x, actions = rng.normal(size=(rows, 1)), np.arange(rows) % 2
+    posterior = po.Posterior(po.Variables(1), 2, prior="linear", rewards=reward)
+    posterior.update(x, actions, np.zeros(rows), rng.normal(mean(x), sd(x)))
+    return po.infer(posterior, po.Horizon(1), policy=0, start=[2], draws=40, paths=200)
+
+
+def test_a_slight_curve_is_allowed_for_and_a_plain_one_withholds_the_values():
+    def value(bend):
+        return learned_from_draws(lambda x: bend * x**2, np.ones_like, lambda s, a, n: n[:, 0])
+
+    slight = value(0.07)  # the straight line gives about .07 at x = 2
+    low, high = slight.value.interval()
+    assert not slight.withheld
+    assert 0.1 < low < 0.07 * 4 < high
+    assert "squares and products" in value(0.5).withheld["value"]
+
+
+def test_where_no_action_matters_the_regret_may_be_zero():
+    found = learned_from_draws(np.zeros_like, np.ones_like, lambda s, a, n: n[:, 0], rows=100)
+    assert found.regret.interval()[0] == 0 < found.regret.interval()[1]
+
+
+def test_noise_that_grows_with_the_state_is_allowed_for():
+    found = learned_from_draws(np.zeros_like, lambda x: np.exp(x / 8), lambda s, a, n: n[:, 0] ** 2)
+    low, high = found.value.interval()
+    assert 1.2 < low < np.exp(0.5) < high  # even noise would give about 1
 
 
 def test_distance_is_the_integral():

@@ -7,6 +7,8 @@ from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import LinearRegression
 
 import posterity as po
+from posterity.mdp.continuous import returns
+from posterity.solvers import linear_rules
 
 
 def investing(objective):
@@ -88,6 +90,30 @@ def test_a_model_that_explodes_or_stands_still_is_planned():
         )
         assert np.isfinite(po.plan(model, po.Horizon(40)).coefficients).all()
     assert po.plan(model, po.Horizon(40))([1, 0]) == 1
+
+
+@pytest.mark.slow
+def test_a_long_plan_is_near_the_glucose_optimum_too():
+    model = po.glucose(horizon=120)
+    best = total_reward(model, GlucoseOptimum(120), 1000, seed=1)
+    assert total_reward(model, po.plan(model), 1000, seed=1) > best - 2
+
+
+def test_a_linear_rule_is_found_that_holds_an_unstable_system():
+    model = po.ContinuousMDP(
+        po.Variables(["place", "speed"]),
+        [-1, 1],
+        dynamics=lambda s, push, rng: s @ [[1, 0.1], [0.1, 1]] + np.outer(push, [0, 0.1]),
+        rewards=lambda states, *_: np.ones(len(states)),
+        start=lambda count, rng: rng.uniform(-0.2, 0.2, (count, 2)),
+        terminal=lambda states: np.abs(states[:, 0]) > 1,
+    )
+
+    def plane(states):
+        return np.vstack([5 * states.T, np.ones(len(states))])
+
+    rule = linear_rules.search(model, plane, 100, 1.0, np.random.default_rng(0))
+    assert returns(model, lambda s, _: (rule @ plane(s)).argmax(axis=0), 50, 300, 1, 0).min() == 300
 
 
 def test_faulty_models_are_refused():

@@ -13,7 +13,7 @@ from gymnasium.utils import EzPickle
 
 from posterity._core.errors import InputError
 from posterity.environments.stepping import model_environment
-from posterity.mdp.finite import MDP, Outcomes, mdp_from_outcomes
+from posterity.mdp.finite import MDP, Outcomes, checked_model, mdp_from_outcomes
 from posterity.mdp.labels import Labels
 from posterity.mdp.objectives import Objective
 
@@ -82,7 +82,7 @@ def to_gymnasium(mdp: MDP, objective: Objective | None = None) -> ModelEnv:
         >>> state, info["action_mask"].tolist()
         (0, [1, 1])
     """
-    return ModelEnv(mdp, objective)
+    return ModelEnv(checked_model(mdp), objective)
 
 
 def make_env(name: str, **options: Any) -> gymnasium.Env[Any, Any]:

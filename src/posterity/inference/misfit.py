@@ -1,6 +1,5 @@
 """Tests of a regression model against the steps that it learned from."""
 
-
 import numpy as np
 from scipy import special
 

@@ -7,6 +7,7 @@ is left is measured path by path, apart from the spread of the posterior.
 
 import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,6 +57,20 @@ class Simulated(NamedTuple):
         """The Monte Carlo standard error of one draw."""
         within = self.changes.var(axis=1, ddof=1).mean() / self.changes.shape[1]
         return float(np.sqrt(self.central.var(ddof=1) / len(self.central) + within))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Maximised(Draws):
+    """Draws of a maximum over policies, whose interval reaches down to what one plan achieves.
+
+    Every draw finds some states in which another action seems better. So where in truth none is,
+    all the draws are too high.
+    """
+
+    achieved: np.ndarray
+
+    def interval(self, level: float = 0.95) -> tuple[float, float]:
+        return Draws(self.achieved).interval(level)[0], super().interval(level)[1]
 
 
 class Valued(NamedTuple):
@@ -153,8 +168,12 @@ def infer_by_rollouts(
     )
     best, given = valued.by_name["replanned"], valued.by_name.get("given")
     optimal, regret = valued.shortfall("learned" if given is None else "given")
+    # The plan was chosen by the same data, which flatter it by about its own expected regret.
+    achieved = valued.by_name["learned"].draws.draws - valued.shortfall("learned")[1].mean
+    optimal = Maximised(optimal.draws, achieved)
     errors = {"optimal_value": best.error}
     if given is not None:
+        regret = Maximised(regret.draws, np.maximum(achieved - given.draws.draws, 0))
         errors |= {"value": given.error, "regret": best.minus(given).error}
     reason = too_few_uses(posterior) or misfit(posterior)
     again = partial(infer_by_rollouts, posterior, objective, start=start, **options)

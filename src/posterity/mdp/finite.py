@@ -337,10 +337,15 @@ class MDP:
 
 
 def checked_model(mdp: Any) -> MDP:
+    if hasattr(mdp, "first_states"):
+        raise InputError(
+            "This needs a table of transitions, and a model with continuous states has none. Use "
+            "plan for a policy, compare to run agents on it, or its own first_states and step."
+        )
     if not isinstance(mdp, MDP):
         raise InputError(
             f"Expected an MDP, not a {type(mdp).__name__}. Make one with MDP, read_model, "
-            "from_gymnasium or environment. For continuous states, use plan."
+            "from_gymnasium or environment."
         )
     return mdp
 
