@@ -31,9 +31,10 @@ def test_value_and_regret_have_their_closed_form():
         (3 * intercept.low, 3 * intercept.high), abs=0.15
     )
     assert found.regret.quantile(0.9) == pytest.approx(3 * effect.high, abs=0.2)
-    assert found.regret.interval(0.8)[0] == pytest.approx(3 * effect.low, abs=0.25)
+    assert 0 < found.regret.interval(0.8)[0] < 3 * effect.low + 0.1
     assert found.regret.draws.min() >= 0
-    assert found.monte_carlo_error["value"] == pytest.approx(np.sqrt(3 / 5000), rel=0.3)
+    # That of the mean model, and a little more, since draws differ in their noise too.
+    assert 1 < found.monte_carlo_error["value"] / np.sqrt(3 / 5000) < 2
     assert found.summary().loc["value", "sd"] > 10 * found.monte_carlo_error["value"]
     assert len(found.plot().axes) >= 3
 

@@ -33,6 +33,8 @@ PATHS = 400
 MAX_STEPS = 10_000
 MAX_KEPT = 100_000_000  # draws × paths
 _MORE_PATHS = 50  # times as many, in the mean model
+# Of a plan that the same data chose, over its expected regret, where two actions are equally good.
+_SELECTION_BIAS = 1 + 2**0.5
 _COMMON_SEEDS = 20  # which the draws take in turn, so that their errors do not all lean one way
 
 Choosers = Mapping[str, Callable[[int], Chooser]]  # by name, and then by draw; −1 is the mean's
@@ -168,8 +170,8 @@ def infer_by_rollouts(
     )
     best, given = valued.by_name["replanned"], valued.by_name.get("given")
     optimal, regret = valued.shortfall("learned" if given is None else "given")
-    # The plan was chosen by the same data, which flatter it by about its own expected regret.
-    achieved = valued.by_name["learned"].draws.draws - valued.shortfall("learned")[1].mean
+    bias = _SELECTION_BIAS * valued.shortfall("learned")[1].mean
+    achieved = valued.by_name["learned"].draws.draws - bias
     optimal = Maximised(optimal.draws, achieved)
     errors = {"optimal_value": best.error}
     if given is not None:
