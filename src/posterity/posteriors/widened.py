@@ -99,7 +99,7 @@ class _Shocks(NamedTuple):
     slopes: np.ndarray  # of each output's log variance
     intercepts: np.ndarray
 
-    def __call__(
+    def sample(
         self, states: np.ndarray, actions: np.ndarray, noise: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
         shocks = self.shapes.take(rng.integers(len(self.shapes), size=len(states)), axis=0)
@@ -141,7 +141,7 @@ class _Widened(RegressionPosterior):
     """It is given all its steps before it is drawn from."""
 
     def model(self, starts: np.ndarray, rng: np.random.Generator | None) -> DrawnModel:
-        return replace(super().model(starts, rng), shocks=self._noise.draw(rng))
+        return replace(super().model(starts, rng), shocks=self._noise.draw(rng).sample)
 
     def _regression(self, name: str) -> Regression:
         return self._rewards if name == "rewards" else super()._regression(name)
