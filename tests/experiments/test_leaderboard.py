@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import posterity as po
-from posterity.agents.registry import DEFAULT
+from posterity.agents.registry import AGENTS, DEFAULT
 from posterity.cli.app import run
 from posterity.experiments import leaderboard
 from posterity.experiments.suite import GROUPS, Case
@@ -56,3 +56,10 @@ def test_the_command_rewrites_only_its_part_of_a_page(capsys, caplog):
     assert run(line.split()) == 0
     assert "Found 12 of 12" in caplog.text
     assert page.read_text(encoding="utf-8") == text
+
+
+def test_the_published_page_has_every_agent():
+    page = (Path(__file__).parents[2] / "docs/leaderboard.md").read_text(encoding="utf-8")
+    assert [
+        name for name in AGENTS.keys() - {DEFAULT, "oracle"} if f"| `{name}` |" not in page
+    ] == []

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _GROUPS = [group for group in GROUPS if group != "sepsis"]  # which takes hours
-# On Blackjack each of these would take longer than all the agents do on any other environment.
+# On Blackjack each of these takes as long as all the agents together on any other environment.
 _TOO_SLOW = {
     "blackjack": (
         *("psrl", "weak-prior-psrl", "epsilon-ts", "tsmdp", "tsde"),
