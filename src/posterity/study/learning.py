@@ -18,7 +18,7 @@ from posterity._core.errors import ConvergenceError
 from posterity._core.randomness import stream
 from posterity.agents.cohort import planned_draws
 from posterity.agents.exploration import Exploration
-from posterity.agents.registry import recipe
+from posterity.agents.registry import from_format_1, recipe
 from posterity.io.specification import decode_options
 from posterity.mdp.trajectories import Trajectories
 from posterity.posteriors.counts import STEPS, STORED_PARTS, Counts, counts_to_arrays, no_counts
@@ -121,9 +121,13 @@ def draft(news: "News", number: int) -> Draft:
 
 
 def stored_agent(design: Design) -> Any:
-    """The `AgentSpec` that the study was created with."""
+    """The `AgentSpec` that the study was created with.
+
+    Its draws take no shortcuts, as in the first format: they give probabilities, and not one plan.
+    """
     agent = design.document["agent"]
-    return recipe(agent["name"], **decode_options(agent["options"], design.arrays, {}))
+    options = decode_options(agent["options"], design.arrays, {})
+    return from_format_1(recipe(agent["name"], **options))
 
 
 @dataclass(frozen=True)
