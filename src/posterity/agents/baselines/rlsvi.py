@@ -20,7 +20,6 @@ from posterity.agents.baselines.shared import (
     ValueTable,
     Widths,
     expected,
-    practical_bonus,
     steps_seen,
     value_iteration,
     value_table,
@@ -32,40 +31,48 @@ class NoisyPlan(NamedTuple):
     table: ValueTable
     widths: Widths
     noise: np.ndarray  # [stage, s, a], standard normal
+    roots: np.ndarray  # [s, a]: 1/√(n + 1)
+    factors: np.ndarray  # of a root and of its square, in the noise's standard deviation
 
     def plan(self, counts: CountArrays, rng: np.random.Generator) -> None:
-        _draw_noise(self.noise, counts.visits, rng)
+        _draw_noise(self, counts.visits, rng)
         value_iteration(self, self.table, counts)
 
     def choose(self, counts: CountArrays, stage: int, state: int, rng: np.random.Generator) -> int:
         return self.table.policy[stage, state]
 
-    def q_value(self, counts: CountArrays, state: int, action: int, backup: Backup) -> float:
-        visits, width = counts.visits[state, action], backup.high - backup.low
-        if visits == 0:
-            return np.inf
+    def begin_backup(self, counts: CountArrays, backup: Backup) -> None:
+        width = backup.high - backup.low
+        first, second = width / 2, backup.span / 2
         if self.widths.is_published:
             horizon = self.table.horizon or backup.span / width
             log = math.log(2 * counts.visits.size * (horizon + steps_seen(counts)))
-            spread = width * math.sqrt(len(counts.visits) * horizon**3 * log / (2 * (visits + 1)))
-        else:
-            spread = practical_bonus(visits + 1, width, backup.span) / 2
-        noise = self.widths.scale * spread * self.noise[backup.stage, state, action]
+            first, second = width * math.sqrt(len(counts.visits) * horizon**3 * log / 2), 0.0
+        self.factors[0], self.factors[1] = self.widths.scale * first, self.widths.scale * second
+
+    def q_value(self, counts: CountArrays, state: int, action: int, backup: Backup) -> float:
+        if counts.support[state, action] == 0:
+            return np.inf
+        root = self.roots[state, action]
+        spread = (self.factors[0] + self.factors[1] * root) * root
+        reward = counts.rewards[state, action] + spread * self.noise[backup.stage, state, action]
         later = backup.discount * expected(counts, state, action, backup.values)
-        return max(counts.rewards[state, action] + noise + later, backup.cap - backup.span)
+        return max(reward + later, backup.cap - backup.span)
 
 
 @kernel
-def _draw_noise(noise: np.ndarray, visits: np.ndarray, rng: np.random.Generator) -> None:
-    for stage in range(len(noise)):
-        for state in range(visits.shape[0]):
-            for action in range(visits.shape[1]):
-                if visits[state, action] > 0:
-                    noise[stage, state, action] = rng.standard_normal()
+def _draw_noise(rule: NoisyPlan, visits: np.ndarray, rng: np.random.Generator) -> None:
+    for state in range(visits.shape[0]):
+        for action in range(visits.shape[1]):
+            if visits[state, action] > 0:
+                rule.roots[state, action] = 1 / math.sqrt(visits[state, action] + 1)
+                for stage in range(len(rule.noise)):
+                    rule.noise[stage, state, action] = rng.standard_normal()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RLSVI(ScaledBaseline):
     def rule(self, task: TabularTask) -> NoisyPlan:
         table = value_table(task)
-        return NoisyPlan(table, self.widths(), np.zeros((task.stages, task.states, task.actions)))
+        noise = np.zeros((task.stages, task.states, task.actions))
+        return NoisyPlan(table, self.widths(), noise, np.zeros(noise.shape[1:]), np.zeros(2))

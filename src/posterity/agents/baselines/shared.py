@@ -46,7 +46,8 @@ class ScaledBaseline(Baseline):
         super().__post_init__()
         is_published(self.constants)
         positive_number("scale", self.scale)
-        check_delta(self.delta)
+        if not 0 < finite_number("delta", self.delta) < 1:
+            raise InputError(f"delta must be between 0 and 1, not {self.delta}.")
 
     def widths(self) -> "Widths":
         return Widths(is_published(self.constants), float(self.scale), float(self.delta))
@@ -60,11 +61,6 @@ class Widths(NamedTuple):
 
 def is_published(constants: str) -> bool:
     return one_of("constants", constants, {"practical": False, "published": True})
-
-
-def check_delta(delta: float) -> None:
-    if not 0 < finite_number("delta", delta) < 1:
-        raise InputError(f"delta must be between 0 and 1, not {delta}.")
 
 
 @portable
@@ -84,10 +80,11 @@ def steps_seen(counts: CountArrays) -> int:
 @portable
 def expected(counts: CountArrays, state: int, action: int, values: np.ndarray) -> float:
     """The mean of `values` over the states that have followed a pair, or 0 if none has."""
-    total = 0.0
-    for k in range(counts.support[state, action]):
-        total += counts.tallies[state, action, k] * values[counts.successors[state, action, k]]
-    return total * (1 / max(counts.visits[state, action], 1.0))
+    total, pair = 0.0, (np.uint64(state), np.uint64(action))  # unsigned, they index faster
+    tallies, successors = counts.tallies[pair], counts.successors[pair]
+    for k in range(np.uint64(counts.support[pair])):
+        total += tallies[k] * values[successors[k]]
+    return total * (1 / max(counts.visits[pair], 1.0))
 
 
 @portable

@@ -1,8 +1,9 @@
 """UCRL3: an interval for each transition's probability, and optimism on few unseen successors.
 
 Bourel, Maillard and Talebi (2020), "Tightening exploration in upper confidence reinforcement
-learning", ICML. Its published constants are the ones used in practice. The intervals hold at all
-times at once, and the support is chosen by its near-optimistic support selection.
+learning", ICML. The intervals hold at all times at once, and the support is chosen by its
+near-optimistic support selection. The practical constants add one rule from the authors' code: an
+outcome seen on all of n visits has a probability of at least 2^(−1/n).
 """
 
 import math
@@ -11,13 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from posterity._core.errors import positive_number
 from posterity._core.jit import kernel, portable
 from posterity.agents.baselines.shared import (
     Backup,
-    Baseline,
+    ScaledBaseline,
     ValueTable,
-    check_delta,
+    Widths,
     value_iteration,
     value_table,
 )
@@ -31,8 +31,7 @@ _HALVINGS = 20
 
 class IntervalPlan(NamedTuple):
     table: ValueTable
-    delta: float  # for each bound
-    scale: float
+    widths: Widths  # with the δ of each bound
     rewards: np.ndarray  # [s, a], upper bounds
 
     def plan(self, counts: CountArrays, rng: np.random.Generator) -> None:
@@ -130,6 +129,7 @@ def _plan(rule: IntervalPlan, counts: CountArrays) -> None:
 @kernel
 def _set_bounds(rule: IntervalPlan, counts: CountArrays, intervals: Intervals) -> None:
     width, (states, actions) = rule.table.high - rule.table.low, counts.visits.shape
+    is_published, scale, delta = rule.widths
     for state in range(states):
         for action in range(actions):
             visits = counts.visits[state, action]
@@ -137,9 +137,9 @@ def _set_bounds(rule: IntervalPlan, counts: CountArrays, intervals: Intervals) -
                 continue
             # ℓ/n of the Bernstein bounds, and β² of the sub-Gaussian ones.
             laps = math.log(_PEELING * visits) * math.log(_PEELING**2 * visits)
-            peeled = _PEELING * math.log(laps / math.log(_PEELING) ** 2 / rule.delta)
-            laplace = 2 * (1 + 1 / visits) * math.log(math.sqrt(visits + 1) / rule.delta)
-            peeled, laplace = rule.scale * peeled / visits, rule.scale * laplace / visits
+            peeled = _PEELING * math.log(laps / math.log(_PEELING) ** 2 / delta)
+            laplace = 2 * (1 + 1 / visits) * math.log(math.sqrt(visits + 1) / delta)
+            peeled, laplace = scale * peeled / visits, scale * laplace / visits
 
             variance = counts.squares[state, action] / visits
             bernstein = math.sqrt(2 * variance * peeled) + 7 / 3 * width * peeled
@@ -150,7 +150,10 @@ def _set_bounds(rule: IntervalPlan, counts: CountArrays, intervals: Intervals) -
             intervals.unseen[state, action] = interval_end(0.0, 1.0, peeled, laplace)
             for k in range(counts.support[state, action]):
                 share = counts.tallies[state, action, k] / visits
-                intervals.lower[state, action, k] = interval_end(share, 0.0, peeled, laplace)
+                lower = interval_end(share, 0.0, peeled, laplace)
+                if share == 1 and not is_published:
+                    lower = max(lower, 0.5 ** (1 / visits))
+                intervals.lower[state, action, k] = lower
                 intervals.upper[state, action, k] = interval_end(share, 1.0, peeled, laplace)
 
 
@@ -172,18 +175,9 @@ def interval_end(share: float, limit: float, peeled: float, laplace: float) -> f
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class UCRL3(Baseline):
-    """`delta` is the probability that a bound ever fails, and `scale` multiplies its logarithms."""
-
-    delta: float = 0.05
-    scale: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_delta(self.delta)
-        positive_number("scale", self.scale)
-
+class UCRL3(ScaledBaseline):
     def rule(self, task: TabularTask) -> IntervalPlan:
-        each = self.delta / (task.states * task.actions * (3 + 3 * task.states))
+        bounds = task.states * task.actions * (3 + 3 * task.states)
+        widths = self.widths()._replace(delta=self.delta / bounds)
         table = value_table(task, seeks_gain=True)
-        return IntervalPlan(table, each, float(self.scale), np.zeros(task.allowed.shape))
+        return IntervalPlan(table, widths, np.zeros(task.allowed.shape))
