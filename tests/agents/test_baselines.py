@@ -285,6 +285,7 @@ def test_a_faulty_option_is_named(text):
         po.recipe(text)
 
 
-def test_continuous_states_are_refused():
+@pytest.mark.parametrize("name", ["ucbvi", "random"])
+def test_continuous_states_are_refused(name):
     with pytest.raises(po.InputError, match="needs finite states"):
-        po.agent("ucbvi", states=po.Variables(["x"]), actions=2, objective=po.Horizon(2))
+        po.agent(name, states=po.Variables(["x"]), actions=2, objective=po.Horizon(2))

@@ -153,6 +153,7 @@ def test_an_unfinished_class_is_told_what_it_lacks():
         rate: float = 0.1
 
     for agent, message in [
+        (Sarsa, "Give the TabularSpec"),
         (NoRule, "needs the method rule"),
         (NoDataclass, "@dataclass"),
         (spec_of(lambda self, state: 0), r"choose\(self, counts, stage, state, rng\)"),

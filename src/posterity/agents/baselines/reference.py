@@ -1,14 +1,16 @@
 """Two agents that learn nothing, and mark the ends of the scale: `random` and `oracle`."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from posterity._core.errors import InputError
 from posterity.agents.baselines.shared import Baseline, best_at_random
 from posterity.agents.tabular import CountArrays, TabularTask
+from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.finite import MDP
+from posterity.mdp.task import Task
 from posterity.solvers.exact import solve
 
 
@@ -29,6 +31,10 @@ class FixedPolicy(NamedTuple):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Random(Baseline):
     """Every allowed action is as likely as any other."""
+
+    def require_finite_states(self, task: Task[Any]) -> None:
+        if isinstance(task.space, ColumnSpace):
+            raise InputError("random needs finite states. Use epsilon-ts:exploration=1.")
 
     def rule(self, task: TabularTask) -> UniformChoice:
         return UniformChoice(task.allowed)
