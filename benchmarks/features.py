@@ -1,16 +1,19 @@
-"""Every feature through Python and the command line, on a small input and a large one.
+"""Every feature through Python, the command line and HTTP, on a small input and a large one.
 
 Run `python benchmarks/features.py [PART OF A NAME]` on an idle Unix machine. "Large" is ten times
 the usual size. Each cell is a process of its own, after a small run has filled the cache. Python's
 time is for the call alone, once libraries and kernels are loaded; the command's is for everything.
+A request's is the median of five, to a service that is already running.
 """
 
 import multiprocessing
 import os
 import resource
+import statistics
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -18,12 +21,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from processes import measure_process, megabytes
 
 import posterity as po
 
 Work = Callable[[], object]
 DISCOUNTED = po.Discounted(0.95)
+COVARIATES = [f"x{column}" for column in range(10)]
+DESIGN = {
+    "context": {"steps": "number"},
+    "actions": ["wait", "nudge"],
+    "decisions": 140,
+    "update_every": "manual",
+}
+TRIAL_SIZES = 1000, 100_000
 
 
 class Feature(NamedTuple):
@@ -31,6 +43,7 @@ class Feature(NamedTuple):
     sizes: tuple[int, int]
     python: Callable[[int], Work]  # prepares the input, and returns what is timed
     command: str = ""  # {} stands for the size; it may use files that `python` wrote
+    request: str = ""  # a method and a path, for the service of the trial of that size
 
 
 def solving(states: int) -> Work:
@@ -66,8 +79,85 @@ def deciding(decisions: int) -> Work:
     return lambda: po.Study(path).decide(str(time.time_ns()), "0", 0)
 
 
+def shop(capacity: int) -> po.MDP:
+    """An inventory in which an order takes a day."""
+
+    def outcomes(state: tuple[int, int], order: int) -> list[tuple[float, tuple[int, int], float]]:
+        left = [max(state[0] - demand, 0) for demand in range(5)]
+        return [(0.2, (kept + state[1], order), kept + 9 * (kept == 0)) for kept in left]
+
+    return po.MDP.from_function(
+        (0, 0), lambda state: range(min(40, capacity - sum(state)) + 1), outcomes, costs=True
+    )
+
+
+def trial_log(rows: int) -> str:
+    """Fifty randomised decisions for each subject, with ten covariates."""
+    rng, path = np.random.default_rng(1), f"trial{rows}.csv"
+    log = pd.DataFrame(rng.normal(size=(rows, 10)).round(3), columns=COVARIATES)
+    log["subject"], log["time"] = np.divmod(np.arange(rows), 50)
+    log["action"] = rng.integers(2, size=rows)
+    log["reward"] = rng.normal(log.x0 + log.action * log.x1).round(3)
+    log.to_csv(path, index=False)
+    return path
+
+
+def fitting_covariates(rows: int) -> Work:
+    return partial(po.fit, trial_log(rows), po.Horizon(1), state=COVARIATES)
+
+
+def recommending(rows: int) -> Work:
+    if not Path("saved").exists():
+        fitting_covariates(2000)().save("saved")
+    return partial(po.recommend, "saved", trial_log(rows))
+
+
+def fitting_game(rows: int) -> Work:
+    uniform = [np.full((5, 2), 0.5)] * 2
+    po.play(po.random_game(5, 2), uniform, steps=rows).to_frame().to_csv(f"game{rows}.csv")
+    return partial(po.fit_game, f"game{rows}.csv", DISCOUNTED)
+
+
+def trial(decisions: int) -> po.Study:
+    """A study with a context, whose subjects have each had a hundred decisions."""
+    path = Path(f"trial{decisions}.db")
+    if not path.exists():
+        study, rng = po.Study.create(None, **DESIGN), np.random.default_rng(1)
+        for key in range(decisions):
+            study.decide(str(key), str(key % (decisions // 100)), {"steps": rng.normal()})
+            study.record(str(key), rng.normal())
+        study.update()
+        study.backup(path)
+    return po.Study(path)
+
+
+def updating(decisions: int) -> Work:
+    study = trial(decisions)
+    study.record("0", np.random.default_rng().normal())  # so that there is something to learn
+    return study.update
+
+
+def simulating_study(runs: int) -> Work:
+    settings = 'context = {steps = "number"}\nactions = ["wait", "nudge"]\ndecisions = 40'
+    Path("design.toml").write_text(settings)
+    return partial(po.simulate_study, "design.toml", subjects=40, runs=runs)
+
+
+def of_trial(method: str, command: str, request: str = "") -> Feature:
+    def prepare(decisions: int) -> Work:
+        return getattr(trial(decisions), method)
+
+    return Feature("decisions", TRIAL_SIZES, prepare, f"study {command}", request)
+
+
 FEATURES = {
     "solve": Feature("states", (20, 1000), solving, "solve model{}.npz --discount 0.95 --json"),
+    "solve, from a function": Feature(
+        "units of stock",
+        (10, 400),
+        lambda capacity: lambda: po.solve(shop(capacity), po.AverageReward()),
+        "solve features.shop:capacity={} --average",
+    ),
     "compare": Feature(
         "runs",
         (10, 1000),
@@ -86,6 +176,12 @@ FEATURES = {
         lambda runs: partial(po.compare, "glucose", "epsilon-ts", runs=runs),
         "compare glucose --agents epsilon-ts --runs {}",
     ),
+    "compare, a game": Feature(
+        "runs",
+        (2, 100),
+        lambda runs: partial(po.compare, "random-game", "psrl", runs=runs),
+        "compare random-game --agents psrl --runs {}",
+    ),
     "infer": Feature("draws", (200, 20_000), inferring),
     "contraction": Feature(
         "runs",
@@ -94,6 +190,28 @@ FEATURES = {
         "contraction toy --runs {}",
     ),
     "fit": Feature("rows", (5000, 1_000_000), fitting, "fit log{}.csv --discount 0.95"),
+    "fit, covariates": Feature(
+        "rows",
+        (1000, 200_000),
+        fitting_covariates,
+        f"fit trial{{}}.csv --horizon 1 --state {','.join(COVARIATES)}",
+    ),
+    "recommend": Feature("rows", (100, 200_000), recommending, "recommend saved trial{}.csv"),
+    "effects": Feature(
+        "rows",
+        (1000, 200_000),
+        lambda rows: partial(po.effects, trial_log(rows), by=["x1"], adjust=["x0"]),
+        "effects trial{}.csv --by x1 --adjust x0",
+    ),
+    "fit_game": Feature(
+        "rows", (1000, 100_000), fitting_game, "fit-game game{}.csv --discount .95"
+    ),
+    "play": Feature(
+        "steps",
+        (1000, 100_000),
+        lambda steps: partial(po.play, "random-game", "psrl", steps=steps),
+        "play random-game --agents psrl --steps {}",
+    ),
     "solve, zero-sum game": Feature(
         "states",
         (5, 200),
@@ -108,6 +226,22 @@ FEATURES = {
     ),
     "study decide": Feature(
         "decisions", (10, 2000), deciding, "study decide study{}.db --key new --subject 0 --state 0"
+    ),
+    "study decide, by context": Feature(
+        "decisions",
+        TRIAL_SIZES,
+        lambda size: partial(trial(size).decide, str(time.time_ns()), "0", {"steps": 1}),
+        "study decide trial{}.db --key new --subject 0 --state steps=1",
+        "PUT /decisions/{}",
+    ),
+    "study update": Feature("decisions", TRIAL_SIZES, updating),
+    "study status": of_trial("status", "status trial{}.db", "GET /status"),
+    "study export": of_trial("export", "export trial{}.db", "GET /export"),
+    "study audit": of_trial("audit", "audit trial{}.db"),
+    "study report": of_trial("report", "report trial{0}.db --out trial{0}.html", "GET /report"),
+    "study effects": of_trial("effects", "effects trial{}.db"),
+    "study simulate": Feature(
+        "runs", (4, 200), simulating_study, "study simulate design.toml --subjects 40 --runs {}"
     ),
 }
 
@@ -133,23 +267,42 @@ def on_command_line(command: str) -> tuple[float, float]:
     return seconds, peak
 
 
-def cell(seconds: float, memory: float) -> str:
+def over_http(request: str, size: int) -> float:
+    from study import Service
+
+    (method, path), service = request.split(), Service(Path(f"trial{size}.db"))
+    body = {"subject": "1", "context": {"steps": 1}} if method == "PUT" else None
+
+    def ask() -> None:
+        status, answer = service.request(method, path.format(time.time_ns()), body)
+        assert status == 200, answer
+
+    try:
+        return statistics.median(timeit.repeat(ask, number=1, repeat=5))
+    finally:
+        service.kill()
+
+
+def cell(seconds: float, memory: float = 0) -> str:
     shown = f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
-    return f"{shown}, {memory:,.0f} MB"
+    return f"{shown}, {memory:,.0f} MB" if memory else shown
 
 
 def main(chosen: str = "") -> None:
-    print("| Feature | Size | Python | Command line |\n|---|--:|--:|--:|")
-    for name, (unit, sizes, _, command) in FEATURES.items():
+    print("| Feature | Size | Python | Command line | HTTP |\n|---|--:|--:|--:|--:|")
+    for name, (unit, sizes, _, command, request) in FEATURES.items():
         if chosen in name:
             in_python(name, sizes[0])  # compiles
             for size in sizes:
                 python = cell(*in_python(name, size))
                 shell = cell(*on_command_line(command.format(size))) if command else "–"
-                print(f"| {name} | {size:,} {unit} | {python} | {shell} |", flush=True)
+                served = cell(over_http(request, size)) if request else "–"
+                print(f"| {name} | {size:,} {unit} | {python} | {shell} | {served} |", flush=True)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
+        paths = os.environ.get("PYTHONPATH", ""), str(Path(__file__).resolve().parent)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))  # for `features.shop`
         os.chdir(folder)
         main(*sys.argv[1:])

@@ -7,6 +7,7 @@ Each figure is the best of three by the wall clock, but for the one first run of
 """
 
 import argparse
+import importlib.util
 import os
 import subprocess
 import sys
@@ -28,6 +29,10 @@ MODELS = {  # each with enough runs to take about a second
     "RiverSwim": (po.riverswim(), 400),
     "random 10 × 5": (po.random_mdp(10, 5), 120),
     "random 100 × 10": (po.random_mdp(100, 10), 6),
+}
+LARGE_STEPS = {
+    "Taxi": {"psrl": 10_000, "default": 200_000},
+    "ICU-Sepsis": {"psrl": 2000, "default": 50_000},
 }
 
 
@@ -60,6 +65,19 @@ def episodic_psrl(peer: str, scratch: Path) -> Iterator[Row]:
         against = f"{one / theirs:,.0f}× rlberry's {theirs:,.0f}"
         yield f"PSRL on {name}, one core", f"{one:,.0f} steps/s", against
         yield f"PSRL on {name}, two cores", f"{two:,.0f} steps/s", f"{two / one:.2f}× one core"
+
+
+def large_models() -> Iterator[Row]:
+    """At a discount of .99, early in a run, when an agent plans most often."""
+    models = {"Taxi": po.from_gymnasium("Taxi-v4")}
+    if importlib.util.find_spec("icu_sepsis"):
+        models["ICU-Sepsis"] = po.environment("icu-sepsis")
+    for name, mdp in models.items():
+        for agent, steps in LARGE_STEPS[name].items():
+            run = partial(po.compare, mdp, agent, po.Discounted(0.99), runs=1, progress=False)
+            run(steps=10)  # compiles
+            rate = steps / seconds(partial(run, steps=steps, jobs=1))
+            yield f"`{agent}` on {name}, {steps:,} steps", f"{rate:,.0f} steps/s", ""
 
 
 def microseconds_a_step(name: str, objective: object, steps: int = 100_000) -> float:
@@ -103,7 +121,13 @@ def main() -> None:
     peer = parser.parse_args().peer
     print("| What | Measured | Against |\n|---|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
-        for rows in (episodic_psrl(peer, Path(folder)), stepping(), command_line(Path(folder))):
+        scratch = Path(folder)
+        for rows in (
+            episodic_psrl(peer, scratch),
+            large_models(),
+            stepping(),
+            command_line(scratch),
+        ):
             for row in rows:
                 print("|", " | ".join(row), "|", flush=True)
 
