@@ -97,10 +97,12 @@ class Task(NamedTuple):
     make: Callable[[], gymnasium.Env]
     actions: Any
     solved: float  # the least total of an episode that counts as a success
+    seeds: range = range(10)
 
 
 TASKS = {
-    "cartpole": Task(partial(gymnasium.make, "CartPole-v1"), 2, 475),
+    # Seeds 0 to 9 showed a fault here, so after it was mended they could not serve as a test.
+    "cartpole": Task(partial(gymnasium.make, "CartPole-v1"), 2, 475, range(10, 20)),
     "acrobot": Task(partial(gymnasium.make, "Acrobot-v1"), 3, -499),
     "mountaincar": Task(partial(gymnasium.make, "MountainCar-v0"), 3, -199),
     "pendulum": Task(partial(gymnasium.make, "Pendulum-v1"), [-2, 0, 2], -400),
@@ -112,7 +114,7 @@ def control(name: str) -> None:
     """The default agent, told nothing, for 30 episodes of each of 10 seeds."""
     task, successes, steps, seconds = TASKS[name], [], 0, 0.0
     po.plan(po.glucose(), po.Horizon(2))  # so that compiling is not timed
-    for seed in range(10):
+    for seed in task.seeds:
         env = gymnasium.wrappers.RecordEpisodeStatistics(limited := task.make())
         objective, started = po.Horizon(limited._max_episode_steps), time.process_time()
         told = {"states": env.observation_space, "actions": task.actions, "objective": objective}

@@ -17,7 +17,7 @@ from posterity.agents.exploration import NO_EXPLORATION, Exploration
 from posterity.agents.learner import IS_STALE, STAGE, Learner, ModelLearner, Schedule, keep_time
 from posterity.agents.shaping import shaped
 from posterity.mdp.columns import ColumnSpace
-from posterity.mdp.continuous import Policy, pick
+from posterity.mdp.continuous import Policy, endings_are_bad, pick
 from posterity.mdp.objectives import Discounted, Objective, discount_of
 from posterity.mdp.spaces import StateSpace
 from posterity.mdp.trajectories import CohortStep, Trajectories
@@ -155,7 +155,7 @@ class PlanDraw:
         else:
             places = [(_spread_over(seen, rng), 3), (posterior.starts(), 3), (now, 1)]
             is_old = early_objective(self.objective, self._steps, self._seen) != objective
-            is_old = is_old or _has_widened(seen, self._seen)
+            is_old = is_old or _has_news(seen, self._seen, ahead)
         starts = np.vstack([pick(states, share * _STARTS, rng) for states, share in places])
         model, plan = shaped(posterior.model(starts, rng), seen, steps, ahead), self.planner.replan
         is_old = is_old or bool(self.record.needs_full_plan) or seen.size >= _GROWTH * self._seen
@@ -192,8 +192,11 @@ def _spread_over(seen: Trajectories, rng: np.random.Generator) -> np.ndarray:
     return states[farthest_apart(points / Moments.of(points).scales(), _STARTS // 4)]
 
 
-def _has_widened(seen: Trajectories, rows: int) -> bool:
-    """Whether the rewards reach much farther than they did in the first `rows`."""
+def _has_news(seen: Trajectories, rows: int, ahead: int) -> bool:
+    """Since the first `rows`: a tenth more bad endings, or rewards that reach much farther."""
+    ends = seen.terminated
+    if 10 * ends[rows:].sum() > ends[:rows].sum() and endings_are_bad(seen, ahead):
+        return True
     return bool(np.ptp(seen.rewards) > _LITTLE_GROWTH * np.ptp(seen.rewards[:rows]))
 
 

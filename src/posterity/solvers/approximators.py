@@ -11,6 +11,7 @@ from posterity.mdp.continuous import (
     endings_are_bad,
     rollout_from,
 )
+from posterity.mdp.trajectories import Trajectories
 from posterity.solvers.bumps import Basis, basis_for, farthest_apart
 
 if TYPE_CHECKING:
@@ -69,17 +70,19 @@ def even_approximator(
     Paths go in short legs, and each leg begins at states that are spread over those found so far.
     """
     space, states = model.space, model.first_states(_PATHS, rng)
-    found = states
+    found, taken = states, []
     for _ in range(_LEGS):
         choose = _noisy(model, earlier, len(states), _LEG_STEPS, rng)
-        leg = rollout_from(model, choose, states, _LEG_STEPS, rng)
+        leg = list(rollout_from(model, choose, states, _LEG_STEPS, rng))
+        taken += [step for step, _ in leg]
         reached = [step.next_states[is_live & ~step.terminated] for step, is_live in leg]
         found = np.vstack([found, *reached])
         kept = rng.permutation(found)[:_EVEN_STATES]
         points = space.with_indicators(kept)
         states = kept[np.resize(farthest_apart(points / _scales(points), _PATHS // 4), _PATHS)]
     basis = basis_for(points, np.diag(1 / _scales(points)), _EVEN_BUMPS, rng)
-    return Approximator(kept, basis, basis.projector(points, np.ones(len(kept))), False)
+    can_end = endings_are_bad(Trajectories.joined(taken), _LEGS * _LEG_STEPS)
+    return Approximator(kept, basis, basis.projector(points, np.ones(len(kept))), can_end)
 
 
 def focused_approximator(

@@ -105,10 +105,10 @@ class FittedValues:
         self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any = None
     ) -> FittedPolicy:
         """Go some rounds, and keep what does best when simulated."""
-        steps, trial = lookahead(objective), Trial(model, objective, rng)
+        seed, steps = rng.integers(2**63), lookahead(objective)
         if steps >= LONG and len(model.space.actions) > 1:
-            return _long_plan(model, objective, trial, rng, earlier)
-        found, rounds = [], 1
+            return _long_plan(model, objective, seed, rng, earlier)
+        found, rounds, trial = [], 1, Trial(model, objective, steps, seed)
         if earlier is None or earlier.method == _RULE:
             earlier, rounds = self.first_guess(model, objective, rng), 3
         for _ in range(rounds):
@@ -120,7 +120,7 @@ class FittedValues:
         self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any
     ) -> FittedPolicy:
         """Solve again at the same states, or else search near the same rule."""
-        approximator, steps = earlier.approximator, lookahead(objective)
+        approximator, steps = earlier.approximator, _trial_steps(objective, earlier.approximator)
         if earlier.method == _RULE:
             rule = earlier.coefficients[0, :, -len(approximator.basis.bumps) :]
             plane = _plane(model.space, approximator)
@@ -130,7 +130,9 @@ class FittedValues:
             found = _even_plan(model, objective, approximator, rng)
         else:
             found = _solve(model, objective, approximator, earlier.epsilon, rng, outcomes=1)
-        return found if steps < LONG else Trial(model, objective, rng).best([earlier, found])
+        if steps < LONG:
+            return found
+        return Trial(model, objective, steps, rng.integers(2**63)).best([earlier, found])
 
     def first_guess(
         self, model: Simulator, objective: Objective, rng: np.random.Generator
@@ -147,9 +149,8 @@ class FittedValues:
 class Trial:
     """Simulates policies in a model, all with the same random numbers."""
 
-    def __init__(self, model: Simulator, objective: Objective, rng: np.random.Generator) -> None:
-        steps, seed = lookahead(objective), rng.integers(2**63)
-        paths = min(_TRIAL_STEPS // steps, _MOST_TRIAL_PATHS)
+    def __init__(self, model: Simulator, objective: Objective, steps: int, seed: int) -> None:
+        paths = min(_TRIAL_STEPS // lookahead(objective), _MOST_TRIAL_PATHS)
         arguments = paths, steps, discount_of(objective), seed
         self._returns = cache(lambda policy: returns(model, policy.choose, *arguments))
 
@@ -160,17 +161,22 @@ class Trial:
         return max(policies[::-1], key=lambda policy: self._returns(policy).mean())
 
 
+def _trial_steps(objective: Objective, approximator: Approximator) -> int:
+    """Where an ending is bad, a slow drift may reach one after the look-ahead."""
+    return steps_that_matter(objective, 0.05, MAX_LOOKAHEAD * (2 if approximator.can_end else 1))
+
+
 def _long_plan(
     model: Simulator,
     objective: Objective,
-    trial: Trial,
+    seed: int,
     rng: np.random.Generator,
     earlier: FittedPolicy | None,
 ) -> FittedPolicy:
     """Here any one method may fail, so several compete, and `earlier` stays unless it is beaten."""
-    steps, found = lookahead(objective), [] if earlier is None else [earlier]
     fitted = _even_plan(model, objective, even_approximator(model, earlier, rng), rng)
-    plane = _plane(model.space, fitted.approximator)
+    steps, found = _trial_steps(objective, fitted.approximator), [earlier] if earlier else []
+    trial, plane = Trial(model, objective, steps, seed), _plane(model.space, fitted.approximator)
     rule = linear_rules.search(model, plane, steps, discount_of(objective), rng)
     found += [_following(rule, fitted), fitted]
     if earlier is None:
