@@ -41,4 +41,4 @@ nav:
       - Models: [gallery/blackjack.md, gallery/inventory.md, gallery/wear.md]
       - Trials: [gallery/tailoring.md, gallery/fading.md, gallery/power.md]
   - Reference: [api.md, methods.md, glossary.md, paper-map.md, architecture.md]
-  - Measurements: [speed.md, leaderboard.md, reproductions.md]
+  - Measurements: [calibration.md, speed.md, leaderboard.md, reproductions.md]
