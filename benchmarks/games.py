@@ -29,6 +29,7 @@ CASES = {  # random_game's arguments, and the target ratio
     "2 players, 5 states, 3 × 3": ((5, 3, 2), 30),
     "3 players, 5 states, 2 × 2 × 2": ((5, 2, 3), 30),
 }
+SCATTERED = "random moves and rewards"  # only one is tried, since it takes a minute to fail
 OBSERVATIONS, DRAWS = 100, 50  # of each state and joint action; from each game's posterior
 
 
@@ -89,7 +90,7 @@ def large_games(rng: np.random.Generator) -> dict[str, po.Game]:
         "soccer, moving costs": (soccer.matrix, goals - rng.uniform(0.005, 0.05) * efforts),
         "soccer, noisy rewards": (soccer.matrix, goals + 0.1 * rng.random(goals.shape)),
         "soccer's moves, random rewards": (soccer.matrix, rng.random(goals.shape)),
-        "random moves and rewards": (scattered, rng.random(goals.shape)),
+        SCATTERED: (scattered, rng.random(goals.shape)),
     }
     return {name: po.Game(*own, objective=soccer.objective) for name, own in parts.items()}
 
@@ -98,11 +99,12 @@ def time_large_games(count: int, rng: np.random.Generator) -> None:
     po.solve(po.random_game(60))
     sets = [large_games(rng) for _ in range(count)]
     for name in sets[0] if sets else ():
-        seconds, found = zip(*(timed(partial(attempt, own[name])) for own in sets), strict=True)
+        games = [own[name] for own in sets[: 1 if name == SCATTERED else count]]
+        seconds, found = zip(*(timed(partial(attempt, game)) for game in games), strict=True)
         times = ", ".join(f"{each:.1f}" for each in sorted(seconds))
         solved = [equilibrium.exploitability for equilibrium in found if equilibrium]
         print(f"{name}: {times} s (target 5)")
-        print(f"  {len(solved)} of {count} solved, to within {max(solved, default=0):.0e}")
+        print(f"  {len(solved)} of {len(games)} solved, to within {max(solved, default=0):.0e}")
 
 
 def attempt(game: po.Game) -> po.Equilibrium | None:
@@ -122,7 +124,7 @@ def main() -> None:
     options = parser.parse_args()
     rng, few = np.random.default_rng(options.seed), slice(options.peer_games)
 
-    for name, (shape, target) in CASES.items():
+    for name, (shape, target) in CASES.items() if options.games else ():
         games = [po.random_game(*shape, seed=rng) for _ in range(options.games)]
         from_scratch(games[0])
         seconds, found = zip(*(timed(partial(from_scratch, game)) for game in games), strict=True)

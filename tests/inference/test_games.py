@@ -216,3 +216,14 @@ def test_a_games_contraction_over_episodes_with_a_parametric_prior():
     assert study.curves["parameter_error"][:, -1].max() < 0.1
     with pytest.raises(po.InputError, match="keeps no posterior"):
         po.contraction("coordination", "ucrl2")
+
+
+def test_a_draws_parameters_are_those_of_its_game():
+    game, left = po.coordination(0.3, 0.7), [[0, 0], [0, 0]]
+    prior = po.Parametric(lambda p: po.coordination(p, 0.7), {"p": stats.uniform()})
+    for own in (prior, None):
+        posterior = observed(game, 20, np.random.default_rng(0), rewards=game.rewards, prior=own)
+        found = po.infer_game(posterior, po.Horizon(2), policies=left, draws=10)
+        drawn = found.parameters
+        catches = drawn["p"].draws if own else drawn["transitions"].draws[:, 0, 0, 0, 1]
+        np.testing.assert_allclose(found.value.draws[:, 0], catches)

@@ -7,6 +7,7 @@ import pytest
 
 import posterity as po
 from posterity.cli.app import run
+from posterity.io.sources import resolve_game
 
 # The Big Match: the row player may stop the game, and then wins for ever or never.
 ROWS = """state,action_row,action_column,next_state,probability,reward_row,reward_column,terminated
@@ -97,6 +98,30 @@ def test_arrays_are_read_once(capsys, monkeypatch):
     assert len(calls) == 2
 
 
-def test_a_command_for_mdps_says_that_a_file_is_a_game(capsys):
-    assert run(["check", "match.csv", "--discount", ".9"]) == 2
-    assert "match.csv is a game" in capsys.readouterr().err
+@pytest.mark.parametrize("source", ["match.csv", "soccer", "random-game:players=3"])
+def test_a_written_game_is_read_whole(source):
+    game = resolve_game(source)
+    po.write_model(game, "saved.npz")
+    again = resolve_game("saved.npz")
+    assert abs(again.matrix - game.matrix).max() < 1e-15
+    for name in ("payoffs", "start"):
+        np.testing.assert_allclose(getattr(again, name), getattr(game, name))
+    assert (again.space.allowed == game.space.allowed).all()
+    for name in ("states", "players", "actions", "objective"):
+        assert repr(getattr(again, name)) == repr(getattr(game, name))
+    with pytest.raises(po.InputError, match="game"):
+        po.read_model("saved.npz")
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (po.to_gymnasium, "Gymnasium has one player"),
+        (lambda game: po.simulate_log(game, [[0, 0]] * 2, subjects=1, steps=1), "use play"),
+        (lambda game: po.environment("soccer"), "po.soccer"),
+        (lambda game: po.play(game.mdp()), "one player"),
+    ],
+)
+def test_what_is_for_one_player_refuses_a_game_with_the_reason(attempt, message):
+    with pytest.raises(po.InputError, match=message):
+        attempt(po.coordination())

@@ -6,6 +6,7 @@ state, its own action and its own reward, as if the other players were part of a
 """
 
 import array
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeAlias
@@ -20,6 +21,7 @@ from posterity.agents.players import GameLearner, SolveGameDraw
 from posterity.agents.registry import as_spec, spec_for
 from posterity.agents.sampling import PosteriorSampling
 from posterity.agents.spec import AgentSpec
+from posterity.io.policies import read_policies
 from posterity.mdp.game import game_objective
 from posterity.mdp.objectives import horizon_of
 from posterity.mdp.policies import player_policy
@@ -63,14 +65,16 @@ class Lineup:
         task: Task[GameSpace],
         *,
         draws: str = "shared",
-        opponents: Mapping[Any, PolicyLike] | None = None,
+        opponents: Mapping[Any, PolicyLike] | str | os.PathLike[str] | None = None,
         exploit: bool = True,
     ) -> Self:
         """From the arguments of `play`."""
         space, horizon = task.space, horizon_of(game_objective(task.objective))
         shared = one_of("way to draw", draws, {"shared": True, "separate": False})
+        if isinstance(opponents, str | os.PathLike):
+            opponents = read_policies(opponents, space, horizon)
         if not (opponents is None or isinstance(opponents, Mapping)):
-            raise InputError("opponents must be a dict from players to their policies.")
+            raise InputError("opponents must be a dict from players to policies, or a file.")
         if not _is_agent(agent):
             entries = by_player("an agent or a policy", agent, space.players)
         else:
@@ -87,12 +91,16 @@ class Lineup:
                 fixed[player] = player_policy(entry, space, player, horizon)
         for label, policy in (opponents or {}).items():
             player = space.players.locate(label)
-            fixed[player] = player_policy(policy, space, player)
-        names = [
-            FIXED if player in fixed else entry if isinstance(entry, str) else as_spec(entry).name
-            for player, entry in enumerate(entries)
-        ]
+            stages = horizon if getattr(policy, "ndim", 0) == 3 else 0  # or else it is stationary
+            fixed[player] = player_policy(policy, space, player, stages)
+        names = [FIXED if player in fixed else _name(entry) for player, entry in enumerate(entries)]
         return cls(agents, fixed, names, shared, exploit)
+
+
+def _name(agent: Any) -> str:
+    spec = as_spec(agent)
+    simple = [f"{k}={v}" for k, v in spec.options.items() if isinstance(v, str | int | float)]
+    return agent if isinstance(agent, str) else f"{spec.name}:{','.join(simple)}".rstrip(":")
 
 
 def _is_agent(given: object) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from posterity._core.errors import one_of, whole_number
+from posterity._core.errors import InputError, one_of, whole_number
 from posterity._core.randomness import stream
 from posterity._core.types import Label, PolicyLike
 from posterity._core.work import Job, tracked_job
@@ -18,6 +18,9 @@ from posterity.agents.sampling import PosteriorSampling
 from posterity.environments.adapters import ParallelEnvironment
 from posterity.environments.games import BUILT_IN_GAMES, built_in_game
 from posterity.environments.stepping import Environment, GameEnvironment
+from posterity.io.files import PathLike
+from posterity.io.results import write_results
+from posterity.mdp.finite import MDP
 from posterity.mdp.game import Game, game_objective
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.spaces import GameSpace
@@ -25,14 +28,17 @@ from posterity.mdp.task import Task, checked_ranges
 from posterity.mdp.trajectories import Trajectories, Transition
 from posterity.posteriors.posterior import Posterior
 from posterity.report.notebook import Shown
-from posterity.solvers.games.profile import Profile
+from posterity.report.origin import Origin
+from posterity.solvers.games.profile import Profile, labelled, policies_frame
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
     from pettingzoo import ParallelEnv
 
 MAX_STEPS = 10_000_000
 _CHECKPOINTS = 20
+_NO_MODEL = "The game's model is unknown, so there is no exploitability to measure."
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +56,7 @@ class Play(Shown):
         exploitability: `[checkpoint, k]`, the most that each player could gain alone, from any
             state, with the policies then in use. Only for a `Game`.
         exploitability_from_start: the same, from the game's start.
+        origin: the command that made it, for its report.
     """
 
     task: Task[GameSpace] = field(repr=False)
@@ -60,6 +67,7 @@ class Play(Shown):
     exploitability: np.ndarray | None = field(repr=False)
     exploitability_from_start: np.ndarray | None = field(repr=False)
     _believed: Posterior | None = field(repr=False)
+    origin: Origin | None = field(default=None, repr=False)
 
     @cached_property
     def posterior(self) -> Posterior:
@@ -106,6 +114,62 @@ class Play(Shown):
             columns["exploitability"] = self.exploitability[-1]
         return [pd.DataFrame(columns, pd.Index(list(self.task.space.players), name="player"))]
 
+    def to_dict(self) -> dict[str, Any]:
+        """By player, as `posterity play --json` prints it. Rewards are means over the steps."""
+        space, rewards = self.task.space, self.rewards
+        found = {
+            "reward": rewards.mean(axis=0),
+            "later_reward": rewards[len(rewards) // 2 :].mean(axis=0),
+        }
+        document: dict[str, Any] = {
+            "game": f"a game of {space}",
+            "objective": str(self.task.objective),
+            "steps": len(rewards),
+            "agents": dict(zip(space.players, self.agents, strict=True)),
+            "withheld": {},
+        }
+        for name in ("exploitability", "exploitability_from_start"):
+            if (curve := getattr(self, name)) is None:
+                document[name], document["withheld"][name] = None, _NO_MODEL
+            else:
+                found[name] = curve[-1]
+        for name, values in found.items():
+            document[name] = dict(zip(space.players, values.tolist(), strict=True))
+        return document | {"policy": labelled(space, self._staged)}
+
+    def plot(self) -> "Figure":
+        """Each player's mean reward so far, and their exploitability."""
+        from posterity.report.games import play_figure
+
+        curves = {"Mean reward so far": self.total_rewards / self.checkpoints[:, None]}
+        if self.exploitability_from_start is not None:
+            curves["Exploitability at the start"] = self.exploitability_from_start
+        names = [
+            f"{k}: {name}" for k, name in zip(self.task.space.players, self.agents, strict=True)
+        ]
+        return play_figure(self.checkpoints, curves, names)
+
+    def save(
+        self, folder: PathLike, settings: dict[str, Any] | None = None, *, force: bool = False
+    ) -> None:
+        """Write the log and the policies as CSV, the plot, `result.json` and `report.html`.
+
+        A folder that holds other results is refused, unless they came from the same `settings` or
+        `force` is true.
+        """
+        from posterity.report.games import game_page
+
+        document, figure = self.to_dict(), self.plot()
+        horizon = horizon_of(game_objective(self.task.objective))
+        policies = policies_frame(self.task.space, self._staged, horizon)
+        tables = {"log": self.to_frame(), "policies": policies}
+        pages = {"report": game_page(document, figure, self.origin)}
+        write_results(folder, settings, document, tables, {"play": figure}, pages, force=force)
+
+    @property
+    def _staged(self) -> list[np.ndarray]:
+        return [policy.reshape(-1, *policy.shape[-2:]) for policy in self.policies]
+
 
 def play(
     env: "Game | str | ParallelEnv[Any, Any, Any]",
@@ -114,7 +178,7 @@ def play(
     *,
     steps: int = 1000,
     draws: str = "shared",
-    opponents: Mapping[Any, PolicyLike] | None = None,
+    opponents: Mapping[Any, PolicyLike] | PathLike | None = None,
     exploit: bool = True,
     kind: str | None = None,
     reward_range: ArrayLike | None = None,
@@ -131,7 +195,8 @@ def play(
             game, unless it has the option `independent`. Any other sees only the state, and its own
             actions and rewards.
         draws: "shared" for one draw among players with the same agent, or "separate" for one each.
-        opponents: stationary policies by player, which take the place of their agents.
+        opponents: policies by player, which take the place of their agents; or a table of them,
+            with the columns state, player, action and probability.
         exploit: whether agents that draw games learn the fixed strategies and respond to them.
             Otherwise they keep to the equilibrium of the whole game.
         kind, reward_range: as for `Posterior`. A `Game` brings its own.
@@ -222,6 +287,8 @@ def game_problem(
         goal = env.objective_or_own(objective)
         task = env.task(goal, reward_range, kind)
         return GameProblem(task, partial(GameEnvironment, env, goal), env)
+    if isinstance(env, MDP):
+        raise InputError("An MDP has one player. Use compare, or step an agent yourself.")
     goal = game_objective(objective)
     environment = ParallelEnvironment(env, horizon_of(goal), observer)
     ranges = checked_ranges(reward_range, environment.space)

@@ -153,7 +153,9 @@ class CountBasedSpec(ModelBasedSpec):
     def learned_from(self, task: Task, seen: Trajectories | Arrays | None) -> ModelLearner:
         self.require_finite_states(task)
         if isinstance(task.space, GameSpace):
-            raise InputError(f"Players learn by drawing games, which {self.name} does not do.")
+            raise InputError(
+                f"{self.name} plays one part, not all. Give it one player's actions, or use play."
+            )
         if isinstance(seen, dict):
             parts = self.parts(task, counts_from_arrays(task, seen), stored_part(seen))
         else:

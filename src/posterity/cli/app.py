@@ -16,6 +16,7 @@ from posterity.cli.compile import compile_ahead
 from posterity.cli.diagnostics import check, contraction, reproduce
 from posterity.cli.effects import effects
 from posterity.cli.fit import fit, recommend
+from posterity.cli.games import fit_game, play
 from posterity.cli.help import GroupedCommand, GroupedCommands
 from posterity.cli.output import tolerate_any_encoding
 from posterity.cli.solve import solve
@@ -32,6 +33,8 @@ app = typer.Typer(
 )
 for command in (compare, suite, fit, recommend, effects, solve, contraction, check, reproduce):
     app.command()(command)
+app.command()(play)
+app.command("fit-game")(fit_game)
 app.command("run")(run_file)
 app.command("compile")(compile_ahead)
 app.command()(report)

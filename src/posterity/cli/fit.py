@@ -2,18 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from posterity._core.errors import InputError, one_of
-from posterity.cli import flags
+from posterity.cli import flags, reading
 from posterity.cli.flags import assignments, option, parts
 from posterity.cli.output import note, print_json, print_text
 from posterity.report.terminal import printable
-
-if TYPE_CHECKING:
-    from posterity.report.origin import Origin
 
 
 def fit(
@@ -25,9 +22,9 @@ def fit(
             help="A table, such as a CSV or Excel file; or 'example', a simulated clinic.",
         ),
     ],
-    subject: Annotated[str | None, option("C[,C]", "The column that says whose row it is.")] = None,
-    time: Annotated[str | None, option("C", "The column of numbers or dates.")] = None,
-    state: Annotated[str, option("C[,C]", "Columns that the policy may look at.")] = "state",
+    subject: reading.Subject = None,
+    time: reading.Time = None,
+    state: reading.State = "state",
     adjust: Annotated[
         str | None, option("C[,C]", "Columns that only remove confounding and noise.")
     ] = None,
@@ -48,17 +45,10 @@ def fit(
             "--stages",
         ),
     ] = None,
-    next_state: Annotated[
-        str | None, option("C[,C]", "By default, the state in the subject's next row.")
-    ] = None,
-    terminated: Annotated[
-        str | None,
-        option("C", "A column that is true where an episode ends.", "--terminated", "--done"),
-    ] = None,
-    truncated: Annotated[
-        str | None, option("C", "A column that is true where an episode was cut short.")
-    ] = None,
-    terminal_states: Annotated[str | None, option("X,Y", "States that end an episode.")] = None,
+    next_state: reading.NextState = None,
+    terminated: reading.Terminated = None,
+    truncated: reading.Truncated = None,
+    terminal_states: reading.TerminalStates = None,
     probability: Annotated[
         str | None, option("C", "The column of the action's probability.")
     ] = None,
@@ -69,24 +59,15 @@ def fit(
     discount: flags.DiscountFlag = None,
     until_terminal: flags.UntilTerminalFlag = False,
     average: flags.AverageFlag = False,
-    bins: Annotated[
-        list[str] | None,
-        option("C=N|C=X,Y", "Cut a column into N equally full bins, or at X and Y."),
-    ] = None,
+    bins: reading.Bins = None,
     reward_table: Annotated[
         str | None, option("FILE", "Rewards by state, action or next_state, in place of --reward.")
     ] = None,
-    reward_on_arrival: Annotated[
-        bool, option("", "A row's reward belongs to the action before it.", "--reward-on-arrival")
-    ] = False,
+    reward_on_arrival: reading.RewardOnArrival = False,
     allowed: Annotated[str | None, option("FILE", "The allowed pairs of state and action.")] = None,
-    max_gap: Annotated[
-        float | None, option("T", "The longest time, or days, between rows that is one step.")
-    ] = None,
-    date_order: Annotated[
-        str | None, option("dmy|mdy|ymd", "For dates such as 01/02/2024.")
-    ] = None,
-    missing: Annotated[str | None, option("X,Y", "What stands for an empty cell.")] = None,
+    max_gap: reading.MaxGap = None,
+    date_order: reading.DateOrder = None,
+    missing: reading.Missing = None,
     not_missing: flags.NotMissingFlag = None,
     categorical: flags.CategoricalFlag = None,
     sheet: flags.SheetFlag = None,
@@ -110,7 +91,7 @@ def fit(
     reset: Annotated[
         list[str] | None, option("ACTION=STATE", "With --increments: this action resets the state.")
     ] = None,
-    states: Annotated[str | None, option("N|X,Y", "All states in order, or 0 to N − 1.")] = None,
+    states: reading.States = None,
     model: Annotated[
         str | None, option("linear|gp", "Model: the state's columns are real numbers.")
     ] = None,
@@ -145,29 +126,13 @@ def fit(
     objective = flags.required_objective(chosen)
     if reset and not increments:
         raise InputError("--reset is part of a model, so it needs --increments.")
-    options: dict[str, Any] = {
-        "subject": parts(subject),
-        "time": time,
-        "state": parts(state),
+    options = reading.reading_options(locals()) | {
         "action": action,
         "reward": reward,
-        "next_state": parts(next_state),
-        "terminated": terminated,
-        "truncated": truncated,
-        "terminal_states": parts(terminal_states),
         "probability": probability,
         "probability_of": probability_of,
-        "bins": {name: _bins(rule) for name, rule in assignments("--bins", bins).items()},
         "reward_table": reward_table,
-        "reward_on_arrival": reward_on_arrival,
         "allowed": allowed,
-        "max_gap": max_gap,
-        "date_order": date_order,
-        "missing": parts(missing),
-        "not_missing": parts(not_missing),
-        "categorical": parts(categorical),
-        "sheet": sheet,
-        "states": int(states) if states and states.isdecimal() else parts(states) or None,
         "policy": policy,
         "draws": draws,
         "seed": seed,
@@ -212,7 +177,7 @@ def fit(
     prior = po.Increments(resets) if increments else prior
     result = po.fit(source, objective, prior=prior, jobs=jobs, **options)
     if out is not None:
-        result.origin = _origin(context)
+        result.origin = reading.origin_of(context)
         result.save(out, settings | options, force=force)
     if as_json:
         print_json(result.to_dict())
@@ -274,23 +239,3 @@ def _stage(text: str) -> dict[str, Any]:
         role: parts(columns) if role == "state" else columns.strip()
         for role, columns in zip(named[::2], named[1::2], strict=True)
     }
-
-
-def _bins(rule: str) -> int | list[float]:
-    try:
-        return int(rule) if rule.isdecimal() else [float(cut) for cut in parts(rule)]
-    except ValueError:
-        raise InputError(f"--bins takes a number of bins, or cut points: not {rule!r}.") from None
-
-
-def _origin(context: typer.Context) -> "Origin":
-    """The command as it was given, without the flags that leave the result as it is."""
-    from posterity.report.origin import of_command
-
-    given = [
-        (flag.opts[0], value)
-        for flag in context.command.params
-        if flag.name not in ("log", "out", "force", "as_json", "jobs")
-        if (value := context.params[str(flag.name)]) not in (flag.default, None)
-    ]
-    return of_command(context.params["log"], given)

@@ -102,6 +102,8 @@ def _print_solution(solution: "Solution") -> None:
 
 
 def _print_equilibrium(equilibrium: "Equilibrium") -> None:
+    from posterity.report.games import mixture
+
     game, policies = equilibrium.game, equilibrium.labelled()
     say(f"An equilibrium of this {game.kind} game ({equilibrium.objective})")
     say(f"Selected by: {equilibrium.selection}")
@@ -111,7 +113,7 @@ def _print_equilibrium(equilibrium: "Equilibrium") -> None:
     say()
     live = (~game.space.terminal).nonzero()[0]
     rows = [
-        (game.states[at], player, _mixture(policy[game.states[at]]), f"{values[at]:.6g}")
+        (game.states[at], player, mixture(policy[game.states[at]]), f"{values[at]:.6g}")
         for at in live[:_GAME_STATES_SHOWN]
         for (player, policy), values in zip(policies.items(), equilibrium.values, strict=True)
     ]
@@ -122,9 +124,3 @@ def _print_equilibrium(equilibrium: "Equilibrium") -> None:
     if horizon_of(equilibrium.objective) > 1:
         say()
         say("These are for the first step. --out and --json give the policies at every step.")
-
-
-def _mixture(chances: dict[object, float]) -> str:
-    if len(chances) == 1:
-        return str(*chances)
-    return ", ".join(f"{action} ({chance:.3g})" for action, chance in chances.items())

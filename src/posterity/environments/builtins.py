@@ -173,6 +173,8 @@ def environment(name: str, **options: Any) -> Any:
     if not isinstance(name, str):
         raise InputError(f"An environment's name is text, not {name!r}.")
     name, written = parse_options(name)
+    if name.lower() in ("soccer", "coordination", "random-game"):
+        raise InputError(f"{name} is a game. Make it with po.{name.lower().replace('-', '_')}().")
     return call_with_options(name, one_of("environment", name, BUILT_IN), written | options)
 
 

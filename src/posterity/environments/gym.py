@@ -14,6 +14,7 @@ from gymnasium.utils import EzPickle
 from posterity._core.errors import InputError
 from posterity.environments.stepping import model_environment
 from posterity.mdp.finite import MDP, Outcomes, checked_model, mdp_from_outcomes
+from posterity.mdp.game import Game
 from posterity.mdp.labels import Labels
 from posterity.mdp.objectives import Objective
 
@@ -37,7 +38,7 @@ class ModelEnv(gymnasium.Env[int, int]):
         self._actions = Labels("action", len(mdp.actions))
         self.spec = EnvSpec(
             "posterity/Model-v0",
-            entry_point=lambda **_: ModelEnv(mdp, objective),
+            entry_point=lambda **_: ModelEnv(checked_model(mdp), objective),
             order_enforce=False,
         )
 
@@ -82,6 +83,8 @@ def to_gymnasium(mdp: MDP, objective: Objective | None = None) -> ModelEnv:
         >>> state, info["action_mask"].tolist()
         (0, [1, 1])
     """
+    if isinstance(mdp, Game):
+        raise InputError("Gymnasium has one player. Use play, or game.mdp() for joint actions.")
     return ModelEnv(checked_model(mdp), objective)
 
 

@@ -13,9 +13,25 @@ MAX_DRAWS = 10_000_000
 
 @dataclass(frozen=True, eq=False)
 class Draws:
-    """`draws` has one entry for each draw along its first axis. Summaries have its other axes."""
+    """`draws` has one entry for each draw along its first axis. Summaries have its other axes.
+
+    Attributes:
+        below, above: how far an interval reaches beyond the central one. In a game they allow for
+            ties between actions.
+        least: what no interval goes below.
+    """
 
     draws: np.ndarray
+    below: np.ndarray | float = 0.0
+    above: np.ndarray | float = 0.0
+    least: float = -np.inf
+
+    def entry(self, index: int) -> "Draws":
+        """Those of one entry of a vector, such as one player's value."""
+        below, above = (
+            np.broadcast_to(end, self.draws.shape[1:]) for end in (self.below, self.above)
+        )
+        return Draws(self.draws[:, index], below[index], above[index], self.least)
 
     @property
     def mean(self) -> Any:
@@ -39,10 +55,11 @@ class Draws:
         return np.quantile(self.draws, share, axis=0, method="inverted_cdf")
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The central credible interval."""
+        """The central credible interval, with any allowance `below` and `above`."""
         level = credible_level(level)
         tail = round((1 - level) / 2, 12)  # or 0.95 gives a hair over 0.025, and one draw too many
-        low, high = self.quantile(tail), self.quantile(1 - tail)
+        low = np.maximum(self.quantile(tail) - self.below, self.least)
+        high = self.quantile(1 - tail) + self.above
         return (float(low), float(high)) if self.draws.ndim == 1 else (low, high)
 
     def to_dict(self, level: float = 0.95) -> dict[str, Any]:

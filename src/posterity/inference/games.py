@@ -1,11 +1,15 @@
 """The posterior of a game's values, regrets and exploitability (Li and Laber's Corollary 4.1)."""
 
 import collections
+import copy
+import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from posterity._core.errors import ConvergenceError, InputError, whole_number
 from posterity._core.randomness import stream
@@ -14,16 +18,21 @@ from posterity._core.work import tracked_job
 from posterity.inference import trust
 from posterity.inference.draws import MAX_DRAWS, Draws
 from posterity.inference.result import GAME_REGRETS, Inference, value_by_repeating
+from posterity.io.files import PathLike
+from posterity.io.policies import read_policies
 from posterity.mdp.game import Game, GameObjective, game_objective
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.policies import Policies, players_policies
 from posterity.posteriors.games import MultiplayerPosterior, RunningGamePosterior
+from posterity.posteriors.parametric.prior import Parametric
+from posterity.posteriors.parametric.running import draw_atom
 from posterity.posteriors.posterior import Posterior
 from posterity.solvers.games.equilibria import solve_game
 from posterity.solvers.games.profile import Coalition, Equilibrium, Profile
 
 GAME_DRAWS = 1000
 _DRAW_TOLERANCE = 1e-9
+_MAX_KEPT = 100_000_000  # numbers in `parameters`
 _AT_EQUILIBRIUM = ("equilibrium_value", *GAME_REGRETS)
 _QUANTITIES = ("value", "exploitability", *_AT_EQUILIBRIUM)
 
@@ -51,7 +60,7 @@ def infer_game(
     posterior: Posterior,
     objective: Objective,
     *,
-    policies: Sequence[PolicyLike] | Mapping[Any, PolicyLike] | None = None,
+    policies: Sequence[PolicyLike] | Mapping[Any, PolicyLike] | PathLike | None = None,
     start: Start | None = None,
     draws: int = GAME_DRAWS,
     seed: int = 0,
@@ -60,8 +69,8 @@ def infer_game(
     """Draw games from a posterior, and follow one equilibrium through them.
 
     Args:
-        policies: a policy for each player, whose values and exploitability are wanted. By default,
-            the equilibrium of the posterior-mean game.
+        policies: a policy for each player, whose values and exploitability are wanted; or a table
+            of them, as for `play`. By default, the equilibrium of the posterior-mean game.
         start: the state or distribution that values are from; by default the posterior's.
         objective: a discount or a horizon.
         draws, seed, progress: as for `infer`.
@@ -82,6 +91,8 @@ def infer_game(
     added, start = len(running.space.states) - len(given.states), running.start[: len(given.states)]
     reference = solve_game(running.mean(), goal, None, progress)
     followed = reference.staged
+    if isinstance(policies, str | os.PathLike):
+        policies = read_policies(policies, given, horizon_of(goal))
     if policies is not None:
         checked = players_policies(policies, given, horizon_of(goal))
         followed = [np.pad(policy, ((0, 0), (0, added), (0, 0))) for policy in checked]
@@ -103,13 +114,17 @@ def infer_game(
             job.report(1)
 
     failed = 1 - len(found["equilibrium_value"]) / draws
-    kept: dict[str, Any] = {name: Draws(np.array(found[name])) for name in _QUANTITIES}
+    at_mean = Profile(reference.game, goal, followed)
+    arrays = {name: np.array(found[name]) for name in _QUANTITIES}
+    kept: dict[str, Any] = _allowing_for_ties(arrays, reference, at_mean, policies is None)
     return Inference(
         posterior,
         goal,
         _withheld(posterior, start, followed, failed),
         partial(value_by_repeating, again),
+        partial(_parameters, posterior, draws, seed),
         equilibrium=reference,
+        own_policies=policies is not None,
         **kept,
         switched=switched / draws,
         failed=failed,
@@ -117,10 +132,60 @@ def infer_game(
     )
 
 
+def _allowing_for_ties(
+    found: dict[str, np.ndarray], equilibrium: Profile, followed: Profile, is_chosen: bool
+) -> dict[str, Draws]:
+    """Draws whose intervals cover where actions tie, which central ones do not.
+
+    Among tied actions, a best response picks whichever the noise favours. Say that this adds m to a
+    quantity of the posterior-mean game. A draw is √2 times as far from the truth, so it gains √2 m,
+    and the gap between the two shows m. The interval reaches that much further, on that side. With
+    no ties the gap is small beside the interval. Policies that were chosen from the same data are
+    flattered by m too, and a regret is 0 where everything ties.
+    """
+
+    def widened(name: str, bias: np.ndarray, least: float = -np.inf) -> Draws:
+        return Draws(found[name], np.maximum(bias, 0), np.maximum(-bias, 0), least)
+
+    def noise_gain(name: str, at_mean: np.ndarray | float) -> np.ndarray:
+        gap = found[name].mean(axis=0) - at_mean if len(found[name]) else np.zeros_like(at_mean)
+        return gap / (math.sqrt(2) - 1)
+
+    in_value = noise_gain("equilibrium_value", equilibrium.value)
+    in_exploitability = noise_gain("exploitability", followed.exploitability)
+    return {
+        "value": widened("value", in_value * is_chosen),
+        "equilibrium_value": widened("equilibrium_value", math.sqrt(2) * in_value),
+        "exploitability": widened("exploitability", math.sqrt(2) * in_exploitability, 0.0),
+    } | {name: Draws(found[name], below=np.inf, least=0.0) for name in GAME_REGRETS}
+
+
 def _infer_again(
     posterior: Posterior, objective: Objective, policies: Any, **options: Any
 ) -> Inference:
     return infer_game(posterior, objective, policies=policies, **options)
+
+
+def _parameters(posterior: MultiplayerPosterior, draws: int, seed: int) -> dict[str, Draws]:
+    """Those of the games that the same seed drew."""
+    running, rng, prior = posterior.running(_DRAW_TOLERANCE), stream(seed), posterior.prior
+    found = collections.defaultdict(list)
+    for _ in range((unused := len(running.space.players)) + draws):
+        if isinstance(prior, Parametric):  # a draw's first random number chooses its atom
+            atom = draw_atom(running.dynamics.weights, copy.deepcopy(rng).random())
+            own = dict(zip(prior.parameters.names, running.dynamics.parameters[atom], strict=True))
+            running.sample(rng)
+        else:
+            game = running.sample(rng)
+            matrix = game.matrix.toarray() if sparse.issparse(game.matrix) else game.matrix
+            own = {
+                "transitions": matrix.reshape(*game.rewards.shape[1:], -1),
+                "rewards": game.rewards,
+            }
+            whole_number("Draws × transitions", draws * matrix.size, most=_MAX_KEPT)
+        for name, value in own.items():
+            found[name].append(value)
+    return {name: Draws(np.array(values[unused:])) for name, values in found.items()}
 
 
 def _solved_draws(

@@ -10,11 +10,13 @@ import numpy as np
 from posterity._core.errors import InputError
 from posterity._core.types import Label, PolicyLike
 from posterity.inference.draws import Draws
+from posterity.io.files import PathLike
 from posterity.mdp.continuous import Policy
 from posterity.mdp.objectives import Objective, objective_text
 from posterity.posteriors.parametric.prior import Parametric
 from posterity.posteriors.posterior import Posterior
 from posterity.report.notebook import Shown
+from posterity.report.origin import Origin
 from posterity.solvers.games.profile import Equilibrium
 
 if TYPE_CHECKING:
@@ -60,6 +62,8 @@ class Inference(Shown):
         switched: the share of draws whose equilibrium plays other actions than `equilibrium`.
         selected_by: the share of draws whose equilibrium each rule found.
         rows: from `fit_game`, what became of the log's rows.
+        own_policies: in a game, whether the user gave the policies.
+        origin: the command that made it, for its report.
     """
 
     posterior: Posterior
@@ -92,10 +96,12 @@ class Inference(Shown):
     switched: float | None = None
     selected_by: dict[str, float] = field(default_factory=dict)
     rows: dict[str, Any] | None = None
+    own_policies: bool = False
+    origin: Origin | None = None
 
     @cached_property
     def parameters(self) -> dict[str, Draws]:
-        """In a finite MDP, θ by name or, with no parametric prior, `transitions` and `rewards`."""
+        """With finite states, θ by name or, if there is none, `transitions` and `rewards`."""
         return self._parameters()
 
     def value_of(self, policy: PolicyLike | Label) -> Draws | str:
@@ -158,7 +164,8 @@ class Inference(Shown):
             document["monte_carlo_error"] = self.monte_carlo_error
         if self.equilibrium is not None:
             document |= {"kind": self.equilibrium.game.kind, "policy": self.equilibrium.labelled()}
-            document |= {n: getattr(self, n) for n in ("selection", "switched", "failed", "rows")}
+            names = "selection", "switched", "failed", "rows", "own_policies"
+            document |= {name: getattr(self, name) for name in names}
         return document | {"withheld": self.withheld}
 
     def plot(self, level: float = 0.95) -> "Figure":
@@ -178,6 +185,26 @@ class Inference(Shown):
             distributions.draw_shares(panels[-1], best[live], states, space.actions)
             style.label(panels[-1], "State", "Action", "Probability of being best")
         return figure
+
+    def save(
+        self, folder: PathLike, settings: dict[str, Any] | None = None, *, force: bool = False
+    ) -> None:
+        """Write the summary, the plot and `result.json`; for a game, its policies and a report too.
+
+        A folder that holds other results is refused, unless they came from the same `settings` or
+        `force` is true.
+        """
+        from posterity.io.results import write_results
+        from posterity.report.games import game_page
+
+        document, pages = self.to_dict(), {}
+        tables = {"summary": self.summary().rename_axis("quantity").reset_index()}
+        has_plot = self._scalars(without=GAME_REGRETS) or self._best_action is not None
+        figures = {"posterior": self.plot()} if has_plot else {}
+        if found := self.equilibrium:
+            tables["policies"] = found.to_frame().drop(columns="value")
+            pages["report"] = game_page(document, figures.get("posterior"), self.origin)
+        write_results(folder, settings, document, tables, figures, pages, force=force)
 
     def to_arviz(self) -> Any:
         """All the draws as one chain. They are independent, given the posterior's atoms."""
@@ -241,7 +268,7 @@ class Inference(Shown):
         """Empty for a quantity that has one number in each draw."""
         if draws.draws.ndim == 1:
             return []
-        return list(zip(self.posterior.task.space.players, map(Draws, draws.draws.T), strict=True))
+        return [(name, draws.entry(k)) for k, name in enumerate(self.posterior.task.space.players)]
 
     def _scalars(self, without: tuple[str, ...] = ()) -> dict[str, Draws]:
         """The supported quantities, player by player."""

@@ -27,6 +27,7 @@ from posterity.mdp.validation import start_distribution
 VERSION = 2
 _MODEL_COLUMNS = ("state", "action", "next_state", "probability", "reward")
 _GAME_COLUMNS = ("state", "next_state", "probability")
+_GAME_VERSION = 1
 _REQUIRED = ("transitions", "rewards")
 _MODEL_ARRAYS = (
     "start",
@@ -76,7 +77,7 @@ def read_model(
     """
     path = _npz_path(source)
     options = TableOptions(sheet, categorical, not_missing=not_missing)
-    mdp = _model_from_arrays(path) if path else _model_from_table(source, options)
+    mdp = _from_arrays(path, "model") if path else _model_from_table(source, options)
     return mdp if start is None else starting_from(mdp, start)
 
 
@@ -93,7 +94,7 @@ def read_game(
     Args:
         source: a table, as a file or a pandas or Polars frame, with the columns state, next_state
             and probability, optionally terminated, and action_NAME and reward_NAME for each
-            player. Or an `.npz` with `Game`'s arrays.
+            player. Or an `.npz` with `Game`'s arrays, or from `write_model`.
         start: a state or a distribution. By default, that of the `.npz`, or the first state.
         sheet: a workbook's sheet, by name or counted from 1. By default, the one with the columns.
         categorical: the columns whose cells are codes, so that 1.1 and 1.10 are two labels.
@@ -110,17 +111,18 @@ def read_game(
         ['row', 'column']
     """
     if path := _npz_path(source):
-        game = Game(**_arguments(path, read_arrays(path), "game", _GAME_ARRAYS))
+        game = _from_arrays(path, "game")
     else:
         game = _game_from_table(source, TableOptions(sheet, categorical, not_missing=not_missing))
     return game if start is None else starting_from(game, start)
 
 
-def write_model(mdp: MDP, path: PathLike, *, force: bool = False) -> None:
+def write_model(mdp: MDP | Game, path: PathLike, *, force: bool = False) -> None:
     """Save the whole of a model, for `read_model`: its arrays, labels, noise and objective.
 
     Args:
-        mdp: the model. Its labels must be text, numbers or tuples of them.
+        mdp: the model, or a game for `read_game`. Its labels must be text, numbers or tuples of
+            them.
         path: the file to write, which ends in `.npz`.
         force: whether to replace a file that is not an earlier saved model.
 
@@ -131,15 +133,12 @@ def write_model(mdp: MDP, path: PathLike, *, force: bool = False) -> None:
         ...     len(po.read_model(f"{folder}/river.npz").states)
         6
     """
-    checked_model(mdp)
     if not _npz_path(path):
         raise InputError(f"A model is saved as an .npz file, so {path} needs that ending.")
-    arrays = {"start": mdp.start, "terminal": mdp.terminal, "allowed": mdp.allowed}
-    for name in _REQUIRED:
-        if sparse.issparse(array := getattr(mdp, name)):
-            arrays |= {f"{name}_{part}": getattr(array, part) for part in _SPARSE_PARTS}
-        else:
-            arrays[name] = array
+    if isinstance(mdp, Game):
+        _write_game(mdp, path, force)
+        return
+    arrays = _stored_arrays(checked_model(mdp)) | {"allowed": mdp.allowed}
     if mdp.stated_range:
         arrays["reward_range"] = np.array(mdp.stated_range)
     if mdp.reward_noise is not None:
@@ -155,6 +154,27 @@ def write_model(mdp: MDP, path: PathLike, *, force: bool = False) -> None:
         "components": mdp.components,
     }
     write_archive(path, "model", VERSION, document, arrays, force=force)
+
+
+def _stored_arrays(model: MDP | Game) -> dict[str, np.ndarray]:
+    arrays = {"start": model.start, "terminal": model.space.terminal}
+    for name in _REQUIRED:
+        if sparse.issparse(array := getattr(model, name)):
+            arrays |= {f"{name}_{part}": getattr(array, part) for part in _SPARSE_PARTS}
+        else:
+            arrays[name] = array
+    return arrays
+
+
+def _write_game(game: Game, path: PathLike, force: bool) -> None:
+    masks = {f"allowed_{k}": own.allowed for k, own in enumerate(game.space.own)}
+    document = {
+        "states": labels_to_json(game.states),
+        "players": labels_to_json(game.players),
+        "actions": list(map(labels_to_json, game.actions)),
+        "objective": game.objective and objective_to_json(game.objective),
+    }
+    write_archive(path, "game", _GAME_VERSION, document, _stored_arrays(game) | masks, force=force)
 
 
 def starting_from(model: Model, start: Any) -> Model:
@@ -176,7 +196,9 @@ def holds_game(path: str) -> bool:
         names = column_names(path, _GAME_COLUMNS)
         return "action" not in map(folded, names) and len(players_named(names)) > 1
     shapes = read_shapes(path)
-    if is_archive(shapes) or not set(_REQUIRED) <= set(shapes):
+    if is_archive(shapes):
+        return "allowed_0" in shapes
+    if not set(_REQUIRED) <= set(shapes):
         return False
     moves, rewards = shapes["transitions"], shapes["rewards"]
     fits_batch = len(moves) == 4 and moves[1] == moves[3] and rewards in (moves, moves[:3])
@@ -296,16 +318,20 @@ def _npz_path(source: TableLike) -> str | None:
     return str(source) if is_npz else None
 
 
-def _model_from_arrays(path: str) -> MDP:
+def _from_arrays(path: str, kind: str) -> Any:
     arrays = read_arrays(path)
     try:
+        if kind == "game" and is_archive(arrays):
+            return _saved_game(*open_archive(path, arrays, "game", _GAME_VERSION)[1:])
+        if kind == "game":
+            return Game(**_arguments(path, arrays, "game", _GAME_ARRAYS))
         if is_archive(arrays):
             return _saved_model(*open_archive(path, arrays, "model", VERSION)[1:])
         return MDP(**_arguments(path, arrays, "model", _MODEL_ARRAYS))
     except InputError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} holds no valid model ({error!r}). Save it again.") from None
+        raise InputError(f"{path} holds no valid {kind} ({error!r}). Save it again.") from None
 
 
 def _arguments(
@@ -325,13 +351,34 @@ def _plain(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     return {name: array if array.ndim else array.item() for name, array in (arrays | texts).items()}
 
 
-def _saved_model(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> MDP:
-    arguments = _plain(arrays)
-    shape = arrays["allowed"].size, len(arrays["allowed"])
+def _stored_arguments(arrays: dict[str, np.ndarray], pairs: int) -> dict[str, Any]:
+    arguments, shape = _plain(arrays), (pairs, len(arrays["terminal"]))
     for name in _REQUIRED:
         if name not in arrays:
             parts = tuple(arguments.pop(f"{name}_{part}") for part in _SPARSE_PARTS)
             arguments[name] = sparse.csr_array(parts, shape)
+    return arguments
+
+
+def _saved_game(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> Game:
+    arguments, objective = (
+        _stored_arguments(arrays, arrays["rewards"][0].size),
+        document["objective"],
+    )
+    players = labels_from_json("player", document["players"])
+    allowed = [arguments.pop(f"allowed_{k}") for k in range(len(players))]
+    return Game(
+        **arguments,
+        allowed=allowed,
+        states=labels_from_json("state", document["states"]),
+        players=players,
+        actions=[labels_from_json("action", own) for own in document["actions"]],
+        objective=objective and objective_from_json(objective),
+    )
+
+
+def _saved_model(document: dict[str, Any], arrays: dict[str, np.ndarray]) -> MDP:
+    arguments = _stored_arguments(arrays, arrays["allowed"].size)
     objective, unmerged = document["objective"], arguments.pop("unmerged", None)
     mdp = MDP(
         **arguments,

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from posterity._core.errors import InputError
+from posterity._core.errors import InputError, one_of
 from posterity._core.options import parse_options
 from posterity.environments.builtins import BUILT_IN, environment, environment_per_run, is_built_in
-from posterity.environments.games import built_in_game
+from posterity.environments.games import BUILT_IN_GAMES, built_in_game
 from posterity.io.formats import has_data_suffix
 from posterity.io.loading import split_options
 from posterity.io.models import holds_game, read_game, read_model
@@ -51,12 +51,27 @@ def resolve_environment(
 
 
 def resolve_game(text: str) -> Game | None:
-    """The built-in game or the game in a file that the text names, if it names one."""
-    if is_built_in(text) or _names_object(text):
+    """The game that the text names, if it names one: a built-in, a file or module.name."""
+    if is_built_in(text):
         return None
+    if _names_object(text):
+        found = users_object("model", *parse_options(text))
+        return found if isinstance(found, Game) else None
     if game := built_in_game(text):
         return game
     return read_game(text) if _names_file(text) and holds_game(text) else None
+
+
+def resolve_playable(text: str) -> Any:
+    """What `play` is to step, if `resolve_game` finds nothing: a user's object, made if need be."""
+    if not _names_object(text):
+        if _names_file(text):
+            read_model(text)  # so that a faulty file says why
+        elif not is_built_in(text):
+            one_of("game", text, BUILT_IN_GAMES)
+        raise InputError(f"{text} has one player. A game has action_NAME for each of several.")
+    found = users_object("game", *parse_options(text))
+    return _called(text, found) if callable(found) else found
 
 
 def _names_object(text: str) -> bool:
@@ -89,6 +104,8 @@ def resolve_any_model(text: str) -> MDP | ContinuousMDP:
     model = environment(text) if is_built_in(text) else resolve_environment(text)
     if _names_object(text) and callable(model):
         model = _called(text, model)
+    if isinstance(model, Game):
+        raise InputError(f"{text} makes a game. Here, name the Game itself, and not its function.")
     if not isinstance(model, MDP | ContinuousMDP):
         raise InputError(
             f"{text} has no table of transitions, so its model is unknown. Agents can still be "

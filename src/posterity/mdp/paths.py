@@ -9,6 +9,7 @@ from posterity._core.errors import ConvergenceError, InputError, whole_number
 from posterity._core.randomness import generator
 from posterity._core.types import PolicyLike, Seed
 from posterity.mdp.finite import MDP, checked_model
+from posterity.mdp.game import Game
 from posterity.mdp.policies import policy_probabilities
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ def simulate_log(
 
     The columns are subject, time, state, action, reward (or cost), next_state and terminated.
     """
+    if isinstance(mdp, Game):
+        raise InputError("For a game's log, use play(game, policies).to_frame().")
     if checked_model(mdp).batch_size is not None:
         raise InputError("A log comes from one model, not a batch. Give mdp[k].")
     return simulated_paths(mdp, policy_probabilities(policy, mdp.space), subjects, steps, rng)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from posterity._core.errors import InputError, one_of, whole_number
 from posterity._core.types import Columns, Label, LabelSet, PolicyLike, TableLike
 from posterity._core.work import job_count
+from posterity.io.files import PathLike
 from posterity.io.logs.covariates import MOST_ACTIONS, needs_finite_states
 from posterity.io.logs.labels import TooManyStates
 from posterity.io.logs.reader import Dataset, read_log
@@ -342,7 +343,7 @@ def fit_game(
     reward_range: ArrayLike | None = None,
     kind: Literal["cooperative", "zero-sum", "general-sum"] | None = None,
     prior: "TabularPrior | None" = None,
-    policies: Sequence[PolicyLike] | Mapping[Any, PolicyLike] | None = None,
+    policies: Sequence[PolicyLike] | Mapping[Any, PolicyLike] | PathLike | None = None,
     draws: int = 1000,
     seed: int = 0,
     progress: bool | None = None,
@@ -387,6 +388,8 @@ def fit_game(
     objective = game_objective(objective)
     are_learned = rewards is None or isinstance(rewards, str | Beta | NormalGamma)
     data = read_log(log, GameReading.of(log, are_learned, **options), horizon_of(objective))
+    if states is None and not bins and data.trajectories.terminated.any():
+        data = dataclasses.replace(data, trajectories=_with_endings_terminal(data.trajectories))
     steps, space = data.trajectories, data.trajectories.space
     if (barred := ~space.allowed.ravel()[steps.pairs]).any():
         pair = space.name_pair(steps.pairs[barred][0])
@@ -402,6 +405,16 @@ def fit_game(
         posterior, objective, policies=policies, draws=draws, seed=seed, progress=progress
     )
     return dataclasses.replace(found, rows=data.account.to_dict())
+
+
+def _with_endings_terminal(steps: Trajectories) -> Trajectories:
+    """A state of a game that is met only as an episode ends needs no policy."""
+    from posterity.mdp.spaces import GameSpace
+
+    index = np.arange(len(steps.space.states))
+    ends = ~np.isin(index, np.append(steps.states, steps.next_states[~steps.terminated]))
+    space = GameSpace.of(**steps.space.arguments() | {"terminal": steps.space.terminal | ends})
+    return dataclasses.replace(steps, space=space)
 
 
 def _range(rewards: np.ndarray) -> tuple[float, float]:

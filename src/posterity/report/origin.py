@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-FILES = ("log", "reward_table", "allowed", "policy", "baseline")  # options that may name one
+# The options that may name a file.
+FILES = ("log", "reward_table", "allowed", "policy", "baseline", "policies", "opponents")
 _NO_EFFECT = ("jobs", "progress")
 _LONGEST = 1000  # characters of one value
 _LINE = 76
@@ -51,9 +52,9 @@ def of_call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Origi
     return Origin(file, "python", code, tuple(variables))
 
 
-def of_command(log: str, options: Iterable[tuple[str, Any]]) -> Origin:
-    """From the flags that were given to `posterity fit`, each with its value or values."""
-    lines = [shlex.join(["posterity", "fit", short_path(log)])]
+def of_command(log: str, options: Iterable[tuple[str, Any]], command: str = "fit") -> Origin:
+    """From the flags that were given to a command, each with its value or values."""
+    lines = [shlex.join(["posterity", command, short_path(log)])]
     for flag, given in options:
         for value in given if isinstance(given, list | tuple) else [given]:
             is_file = flag.removeprefix("--").replace("-", "_") in FILES

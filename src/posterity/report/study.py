@@ -1,7 +1,5 @@
 """A running study as one HTML page, with no script and nothing to fetch."""
 
-import base64
-import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +16,7 @@ _BINS = 20
 
 
 def study_page(document: Document) -> str:
-    charts = {name: _image(axes) for name, axes in _charts(document)}
+    charts = {name: style.data_uri(axes.figure) for name, axes in _charts(document)}
     return template("study.html").render(study=document, charts=charts)
 
 
@@ -89,9 +87,3 @@ def _histogram(counts: np.ndarray, name: str) -> Axes:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5, integer=True))
     return axes
-
-
-def _image(axes: Any) -> str:
-    image = io.BytesIO()
-    axes.figure.savefig(image, format="svg")
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,5 +1,6 @@
 """One look for every figure. Figures are made without pyplot, so they need no display."""
 
+import base64
 import io
 import textwrap
 from collections.abc import Mapping
@@ -47,6 +48,13 @@ def panel_grid(count: int) -> tuple[Figure, Any]:
     for spare in every[count:]:
         spare.remove()
     return figure, every[:count]
+
+
+def data_uri(figure: Any) -> str:
+    """The figure as an image that a page holds in itself."""
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 
 def styled(axes: Axes) -> Axes:

@@ -14,6 +14,7 @@ from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import AverageReward, Horizon
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.posterior import Posterior
+from posterity.solvers.exact import solve
 
 _PUBLISHED = {
     "riverswim-episodic": {"psrl": 68.8, "ucrl2": 1.26e3},
@@ -30,6 +31,9 @@ _NOTES = [
     "Regret after 10,000 steps, with the authors' prior and their UCRL2 radius.",
     "Their episodic agents follow the first step's policy all episode; ours follow each step's, "
     "and so lose less.",
+    "Ours is expected regret, the sum of the actions' gaps. Theirs is a mean over 20 runs of "
+    "realised regret, the optimal gain less the rewards earned, which is far noisier. "
+    "realised-regret is ours of that kind, in continuing RiverSwim.",
     "The prior makes the random MDPs' mean rewards Cauchy. Their means never settle: read the "
     "medians.",
     "bayesian-regret is the log-log slope from step 1,000 to 100,000, on MDPs drawn from the "
@@ -51,6 +55,9 @@ def reproduce(settings: RunOptions) -> Reproduction:
         for case, methods in _PUBLISHED.items()
         for method, published in methods.items()
     ]
+    river = cases["riverswim-continuing"]
+    realised = river.steps * solve(riverswim(), AverageReward()).value - river.reward["psrl"]
+    rows.append(Row.of_runs("realised-regret", "psrl", None, realised))
 
     steps = int(_GROWTH_STEPS[-1])
     agent = {"psrl": "psrl:rewards=beta"}

@@ -34,22 +34,39 @@ class Blocks(NamedTuple):
     solved: np.ndarray  # [side, unknown]: for the residuals, and for a 1 in the border
 
 
+@kernel
+def _number_columns(
+    offsets: np.ndarray, neighbours: np.ndarray, own: int, starts: np.ndarray, unknowns: np.ndarray
+) -> None:
+    states, column = len(offsets) - 1, 0
+    players = (len(unknowns) - states * (own + 2)) // (len(neighbours) + states)
+    for state in range(states):
+        for slot in range(own):
+            unknowns[column + slot] = state * own + slot
+        column += own
+        for position in range(offsets[state] - 1, offsets[state + 1]):
+            other = state if position < offsets[state] else neighbours[position]
+            for player in range(players):
+                unknowns[column + player] = states * own + other * players + player
+            column += players
+        unknowns[column], unknowns[column + 1] = (
+            states * (own + players),
+            states * (own + players) + 1,
+        )
+        starts[state + 1] = column = column + 2
+
+
 def empty_blocks(offsets: np.ndarray, neighbours: np.ndarray, own: int, players: int) -> Blocks:
-    """For states that lead to `neighbours[offsets[s]:offsets[s + 1]]`."""
+    """For states that lead to the other states `neighbours[offsets[s]:offsets[s + 1]]`."""
     states = len(offsets) - 1
-    neighbours = np.insert(neighbours, offsets[:-1], np.arange(states))
-    starts = players * offsets + (own + players + 2) * np.arange(states + 1)
-    unknowns = np.empty(starts[-1], np.int64)
-    are_values = np.ones(starts[-1], bool)
-    size = states * (own + players) + 1
-    for columns, indices in (
-        (starts[:-1, None] + np.arange(own), np.arange(states * own).reshape(states, own)),
-        (starts[1:, None] - [2, 1], [size - 1, size]),
-    ):
-        unknowns[columns], are_values[columns] = indices, False
-    unknowns[are_values] = (states * own + players * neighbours[:, None] + np.arange(players)).flat
-    entries = np.zeros((own + players + 1, starts[-1]))
-    return Blocks(entries, starts, unknowns, own, np.zeros((2, size)))
+    columns = states * (own + players + 2) + players * len(neighbours)
+    starts, unknowns = np.zeros(states + 1, np.int64), np.empty(columns, np.int64)
+    _number_columns(offsets, neighbours, own, starts, unknowns)
+    entries, solved = (
+        np.zeros((own + players + 1, columns)),
+        np.zeros((2, states * (own + players) + 1)),
+    )
+    return Blocks(entries, starts, unknowns, own, solved)
 
 
 def assembled(blocks: Blocks, rows: range, *, dense: bool = False) -> Any:

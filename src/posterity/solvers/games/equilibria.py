@@ -5,6 +5,7 @@ general-sum game may have many equilibria: the one chosen is the end of the logi
 equilibrium of a similar game, the one near it. In a large game, annealing stands in for the path.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -164,7 +165,7 @@ def _search(
     spans = np.ptp(payoffs, axis=(1, 2))[:, None]
     spans = np.where(spans > 0, spans, np.maximum(np.abs(payoffs[:, 0, :1]), 1e-100))
     problem = matrix, payoffs / spans[..., None], objective.discount, allowed
-    shape = np.hstack(allowed).shape
+    shape = len(allowed[0]), sum(mask.shape[1] for mask in allowed)
     if shape[0] >= _ANNEALED_FROM:
         if guess is not None and values is not None:
             yield Annealing(*problem).from_guess(guess, values / spans, report), _DAMPED_NEAR
@@ -250,4 +251,5 @@ def _side_by_side(policies: Policies) -> np.ndarray:
 
 def _by_player(game: Game, plan: np.ndarray) -> Policies:
     """Views of `[stage, s, slot]`."""
-    return np.split(plan, np.cumsum(game.space.action_counts)[:-1], axis=2)
+    ends = itertools.accumulate(game.space.action_counts, initial=0)
+    return [plan[..., start:stop] for start, stop in itertools.pairwise(ends)]

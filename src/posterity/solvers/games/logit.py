@@ -7,13 +7,13 @@ temperature 0 finishes it. In a small game the steps are compiled.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from posterity._core.jit import kernel, portable
-from posterity._core.loops import copy_into
+from posterity._core.loops import copy_into, largest_size
 from posterity.solvers.games.blocks import (
     BlockSolver,
     DenseSolver,
@@ -34,11 +34,13 @@ from posterity.solvers.games.logit_equations import (
 )
 
 _DENSE_UP_TO = 200  # states × players
-_DAMPED_DENSE_UP_TO = 400  # unknowns
+_DAMPED_DENSE = 400  # unknowns
 _FIRST_FINISH, _DAMPED_FINISH = 4.0, 8.0  # u from which to try for temperature 0
 _NEARLY_END, _END = 21.0, 28.0  # u at which rounding may lose the path, and at which it is left
 _LONGEST_FINISH = 0.05  # the most that a probability may then change
 _CORRECTIONS = 5
+_NEAR_STEPS, _FAR_STEPS, _DAMPED_STEPS = 10, 30, 40  # of Newton's method at temperature 0
+_OVERSHOOT, _DIVERGED = 1.3, 1e12
 _SHORTEST_STEP = 1e-9
 _U_WEIGHT = 0.05  # in the squared length of a step, where a z has at most 1
 _MOVES_IN_A_STEP = 100
@@ -47,19 +49,6 @@ _STEPS_IN_A_WALK = 10  # between reports
 
 Report = Callable[[float], None]
 """Is told roughly what share of a solve is done. The share may fall, since a path can turn back."""
-
-
-class _NewtonOptions(NamedTuple):
-    steps: int
-    is_cut_short: bool = False
-    is_damped: bool = False
-
-
-_PLAIN = _NewtonOptions(10)
-# From afar, a full step drops and adds many actions at once. This one ends just past the first.
-_PIVOTING, _OVERSHOOT = _NewtonOptions(30, is_cut_short=True), 1.3
-# Where ties leave a continuum of equilibria, Levenberg and Marquardt's steps keep to the nearest.
-_DAMPED = _NewtonOptions(40, is_damped=True)
 
 
 class LogitPath:
@@ -82,14 +71,15 @@ class LogitPath:
         self._fixed_temperature = np.zeros(self._size)  # as a border
         self._fixed_temperature[-1] = 1
         self._solver: BlockSolver
-        if values <= _DENSE_UP_TO:
+        self._is_small = values <= _DENSE_UP_TO
+        if self._is_small:
             self._solver = DenseSolver(np.empty((values + 1, values + 3)))
         else:
             self._solver = SparseSolver()
 
     def newton(self, policy: np.ndarray, values: np.ndarray) -> np.ndarray | None:
         """An equilibrium near this guess, if Newton's method finds one."""
-        return self._finish(guessed_point(policy, values, 1.0), _PIVOTING)
+        return self._finish(guessed_point(policy, values, 1.0), is_far=True)
 
     def follow(
         self, weights: np.ndarray, care: float, report: Report, most_steps: int = 0
@@ -105,7 +95,7 @@ class LogitPath:
         if not self._solver.solve_blocks(self._equations.jacobian, self._fixed_temperature):
             return None
         tangent[:], step, finish_from = self._solved[1], 0.1 / care, _FIRST_FINISH
-        walk = _compiled_walk if isinstance(self._solver, DenseSolver) else _walk
+        walk = _compiled_walk if self._is_small else _walk
         most_steps = most_steps or int(care * (1000 + 20 * self._size))
         for _ in range(most_steps // _STEPS_IN_A_WALK + int(_END)):  # a try to finish ends a walk
             step = walk(self._equations, self._solver, vectors, step, float(care), finish_from)
@@ -114,46 +104,77 @@ class LogitPath:
                 return self._policy_at(point) if point[-1] > _NEARLY_END else None
             if point[-1] > finish_from and tangent[-1] > 0:
                 policy, finish_from = last_policy(self._equations), point[-1] + 1
-                for options in (_PLAIN, _DAMPED) if point[-1] > _DAMPED_FINISH else (_PLAIN,):
-                    finished = self._finish(point, options)
+                finishes: list[Any] = [self._finish, self._damped_finish]
+                for finish in finishes if point[-1] > _DAMPED_FINISH else finishes[:1]:
+                    finished = finish(point)
                     if finished is not None and np.abs(finished - policy).max() <= _LONGEST_FINISH:
                         return finished
                 if point[-1] > _END:
                     return self._policy_at(point)
         return None
 
-    def _finish(self, point: np.ndarray, options: _NewtonOptions) -> np.ndarray | None:
+    def _finish(self, point: np.ndarray, is_far: bool = False) -> np.ndarray | None:
         """Newton's method at temperature 0."""
-        point, slots = np.append(point[:-1], np.inf), self._allowed.size
-        for _ in range(options.steps):
+        point, newton = _frozen(point), _compiled_newton if self._is_small else _newton
+        is_found = newton(self._equations, self._solver, point, self._fixed_temperature, is_far)
+        return self._policy_at(point) if is_found else None
+
+    def _damped_finish(self, point: np.ndarray) -> np.ndarray | None:
+        """Where ties leave many equilibria, Levenberg and Marquardt's steps keep to the nearest."""
+        point, blocks, dense = _frozen(point), self._equations.jacobian, self._size <= _DAMPED_DENSE
+        identity = (np.eye if dense else sparse.eye_array)(self._size - 1)
+        for _ in range(_DAMPED_STEPS):
             error = linearise(self._equations, point)
             if is_settled(self._equations, point, error):
                 return self._policy_at(point)
-            step = self._damped_step(error) if options.is_damped else self._newton_step()
-            if step is None or not np.abs(step).max() < 1e12:
-                return None
-            z, fall = point[:slots], step[:slots]
-            if options.is_cut_short and (crosses := (z > 0) != (z > fall)).any():
-                step *= min(1, _OVERSHOOT * (z[crosses] / fall[crosses]).min() + SETTLED)
+            system = assembled(blocks, range(len(blocks.entries) - 1), dense=dense)
+            products = system[:, :-2].T @ system
+            slopes = products @ (np.arange(self._size + 1) == self._size)
+            step = solved_directly(products[:, :-2] + max(error**2, SETTLED) * identity, slopes)
+            if step is None or not np.abs(step).max() < _DIVERGED:
+                break
             point[:-1] -= step
         return None
-
-    def _newton_step(self) -> np.ndarray | None:
-        is_solved = self._solver.solve_blocks(self._equations.jacobian, self._fixed_temperature)
-        return self._solved[0, :-1] if is_solved else None
-
-    def _damped_step(self, error: float) -> np.ndarray | None:
-        blocks, dense = self._equations.jacobian, self._size <= _DAMPED_DENSE_UP_TO
-        system = assembled(blocks, range(len(blocks.entries) - 1), dense=dense)
-        products = system[:, :-2].T @ system
-        damping = max(error**2, SETTLED) * (np.eye if dense else sparse.eye_array)(self._size - 1)
-        slopes = products @ (np.arange(self._size + 1) == self._size)
-        return solved_directly(products[:, :-2] + damping, slopes)
 
     def _policy_at(self, point: np.ndarray) -> np.ndarray:
         linearise(self._equations, point)
         self.point = point
         return last_policy(self._equations)
+
+
+def _frozen(point: np.ndarray) -> np.ndarray:
+    """A copy, at temperature 0."""
+    point = point.copy()
+    point[-1] = np.inf
+    return point
+
+
+def _newton(
+    equations: Equations, solver: BlockSolver, point: np.ndarray, border: np.ndarray, is_far: bool
+) -> bool:
+    """Move the point, and return whether it settled."""
+    step = equations.jacobian.solved[0, :-1]
+    for _ in range(_FAR_STEPS if is_far else _NEAR_STEPS):
+        if is_settled(equations, point, linearise(equations, point)):
+            return True
+        if not (solver.solve_blocks(equations.jacobian, border) and largest_size(step) < _DIVERGED):
+            break
+        share = _share_to_take(point, step, equations.allowed.size) if is_far else 1.0
+        _add(point[:-1], point[:-1], -share, step)
+    return False
+
+
+_compiled_newton = kernel(_newton)
+
+
+@kernel
+def _share_to_take(point: np.ndarray, step: np.ndarray, slots: int) -> float:
+    """From afar, a full step drops and adds many actions. This much ends just past the first."""
+    share = 1.0
+    for slot in range(slots):
+        if (point[slot] > 0) != (point[slot] > step[slot]):
+            share = min(share, _OVERSHOOT * (point[slot] / step[slot]) + SETTLED)
+    return share
 
 
 def _walk(
@@ -199,7 +220,7 @@ def _advance(
                 break
             _add(ahead, ahead, -1.0, correction)
             limit, first = moved / 2 + noise, first if first > 0 else moved
-            if moved <= 1e-3 * min(step, math.exp(-ahead[-1] / 2)) + noise:
+            if moved <= 1e-2 * min(step, math.exp(-ahead[-1] / 2)) + noise:
                 secant = _length(next_tangent, metric)  # of the angle between the tangents
                 if secant > 1 + 0.2 / care:
                     break

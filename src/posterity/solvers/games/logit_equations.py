@@ -13,6 +13,7 @@ A *point* holds z as `[s, slot]`, where the slots are all the players' actions i
 `[s, k]`, and last u = −log c.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -48,18 +49,25 @@ def equations_of(
     matrix: Any, payoffs: np.ndarray, discount: float, allowed: list[np.ndarray]
 ) -> Equations:
     """For the payoffs `[k, s, j]` and, for each player, the mask `allowed[s, a]`."""
-    counts, side_by_side = [mask.shape[1] for mask in allowed], np.hstack(allowed)
-    first_slots, (players, states, joint_actions) = np.cumsum([0, *counts]), payoffs.shape
+    counts, side_by_side = [mask.shape[1] for mask in allowed], np.concatenate(allowed, axis=1)
+    first_slots, (players, states, joint_actions) = (
+        np.array([0, *itertools.accumulate(counts)]),
+        payoffs.shape,
+    )
     if sparse.issparse(matrix):
         matrix = matrix.copy()
         matrix.eliminate_zeros()
         rows, every_pair = rows_of(matrix), np.ones((states, joint_actions), bool)
         graph = state_graph(matrix, every_pair)
+        graph = sparse.csr_array(sparse.triu(graph, 1) + sparse.tril(graph, -1))
         offsets, neighbours = graph.indptr.astype(np.int64), graph.indices
     else:
         successors = np.arange(matrix.size, dtype=np.uint32) % np.uint32(states)
         rows = SparseRows(np.arange(len(matrix) + 1) * states, successors, thawed(matrix.ravel()))
-        offsets, neighbours = np.arange(states + 1) * states, successors[: states**2]
+        offsets, neighbours = (
+            np.arange(states + 1) * (states - 1),
+            np.nonzero(~np.eye(states, dtype=bool))[1],
+        )
     return Equations(
         rows,
         np.ascontiguousarray(payoffs),
@@ -88,6 +96,7 @@ def guessed_point(policy: np.ndarray, values: np.ndarray, shortfall: float) -> n
     return np.concatenate([np.where(policy > 0, policy, -shortfall), values.T, [np.inf]], axis=None)
 
 
+@portable
 def is_settled(equations: Equations, point: np.ndarray, error: float) -> bool:
     return error <= SETTLED * largest_value(point, equations.allowed.size)
 
@@ -118,10 +127,10 @@ def linearise(equations: Equations, point: np.ndarray) -> float:
         fill(jacobian.entries[row], 0.0)
     for state in range(states):
         start, stop = jacobian.offsets[state], jacobian.offsets[state + 1]
-        for column in range(stop - 2 - players, start + width - 1, -players):
+        for column in range(start + width, stop - 2, players):
             equations.columns[(jacobian.unknowns[column] - states * width) // players] = column
         for slot in range(width):
-            _split(equations, state, slot, point[state * width + slot], temperature)
+            _split(equations, state, slot, point[state * width + slot], temperature, point[-1])
         for player in range(players):
             _write_advantages(equations, point, state, player, temperature)
             _write_entropy_terms(equations, state, player, temperature)
@@ -143,7 +152,7 @@ def normalise(equations: Equations, point: np.ndarray) -> None:
             for _ in range(_MOST_SHIFTS):
                 excess, slope, highest = -1.0, 0.0, -math.inf
                 for slot in range(first, stop):
-                    _split(equations, state, slot, z[slot], temperature)
+                    _split(equations, state, slot, z[slot], temperature, point[-1])
                     excess += equations.parts[P, state, slot]
                     slope += equations.parts[P_BY_Z, state, slot]
                     highest = max(highest, z[slot]) if equations.allowed[state, slot] else highest
@@ -154,23 +163,24 @@ def normalise(equations: Equations, point: np.ndarray) -> None:
 
 
 @kernel(inline=True)
-def _split(equations: Equations, state: int, slot: int, z: float, temperature: float) -> None:
+def _split(
+    equations: Equations, state: int, slot: int, z: float, temperature: float, u: float
+) -> None:
     """Solve z = p + c log p, for which v = log(p/c) has exp(v) + v = z/c − log c."""
     if not equations.allowed[state, slot]:
         probability, log, by_z = 0.0, 0.0, 0.0
     elif temperature == 0:
         probability, log, by_z = max(z, 0.0), min(z, 0.0), 1 - _RIDGE if z > 0 else 0.0
     else:
-        log_temperature = math.log(temperature)
-        target = z / temperature - log_temperature
-        v = target if target < 1 else math.log(target)
-        for _ in range(5):
+        target = z / temperature + u
+        v = target if target < 1 else math.log(target - math.log(target))
+        for _ in range(10):
             ratio = math.exp(v)
             change = (ratio + v - target) / (ratio + 1)
             v -= change
             if abs(change) < 1e-8:  # the next would be its square
                 break
-        probability, log = temperature * math.exp(v), temperature * (v + log_temperature)
+        probability, log = temperature * ratio * (1 - change), temperature * (v - u)
         by_z = probability / (probability + temperature)
     parts = equations.parts
     parts[P, state, slot] = probability

@@ -6,7 +6,7 @@ Both come from best responses. While some players keep to their policies, the re
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -138,21 +138,17 @@ class Profile(Shown):
             document["policy_by_step"] = list(map(self.labelled, range(self.objective.steps)))
         return document
 
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each action that is played, with the player's value at the first step."""
+        game = self.game
+        frame = policies_frame(game.space, self.staged, horizon_of(self.objective))
+        players, states = frame.player.tolist(), frame.state.tolist()
+        values = self.values[game.players.find_all(players), game.states.find_all(states)]
+        return frame.assign(value=np.where(frame.get("step", 0), np.nan, values))
+
     def labelled(self, step: int = 0) -> dict[Any, dict[Any, dict[Any, float]]]:
         """`{player: {state: {action: probability}}}`, without the actions that are never played."""
-        game = self.game
-        return {
-            player: {
-                state: {
-                    action: p for action, p in zip(actions, probabilities, strict=True) if p > 0
-                }
-                for state, probabilities in zip(
-                    game.states, policy[min(step, len(policy) - 1)].tolist(), strict=True
-                )
-                if any(probabilities)
-            }
-            for player, actions, policy in zip(game.players, game.actions, self.staged, strict=True)
-        }
+        return labelled(self.game.space, self.staged, step)
 
     def _all_but(self, player: int) -> list[int]:
         return [other for other in range(len(self.staged)) if other != player]
@@ -172,32 +168,6 @@ class Profile(Shown):
             return Check(True)
         player, state = np.unravel_index(excess.argmax(), excess.shape)
         return Check(False, float(excess.max()), self.game.players[player], self.game.states[state])
-
-    def to_frame(self) -> "pd.DataFrame":
-        """A row for each action that is played, with the player's value at the first step."""
-        import pandas as pd
-
-        game, horizon = self.game, horizon_of(self.objective)
-        rows = [
-            (
-                step,
-                state,
-                player,
-                action,
-                chance,
-                np.nan if step else values[game.states.find(state)],
-            )
-            for step in range(horizon or 1)
-            for (player, policy), values in zip(
-                self.labelled(step).items(), self.values, strict=True
-            )
-            for state, chances in policy.items()
-            for action, chance in chances.items()
-        ]
-        frame = pd.DataFrame(
-            rows, columns=["step", "state", "player", "action", "probability", "value"]
-        )
-        return frame if horizon else frame.drop(columns="step")
 
     def _shown(self) -> list[Any]:
         return [f"Exploitability: {self.exploitability:.3g} ({self.objective})", self.to_frame()]
@@ -224,17 +194,41 @@ class Equilibrium(Profile):
         return super().to_dict() | {"selection": self.selection}
 
 
+def labelled(space: GameSpace, staged: Policies, step: int = 0) -> dict[Any, Any]:
+    """`Profile.labelled`, for any policies."""
+    return {
+        player: {
+            state: {action: p for action, p in zip(own.actions, shares, strict=True) if p > 0}
+            for state, shares in zip(
+                space.states, policy[min(step, len(policy) - 1)].tolist(), strict=True
+            )
+            if any(shares)
+        }
+        for player, own, policy in zip(space.players, space.own, staged, strict=True)
+    }
+
+
+def policies_frame(space: GameSpace, staged: Policies, horizon: int) -> "pd.DataFrame":
+    """A row for each action that a player of a game takes, and for a horizon at each step."""
+    import pandas as pd
+
+    rows = [
+        (step, state, player, action, chance)
+        for step in range(horizon or 1)
+        for player, policy in labelled(space, staged, step).items()
+        for state, chances in policy.items()
+        for action, chance in chances.items()
+    ]
+    frame = pd.DataFrame(rows, columns=["step", "state", "player", "action", "probability"])
+    return frame if horizon else frame.drop(columns="step")
+
+
 class Coalition:
     """The `free` players, who choose together. The policies of these players are not read."""
 
     def __init__(self, space: GameSpace, free: Sequence[int]) -> None:
-        self._space = space
         self._others = [k for k in range(len(space.action_counts)) if k not in free]
-        self._choices = np.zeros(space.choices.shape[1], np.intp)  # its part of each joint action
-        for player in free:
-            self._choices = self._choices * space.action_counts[player] + space.choices[player]
-        # [its choice, i]: the joint actions that each choice is part of
-        self._members = self._choices.argsort(kind="stable").reshape(self._choices[-1] + 1, -1)
+        self._members, self._parts = _joint_actions(space.action_counts, tuple(free))
         self.allowed: Any = space.allowed[:, self._members].any(axis=2)
 
     def probabilities(self, policies: Policies, stage: int = 0) -> np.ndarray:
@@ -242,7 +236,7 @@ class Coalition:
         probabilities = np.ones((len(self.allowed), *self._members.shape))
         for player in self._others:
             policy = policies[player][min(stage, len(policies[player]) - 1)]
-            probabilities *= policy[:, self._space.choices[player, self._members]]
+            probabilities *= policy[:, self._parts[player]]
         return probabilities
 
     def expect(self, probabilities: np.ndarray, payoffs: np.ndarray) -> np.ndarray:
@@ -258,6 +252,17 @@ class Coalition:
         columns = np.arange(states)[:, None] * self._members.size + self._members.ravel()
         entries = probabilities.ravel(), columns.ravel(), np.arange(0, probabilities.size + 1, size)
         return sparse.csr_array(entries, (states * choices, probabilities.size)) @ joint_matrix
+
+
+@lru_cache(maxsize=32)
+def _joint_actions(counts: tuple[int, ...], free: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """`[choice, i]`: those that hold each choice of a coalition; and each player's part."""
+    parts = np.indices(counts).reshape(len(counts), -1)
+    choices = np.zeros(parts.shape[1], np.intp)
+    for player in free:
+        choices = choices * counts[player] + parts[player]
+    members = choices.argsort(kind="stable").reshape(choices[-1] + 1, -1)
+    return members, parts[:, members]
 
 
 def best_values(
