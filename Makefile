@@ -31,6 +31,7 @@ benchmark: .venv/.installed-dev peers
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/games.py
+	$(BIN)/python benchmarks/game_coverage.py
 
 baselines: .venv/.installed .peers/rlberry/.installed .peers/statisticalrl/.installed
 	$(BIN)/python benchmarks/baselines.py .peers/rlberry/bin/python .peers/statisticalrl/bin/python

@@ -1,3 +1,4 @@
+import game_coverage
 import numpy as np
 import pytest
 from scipy import stats
@@ -227,3 +228,17 @@ def test_a_draws_parameters_are_those_of_its_game():
         drawn = found.parameters
         catches = drawn["p"].draws if own else drawn["transitions"].draws[:, 0, 0, 0, 1]
         np.testing.assert_allclose(found.value.draws[:, 0], catches)
+
+
+@pytest.mark.slow
+def test_intervals_cover_where_every_action_ties():
+    game = game_coverage.cases(seed=5)["all tied, cooperative"]
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(12):
+        found = game_coverage.trial(game, game_coverage.observed(game, 50, True, rng), 60, rng)
+        values, truth = found["equilibrium"]
+        pairs = [*found.values(), (po.Draws(values.draws), truth)]
+        shares.append([game_coverage.holds(*pair) for pair in pairs])
+    *reported, central = np.mean(shares, axis=0)
+    assert min(reported) >= 0.75
+    assert central < 0.5

@@ -126,7 +126,8 @@ def fit(
     objective = flags.required_objective(chosen)
     if reset and not increments:
         raise InputError("--reset is part of a model, so it needs --increments.")
-    options = reading.reading_options(locals()) | {
+    options: dict[str, Any] = reading.reading_options(locals())
+    options |= {
         "action": action,
         "reward": reward,
         "probability": probability,

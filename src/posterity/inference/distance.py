@@ -49,7 +49,7 @@ def hellinger(
     References:
         Li and Laber (2019), equations (1) and (17).
     """
-    if isinstance(first, Game | list | tuple) or isinstance(second, Game | list | tuple):
+    if isinstance(first, Game | Sequence) or isinstance(second, Game | Sequence):
         return _between_games(first, second, weights)
     if isinstance(first, Simulator) or isinstance(second, Simulator):
         return normal_hellinger(first, second, weights)
@@ -71,7 +71,7 @@ def _between_games(first: Any, second: Any, weights: Any) -> Any:
     """That between their MDPs over joint actions."""
     ones, others = (side if isinstance(side, list | tuple) else [side] for side in (first, second))
     if not (ones and others and all(isinstance(game, Game) for game in (*ones, *others))):
-        raise InputError("A game is compared with another game, or with a list of games.")
+        raise InputError("Give two MDPs, or a game with another game or a list of games.")
     if len(ones) != len(others) and 1 not in (len(ones), len(others)):
         raise InputError("Two batches must hold the same number of models.")
     space, weights = ones[0].space, numeric("weights", weights)
@@ -80,7 +80,7 @@ def _between_games(first: Any, second: Any, weights: Any) -> Any:
         raise InputError(f"Both games and the weights need the same {shape} states and actions.")
     models = ([game.mdp() for game in side] for side in (ones, others))
     pairs = itertools.product(*models) if len(ones) != len(others) else zip(*models, strict=True)
-    found = np.array([hellinger(*pair, weights.reshape(space.shape)) for pair in pairs])
+    found = np.array([hellinger(one, other, weights.reshape(space.shape)) for one, other in pairs])
     return found[0] if isinstance(first, Game) and isinstance(second, Game) else found
 
 

@@ -1,6 +1,6 @@
 """Posterior draws of a quantity, and their summaries."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ class Draws:
     """
 
     draws: np.ndarray
+    _: KW_ONLY
     below: np.ndarray | float = 0.0
     above: np.ndarray | float = 0.0
     least: float = -np.inf
@@ -31,7 +32,7 @@ class Draws:
         below, above = (
             np.broadcast_to(end, self.draws.shape[1:]) for end in (self.below, self.above)
         )
-        return Draws(self.draws[:, index], below[index], above[index], self.least)
+        return Draws(self.draws[:, index], below=below[index], above=above[index], least=self.least)
 
     @property
     def mean(self) -> Any:

@@ -145,7 +145,9 @@ def _allowing_for_ties(
     """
 
     def widened(name: str, bias: np.ndarray, least: float = -np.inf) -> Draws:
-        return Draws(found[name], np.maximum(bias, 0), np.maximum(-bias, 0), least)
+        return Draws(
+            found[name], below=np.maximum(bias, 0), above=np.maximum(-bias, 0), least=least
+        )
 
     def noise_gain(name: str, at_mean: np.ndarray | float) -> np.ndarray:
         gap = found[name].mean(axis=0) - at_mean if len(found[name]) else np.zeros_like(at_mean)

@@ -126,7 +126,7 @@ class RunningGamePosterior:
         first, *others = posterior.parts
         self._first = first.copy()
         self._first.counts = first.counts.copied()
-        self.dynamics = self._first.running(tolerance)
+        self.dynamics: Any = self._first.running(tolerance)
         self.others = [part.counts.copied().with_room() for part in others]
         self._rewards = [part.rewards.running(part.task) for part in others]
         self.starting_in(None)
