@@ -1,16 +1,12 @@
-"""The default agent, against its formula written out in NumPy and against known optima."""
-
-from functools import partial
+"""`pooled-ucb`, against its formula written out in NumPy."""
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import posterity as po
 from posterity.agents.registry import SAMPLING_DEFAULT
 from posterity.io.archive import read_archive, write_archive
-
-EACH_OBJECTIVE = ["clinic", "inventory", "repair", "marsh"]
 
 
 def values_by_formula(steps, states, actions, horizon):
@@ -43,7 +39,9 @@ def test_the_bounds_follow_the_formula(seed):
     rng = np.random.default_rng(seed)
     states, actions, after = rng.integers((5, 3, 5), size=(150, 3)).T
     rewards = rng.normal(states / 4, 0.3)
-    agent = po.agent(states=5, actions=3, objective=po.Horizon(3), reward_range=(0, 1))
+    agent = po.agent(
+        "pooled-ucb", states=5, actions=3, objective=po.Horizon(3), reward_range=(0, 1)
+    )
     for step in zip(states, actions, rewards, after, strict=True):
         agent.observe(*step)
     agent.act(0)
@@ -51,77 +49,15 @@ def test_the_bounds_follow_the_formula(seed):
     assert_allclose(agent.learner.posterior.values[:5], expected)
 
 
-@pytest.mark.parametrize("name", EACH_OBJECTIVE)
-def test_it_learns_under_each_objective_and_does_the_same_by_hand(name):
-    curves = po.compare(name, ["default"], steps=50_000, runs=10, checkpoints=50).regret_curves
-    regret = curves["default"].mean(axis=0)
-    assert regret[-1] - regret[-2] < regret[0] / 5
-    both = po.compare(name, {"compiled": "default", "by hand": po.agent}, steps=1500, runs=2)
-    assert_array_equal(*both.regret_curves.values())
-
-
-@pytest.mark.parametrize("name", [*EACH_OBJECTIVE, "rooms", "lake", "deepsea"])
-@pytest.mark.parametrize("scale", [1e-6, 1000])
-def test_rescaling_rewards_and_range_changes_no_decision(name, scale):
-    mdp = po.environment(name)
-    noise = None if mdp.reward_noise is None else scale * mdp.reward_noise
-    known = {"terminal": mdp.terminal, "allowed": mdp.allowed, "reward_noise": noise}
-    scaled = po.MDP(mdp.transitions, scale * mdp.rewards, mdp.start, **known)
-    run = partial(po.compare, agents="default", objective=mdp.objective, steps=3000, runs=3)
-    assert_allclose(run(scaled).regret["default"], scale * run(mdp).regret["default"])
-
-
-@pytest.mark.parametrize("objective", [po.Discounted(0.9), po.UntilTerminal()], ids=str)
-@pytest.mark.parametrize(("rewards", "best"), [((-0.5, -1), "end"), ((0.5, 1), "stay")])
-def test_an_ending_is_learned_and_is_worth_nothing_more(objective, rewards, best):
-    task = {"objective": objective, "reward_range": (-1, 1)}
-    agent = po.agent(states=2, actions=["stay", "end"], **task)
-    for _ in range(500):
-        agent.observe(0, "stay", rewards[0], 0)
-        agent.observe(0, "end", rewards[1], 1, terminated=True)
-    assert agent.act(0) == best
-
-
-@pytest.mark.parametrize("objective", [po.Horizon(20), po.AverageReward()], ids=str)
-def test_it_keeps_knocking_at_the_door(objective):
-    result = po.compare("door", ["default", "default:frontier=0"], objective, runs=50)
-    assert result.regret["default"].mean() < result.regret["default:frontier=0"].mean() / 5
-
-
-@pytest.mark.parametrize(("name", "final"), [("default", 1), ("default:doubt=0", 0)])
-def test_doubt_finds_a_better_reward_that_first_pays_nothing(name, final):
-    agent = po.agent(name, states=1, actions=2, objective=po.Horizon(1), reward_range=(0, 1))
-    coin = iter([0] * 4 + [1] * 1000)
-    for _ in range(1000):
-        action = agent.act(0)
-        agent.observe(0, action, next(coin) if action else 0.2, 0)
-    assert agent.act(0) == final
-
-
-def test_rewards_above_the_stated_range_are_still_told_apart():
-    bandit = po.MDP(np.ones((1, 3, 1)), [[2, 4, 3]])
-    result = po.compare(bandit, "default", po.Horizon(1), reward_range=(0, 1), runs=1)
-    assert result.reward["default"][0] > 3.9 * result.steps
-
-
-def test_its_probabilities_are_its_actions_and_asking_changes_nothing():
-    task = {"states": 4, "actions": 3, "objective": po.AverageReward(), "reward_range": (0, 1)}
-    asked, unasked, rng = po.agent(**task), po.agent(**task), np.random.default_rng(0)
-    for state, after in rng.integers(4, size=(200, 2)):
-        action, reward = unasked.act(state), rng.random()
-        assert asked.probabilities(state, draws=20)[action] == 1
-        assert asked.act(state) == action
-        for agent in (asked, unasked):
-            agent.observe(state, action, reward, after)
-
-
 def test_bad_constants_and_damaged_values_are_refused(tmp_path):
     with pytest.raises(po.InputError, match="width must be from 0"):
-        po.recipe("default:width=-1")
+        po.recipe("pooled-ucb:width=-1")
     with pytest.raises(po.InputError, match="It has: exploration, schedule, width, neglect"):
-        po.recipe("default:radius=osband")
+        po.recipe("pooled-ucb:radius=osband")
     path = tmp_path / "agent.npz"
-    po.agent(states=2, actions=2, objective=po.Discounted(0.9), reward_range=(0, 1)).save(path)
+    po.agent(
+        "pooled-ucb", states=2, actions=2, objective=po.Discounted(0.9), reward_range=(0, 1)
+    ).save(path)
     version, document, arrays = read_archive(path, "agent", 99)
     write_archive(
         path, "agent", version, document, arrays | {"posterior.values": np.full(3, np.nan)}

@@ -175,7 +175,7 @@ def agent(
 
     Args:
         name: an agent's name, perhaps with options as `name:key=value`, a `recipe`, or your class.
-            The default is pooled-ucb; with continuous states psrl, and in a game epsilon-ts.
+            The default is hierarchical-ucb; with continuous states psrl, and in a game epsilon-ts.
         states, actions: counts, lists of labels, or discrete Gymnasium spaces. For continuous
             states, give `Variables` or a Box.
         objective: what the agent maximises.

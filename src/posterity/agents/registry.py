@@ -15,6 +15,7 @@ from posterity.agents.baselines.reference import Oracle, Random
 from posterity.agents.baselines.rlsvi import RLSVI
 from posterity.agents.baselines.ucbvi import UCBVI
 from posterity.agents.baselines.ucrl3 import UCRL3
+from posterity.agents.hierarchical_ucb import HierarchicalUCB
 from posterity.agents.plain import PlainAgent
 from posterity.agents.pooled_ucb import PooledUCB
 from posterity.agents.sampling import PosteriorSampling, WeakPriorSampling
@@ -25,6 +26,7 @@ from posterity.mdp.spaces import GameSpace, StateSpace
 
 AGENTS: dict[str, Callable[..., AgentSpec]] = {
     "psrl": PosteriorSampling,
+    "hierarchical-ucb": HierarchicalUCB,
     "pooled-ucb": PooledUCB,
     "weak-prior-psrl": WeakPriorSampling,
     "ucrl2": UCRL2,
@@ -44,7 +46,7 @@ AGENTS: dict[str, Callable[..., AgentSpec]] = {
     "random": Random,
     "oracle": Oracle,
 }
-DEFAULT = "pooled-ucb"
+DEFAULT = "hierarchical-ucb"
 SAMPLING_DEFAULT = "weak-prior-psrl"
 _CONTINUOUS_DEFAULT = "psrl"  # continuous states have no visits to count
 _GAME_DEFAULT = "epsilon-ts"
@@ -139,7 +141,9 @@ def _other_default(space: StateSpace) -> str | None:
 
 
 def from_format_1(spec: AgentSpec) -> AgentSpec:
-    """The agent that a file of format 1 means. Its draws took no shortcuts."""
+    """The agent that a file of format 1 means. Its default was pooled-ucb, and draws were exact."""
+    if spec.is_default and spec.name == DEFAULT:
+        return recipe("pooled-ucb", **spec.options)
     if isinstance(spec, PosteriorSampling) and spec.name in AGENTS:
         return recipe(spec.name, **{"exact": True} | spec.options)
     return spec
