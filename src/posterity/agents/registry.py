@@ -141,7 +141,7 @@ def _other_default(space: StateSpace) -> str | None:
 
 
 def from_format_1(spec: AgentSpec) -> AgentSpec:
-    """The agent that a file of format 1 means. Its default was pooled-ucb, and draws were exact."""
+    """The agent that a file of format 1 means. Its default was pooled-ucb; its draws, exact."""
     if spec.is_default and spec.name == DEFAULT:
         return recipe("pooled-ucb", **spec.options)
     if isinstance(spec, PosteriorSampling) and spec.name in AGENTS:
