@@ -47,7 +47,7 @@ def planning() -> None:
 def learning() -> None:
     """100 runs of 70 patients."""
     for horizon, targets in ((30, (-23, -21)), (50, (-31, -26.5))):
-        rewards = po.compare(po.glucose(horizon=horizon), OURS, runs=100, seed=0).reward
+        rewards = po.compare(po.glucose(horizon=horizon), OURS, runs=100, jobs=1).reward
         for (name, totals), target in zip(rewards.items(), targets, strict=True):
             print(f"T = {horizon}, {name}: {mean_and_se(totals)}; target {target}")
 
@@ -61,7 +61,7 @@ def speed() -> None:
     ):
         po.compare("glucose", [agent], objective, steps=3, runs=1)
         started = time.process_time()
-        po.compare("glucose", [agent], objective, steps=50, runs=runs)
+        po.compare("glucose", [agent], objective, steps=50, runs=runs, jobs=1)
         seconds.append((time.process_time() - started) / runs)
     ours, theirs = seconds
     print(f"default {ours:.2f} s, FQI {theirs:.1f} s: {theirs / ours:.0f} times; target 100")
