@@ -70,6 +70,14 @@ def test_with_no_horizon_the_values_settle_on_those_of_the_model():
     assert np.ptp(values_of(agent)[0] - solution.values) < 0.02
 
 
+def test_rlsvi_has_the_published_variance():
+    agent, n, r, p = taught("rlsvi", constants="published", scale=0.01)
+    episode, noise = 600 / HORIZON + 1, agent.learner.rule.noise
+    beta = STATES * HORIZON**3 * np.log(2 * HORIZON * STATES * ACTIONS * episode) / 2
+    expected = induction(lambda h, v: r + p @ v + 0.01 * np.sqrt(beta / (n + 1)) * noise[h])
+    assert values_of(agent) == pytest.approx(expected)
+
+
 def test_rlsvi_adds_standard_normal_noise_of_the_practical_size():
     agent, n, r, p = taught("rlsvi")
     noise = agent.learner.rule.noise
@@ -169,6 +177,32 @@ def test_an_interval_of_ucrl3_lies_between_the_exact_one_and_hoeffdings(share):
     assert share == 0.5 or high - low < 1.5 * margin
 
 
+@pytest.mark.parametrize("steps", [300, 6000])
+def test_ucrl3_takes_the_best_row_within_its_intervals(steps):
+    """Every state follows every pair here, so there is no support to select."""
+    agent = po.agent("ucrl3", objective=po.Horizon(HORIZON), scale=0.02, **TASK)
+    rng, followed = np.random.default_rng(0), np.zeros((STATES, ACTIONS, STATES))
+    for _ in range(steps):
+        state, action, after = rng.integers(followed.shape)
+        agent.observe(state, action, rng.random() * (1 + state) / 8, after)
+        followed[state, action, after] += 1
+    agent.act(0)
+    assert followed.all()
+    delta = 0.05 / (STATES * ACTIONS * (3 + 3 * STATES))
+
+    def best_row(tallies, v):
+        n = tallies.sum()
+        peeled = 1.12 * np.log(np.log(1.12 * n) * np.log(1.12**2 * n) / np.log(1.12) ** 2 / delta)
+        laplace = 2 * (1 + 1 / n) * np.log(np.sqrt(n + 1) / delta)
+        logs = 0.02 * peeled / n, 0.02 * laplace / n
+        bounds = [[interval_end(k / n, end, *logs) for end in (0.0, 1.0)] for k in tallies]
+        return -optimize.linprog(-v, A_eq=np.ones((1, STATES)), b_eq=[1], bounds=bounds).fun
+
+    rewards = agent.learner.rule.rewards
+    expected = induction(lambda _, v: rewards + np.apply_along_axis(best_row, 2, followed, v))
+    assert values_of(agent) == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("name", ["ucrl3", "kl-ucrl", "kl-ucrl:constants=published"])
 def test_the_values_are_optimistic_and_close_in_with_the_data(name):
     model = po.random_mdp(STATES, ACTIONS, concentration=0.5, seed=0)
@@ -196,6 +230,28 @@ def test_q_learning_follows_its_update(name):
         q[at] += rate * (target - q[at])
         stage = 0 if ends else (stage + 1) % HORIZON
     assert greedy_part(agent.learner).rule.table.q == pytest.approx(q[:-1])
+
+
+@pytest.mark.parametrize("name", [*PLANNERS, "optimistic-q"])
+@pytest.mark.parametrize("objective", [po.Horizon(3), po.Discounted(0.75)], ids=str)
+def test_a_cost_on_every_step_changes_no_action_where_nothing_ends(name, objective):
+    def actions(low):
+        agent = po.agent(name, objective=objective, **TASK | {"reward_range": (low, low + 1)})
+        rng, taken = np.random.default_rng(0), []
+        for step in range(150):
+            taken.append(agent.act(step % STATES))
+            agent.observe(step % STATES, taken[-1], low + rng.random(), rng.integers(STATES))
+        return taken
+
+    assert actions(0) == actions(-8)
+
+
+def test_optimistic_q_stays_optimistic_when_it_finds_that_costs_can_end():
+    agent = po.agent("optimistic-q", objective=po.Horizon(3), **TASK | {"reward_range": (-2, -1)})
+    q = agent.learner.rule.table.q
+    assert q[:, 1, 0].tolist() == [-3, -2, -1]
+    agent.observe(0, 0, -1.0, 1, terminated=True)
+    assert q[:, 1, 0].tolist() == [-1, -1, -1]
 
 
 def corridor():

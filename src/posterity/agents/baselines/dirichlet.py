@@ -21,10 +21,12 @@ from posterity.agents.baselines.shared import (
     Backup,
     Baseline,
     ValueTable,
+    first_untried,
     value_iteration,
     value_table,
 )
 from posterity.agents.tabular import CountArrays, TabularTask
+from posterity.posteriors.gamma import gamma
 
 _MOST_SAMPLES = 10_000
 _REWARD, _PSEUDO_STATE, _SUCCESSORS = range(3)  # a pair's rows of draws
@@ -47,7 +49,7 @@ class QuantilePlan(NamedTuple):
 
 class PairDraws(NamedTuple):
     rule: QuantilePlan
-    first: np.ndarray  # [s, a]: where each pair's rows begin
+    first: np.ndarray  # [s, a]: where each pair's rows begin, or −1 if it needs none
     rows: np.ndarray  # [row, sample]: mean rewards, and probabilities
     q: np.ndarray  # [sample], room for one pair
 
@@ -85,9 +87,11 @@ def _plan(rule: QuantilePlan, counts: CountArrays, rng: np.random.Generator) -> 
     states, actions = counts.visits.shape
     first, used = np.empty((states, actions), np.int64), 0
     for state in range(states):
+        is_needed = first_untried(counts, state) < 0
         for action in range(actions):
-            first[state, action] = used
-            if counts.visits[state, action] > 0:
+            first[state, action] = -1
+            if is_needed and counts.allowed[state, action]:
+                first[state, action] = used
                 used += _SUCCESSORS + counts.support[state, action]
     draws = PairDraws(rule, first, np.empty((used, rule.samples)), np.empty(rule.samples))
     _draw(draws, counts, rng)
@@ -96,27 +100,37 @@ def _plan(rule: QuantilePlan, counts: CountArrays, rng: np.random.Generator) -> 
 
 @kernel
 def _draw(draws: PairDraws, counts: CountArrays, rng: np.random.Generator) -> None:
-    rule, (states, actions) = draws.rule, counts.visits.shape
+    rule, (states, actions), totals = draws.rule, counts.visits.shape, draws.q
     low, width = rule.table.low, rule.table.high - rule.table.low
     for state in range(states):
         for action in range(actions):
-            visits, support = counts.visits[state, action], counts.support[state, action]
-            if visits == 0:
+            if draws.first[state, action] < 0:
                 continue
-            rows = draws.rows[draws.first[state, action] :]
+            rows, visits = draws.rows[draws.first[state, action] :], counts.visits[state, action]
             wins = visits * min(max((counts.rewards[state, action] - low) / width, 0.0), 1.0)
-            shapes = 1 + wins / rule.inflation, 1 + (visits - wins) / rule.inflation
+            _fill_gamma(rows[_REWARD], 1 + wins / rule.inflation, rng)
+            _fill_gamma(totals, 1 + (visits - wins) / rule.inflation, rng)
+            _fill_gamma(rows[_PSEUDO_STATE], rule.pseudo_count / rule.inflation, rng)
             for sample in range(rule.samples):
-                rows[_REWARD, sample] = low + width * rng.beta(shapes[0], shapes[1])
-                # Gamma draws of tiny shapes can all round to 0.
-                total = rng.standard_gamma(rule.pseudo_count / rule.inflation) + 1e-300
-                rows[_PSEUDO_STATE, sample] = total
-                for k in range(support):
-                    weight = rng.standard_gamma(counts.tallies[state, action, k] / rule.inflation)
-                    rows[_SUCCESSORS + k, sample] = weight
-                    total += weight
-                for row in range(_PSEUDO_STATE, _SUCCESSORS + support):
-                    rows[row, sample] /= total
+                share = rows[_REWARD, sample] / (rows[_REWARD, sample] + totals[sample])
+                rows[_REWARD, sample] = low + width * share
+                rows[_PSEUDO_STATE, sample] += 1e-300  # draws of tiny shapes can all round to 0
+                totals[sample] = rows[_PSEUDO_STATE, sample]
+            support = counts.support[state, action]
+            for k in range(support):
+                weights = rows[_SUCCESSORS + k]
+                _fill_gamma(weights, counts.tallies[state, action, k] / rule.inflation, rng)
+                for sample in range(rule.samples):
+                    totals[sample] += weights[sample]
+            for row in range(_PSEUDO_STATE, _SUCCESSORS + support):
+                for sample in range(rule.samples):
+                    rows[row, sample] /= totals[sample]
+
+
+@kernel
+def _fill_gamma(draws: np.ndarray, shape: float, rng: np.random.Generator) -> None:
+    for sample in range(len(draws)):
+        draws[sample] = gamma(shape, rng)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

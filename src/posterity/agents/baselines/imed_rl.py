@@ -166,6 +166,7 @@ class IMEDRL(Baseline):
         return super().timing(task)
 
     def rule(self, task: TabularTask) -> IndexPlan:
-        table, room = value_table(task, seeks_gain=True), 3 * (2 * task.states + 1)
+        table = value_table(task, seeks_gain=True, is_optimistic=False)
+        room = 3 * (2 * task.states + 1)
         scratch = (np.zeros(size) for size in (task.states, task.actions, room, room))
         return IndexPlan(table, is_published(self.constants), *scratch)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from posterity._core.errors import InputError, finite_number, whole_number
-from posterity._core.jit import portable
+from posterity._core.jit import kernel, portable
 from posterity.agents.baselines.shared import (
     Baseline,
     ScaledBaseline,
@@ -29,6 +29,7 @@ from posterity.agents.baselines.shared import (
 from posterity.agents.tabular import CountArrays, TabularTask
 from posterity.mdp.objectives import AverageReward
 from posterity.mdp.trajectories import Transition
+from posterity.posteriors.counts import CAN_END
 from posterity.solvers.bellman import MAX_STAGE_PAIRS
 
 
@@ -64,7 +65,8 @@ class WatkinsUpdate(NamedTuple):
 class BonusUpdate(NamedTuple):
     table: QTable
     visits: np.ndarray  # [stage, s, a]
-    spans: np.ndarray  # [stage], of the Q-values that there could be
+    spans: np.ndarray  # [can end, stage], of the Q-values that there could be
+    highest: np.ndarray  # [stage]: the ceilings once it is known that an episode can end
     width: float  # of a reward's range
     lookahead: float  # H
     widths: Widths
@@ -74,8 +76,11 @@ class BonusUpdate(NamedTuple):
 
     def learn(self, counts: CountArrays, stage: int, transition: Transition) -> None:
         q, at = self.table.q, (stage, transition.state, transition.action)
+        can_end = counts.counts.totals[CAN_END]
+        if can_end and self.table.ceilings[0] < self.highest[0]:
+            _raise_values(self.table, self.highest)
         self.visits[at] += 1
-        visits, span = self.visits[at], self.spans[stage]
+        visits, span = self.visits[at], self.spans[can_end, stage]
         if self.widths.is_published:
             log = math.log(counts.visits.size * steps_seen(counts) / self.widths.delta)
             bonus = self.width * math.sqrt(self.lookahead**3 * log / visits)
@@ -83,6 +88,17 @@ class BonusUpdate(NamedTuple):
             bonus = min(practical_bonus(visits, self.width, span), span)
         target = _target(self.table, stage, transition) + self.widths.scale * bonus
         q[at] += (self.lookahead + 1) / (self.lookahead + visits) * (target - q[at])
+
+
+@kernel
+def _raise_values(table: QTable, ceilings: np.ndarray) -> None:
+    """Stay optimistic, where every step costs and ending early turns out to be possible."""
+    stages, states, actions = table.q.shape
+    for stage in range(stages):
+        for state in range(states):
+            for action in range(actions):
+                table.q[stage, state, action] += ceilings[stage] - table.ceilings[stage]
+        table.ceilings[stage] = ceilings[stage]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -146,7 +162,8 @@ class QLearning(_ModelFree):
 class OptimisticQ(_ModelFree, ScaledBaseline):
     def rule(self, task: TabularTask) -> BonusUpdate:
         (low, high), left = task.reward_range, self.steps_left(task)
-        highest = self.highest_values(task)
-        table, width = self.table(task, highest, ceilings=highest), high - low
+        table, width = self.table(task, high * left, ceilings=high * left), high - low
+        with_endings = width + (max(high, 0) - min(low, 0)) * (left - 1)
+        limits = np.stack([width * left, with_endings]), self.highest_values(task)
         visits = np.zeros(table.q.shape)
-        return BonusUpdate(table, visits, width * left, width, float(left[0]), self.widths())
+        return BonusUpdate(table, visits, *limits, width, float(left[0]), self.widths())

@@ -20,6 +20,7 @@ from posterity.agents.baselines.shared import (
     ValueTable,
     Widths,
     expected,
+    first_untried,
     steps_seen,
     value_iteration,
     value_table,
@@ -35,7 +36,7 @@ class NoisyPlan(NamedTuple):
     factors: np.ndarray  # of a root and of its square, in the noise's standard deviation
 
     def plan(self, counts: CountArrays, rng: np.random.Generator) -> None:
-        _draw_noise(self, counts.visits, rng)
+        _draw_noise(self, counts, rng)
         value_iteration(self, self.table, counts)
 
     def choose(self, counts: CountArrays, stage: int, state: int, rng: np.random.Generator) -> int:
@@ -61,8 +62,11 @@ class NoisyPlan(NamedTuple):
 
 
 @kernel
-def _draw_noise(rule: NoisyPlan, visits: np.ndarray, rng: np.random.Generator) -> None:
+def _draw_noise(rule: NoisyPlan, counts: CountArrays, rng: np.random.Generator) -> None:
+    visits = counts.visits
     for state in range(visits.shape[0]):
+        if first_untried(counts, state) >= 0:
+            continue
         for action in range(visits.shape[1]):
             if visits[state, action] > 0:
                 rule.roots[state, action] = 1 / math.sqrt(visits[state, action] + 1)

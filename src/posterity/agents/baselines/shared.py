@@ -88,6 +88,15 @@ def expected(counts: CountArrays, state: int, action: int, values: np.ndarray) -
 
 
 @portable
+def first_untried(counts: CountArrays, state: int) -> int:
+    """The first allowed action that has never been taken in a state, or −1."""
+    for action in range(counts.visits.shape[1]):
+        if counts.visits[state, action] == 0 and counts.allowed[state, action]:
+            return action
+    return -1
+
+
+@portable
 def best_at_random(scores: np.ndarray, rng: np.random.Generator) -> int:
     """The position of the highest score, with ties broken at random."""
     best, ties = 0, 1
@@ -105,18 +114,22 @@ class ValueTable(NamedTuple):
     policy: np.ndarray  # [stage, s]
     values: np.ndarray  # [stage, s], with one more stage, and one more state for terminating
     q: np.ndarray  # [a], room for one state
+    untried: np.ndarray  # [s]: an action that is best because it is untried, or −1
     horizon: int
     discount: float
     low: float  # the range of a mean reward
     high: float
     seeks_gain: bool  # whether its paper plans for average reward
+    is_optimistic: bool  # whether no action is worth more than an untried one
 
 
-def value_table(task: TabularTask, *, seeks_gain: bool = False) -> ValueTable:
+def value_table(
+    task: TabularTask, *, seeks_gain: bool = False, is_optimistic: bool = True
+) -> ValueTable:
     policy = stage_policy(task.stages, task.states, task.actions)
     values = np.zeros((task.stages + 1, task.states + 1))
-    q, timing = np.zeros(task.actions), (task.horizon, task.discount)
-    return ValueTable(policy, values, q, *timing, *task.reward_range, seeks_gain)
+    room, timing = (np.zeros(task.actions), np.full(task.states, -1)), (task.horizon, task.discount)
+    return ValueTable(policy, values, *room, *timing, *task.reward_range, seeks_gain, is_optimistic)
 
 
 class Backup(NamedTuple):
@@ -178,7 +191,13 @@ def _sweep(q_values: QValues, table: ValueTable, counts: CountArrays, stage: int
     begin_backup(q_values, counts, backup)
     tie = _TIE * (abs(backup.cap) + backup.span)
     for state in range(states):
-        best, fewest, choice = -np.inf, np.inf, -1
+        choice = table.untried[state]
+        if choice >= 0:  # the other actions need no Q-value
+            table.policy[stage, state] = choice
+            q = q_values.q_value(counts, state, choice, backup)
+            table.values[stage, state] = min(q, backup.cap)
+            continue
+        best, fewest = -np.inf, np.inf
         for action in range(actions):
             if counts.allowed[state, action]:
                 q = min(q_values.q_value(counts, state, action, backup), backup.cap)
@@ -198,6 +217,9 @@ def value_iteration(q_values: QValues, table: ValueTable, counts: CountArrays) -
     """Values that have not settled within the limit are taken further by the next plan."""
     states, values = len(counts.visits), table.values
     accuracy = _ACCURACY * (table.high - table.low) / math.sqrt(steps_seen(counts) + 1)
+    if table.is_optimistic:
+        for state in range(states):
+            table.untried[state] = first_untried(counts, state)
     for sweep in range(table.horizon or 1000 + 10 * states):
         _sweep(q_values, table, counts, max(table.horizon - 1 - sweep, 0))
         if not table.horizon:
