@@ -157,6 +157,9 @@ def test_an_unfinished_class_is_told_what_it_lacks():
         (NoRule, "needs the method rule"),
         (NoDataclass, "@dataclass"),
         (spec_of(lambda self, state: 0), r"choose\(self, counts, stage, state, rng\)"),
+        (spec_of(lambda self, counts, state, stage, rng: 0), "counts, stage, state, rng"),
+        (spec_of(overruns, observe=Left.observe), "Nothing calls Rule.observe"),
+        (type("Silent", (po.TabularSpec,), {"rule": lambda *_: None}), "must return a new rule"),
     ]:
         with pytest.raises(po.InputError, match=message):
             po.agent(agent, **TASK)
@@ -189,10 +192,15 @@ def imports(self, counts, stage, state, rng):
     return math.floor(0.5)
 
 
+def assigns(self, counts, stage, state, rng):
+    self.held += 1
+    return 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("choose", "blamed", "text"),
-    [(calls_it, unsupported, "apply_"), (imports, imports, "import m")],
+    [(calls_it, unsupported, "apply_"), (imports, imports, "import m"), (assigns, assigns, "+=")],
 )
 def test_a_failure_to_compile_names_the_line(choose, blamed, text):
     with pytest.raises(po.InputError) as raised:
@@ -213,6 +221,14 @@ def overruns(self, counts, stage, state, rng):
 def test_compiled_code_cannot_reach_past_an_array(choose, message):
     with pytest.raises(po.InputError, match=message):
         po.compare(RIVER, spec_of(choose), **SHORT)
+
+
+@pytest.mark.slow
+def test_compiled_draws_from_the_global_generator_follow_the_seed():
+    agent = spec_of(lambda self, counts, stage, state, rng: np.random.randint(2))  # noqa: NPY002
+    first, again = (po.compare(RIVER, agent, **SHORT | {"jobs": n}).regret["Mine"] for n in (1, 2))
+    assert first.tolist() == again.tolist()
+    assert first[0] != first[1]
 
 
 def writes(self, counts, stage, state, rng):

@@ -4,9 +4,11 @@ Our code is compiled bare, for speed. A user's may make arrays, has its indices 
 call its class's other methods and its file's functions with no decorator.
 """
 
+import dis
 import functools
 import inspect
 import linecache
+import random
 import re
 import textwrap
 from collections.abc import Callable, Iterator
@@ -14,22 +16,25 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, cast
 
+import numpy as np
 from numba import extending, types
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 
+from posterity._core.errors import InputError
 from posterity._core.jit import (
     Function,
     _options,
     _registered_methods,
     component_classes,
     is_compilable,
+    kernel,
 )
 
 COMPILE_ERRORS = NumbaError, UnsupportedBytecodeError
 _USERS_OPTIONS = _options(inline=False, allocates=True) | {"boundscheck": True}
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _STEP = re.compile(r"Failed in nopython mode pipeline \(step: .*\)")
-_files: set[str] = set()  # that hold the functions handed to the compiler
+_handed: dict[str, CodeType] = {}  # to the compiler, by name
 
 
 def is_users(code: Any) -> bool:
@@ -64,7 +69,8 @@ def method_or(default: Function) -> Function:
 def _with_helpers(function: Any, cls: type) -> Any:
     """A copy of `function` in which compiled code can call the methods and functions it names."""
     code, renamed = function.__code__, {}
-    _files.add(code.co_filename)
+    _handed[function.__name__] = code
+    _refuse_assignment(code)
     for name in _names_in(code):
         if inspect.isfunction(getattr(cls, name, None)):
             renamed[name] = _allow_method(name)
@@ -77,11 +83,28 @@ def _with_helpers(function: Any, cls: type) -> Any:
     )
 
 
+def _refuse_assignment(code: CodeType) -> None:
+    """Numba finds this fault too late to know its line."""
+    for step in dis.get_instructions(code):
+        if step.opname == "STORE_ATTR" and step.positions and step.positions.lineno:
+            raise InputError(
+                f"{quoted_line(code.co_filename, step.positions.lineno)}\nA NamedTuple's "
+                f"{step.argval} cannot be assigned. Write into an array, as "
+                f"self.{step.argval}[:] = ..., and keep a number in an array of one."
+            )
+
+
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _names_in(inner)
+
+
+def is_called_within(cls: type, name: str) -> bool:
+    """Whether any method of a class names this one."""
+    methods = inspect.getmembers(cls, inspect.isfunction)
+    return any(name in _names_in(method.__code__) for _, method in methods)
 
 
 @functools.cache
@@ -106,6 +129,13 @@ def _allow_method(name: str) -> str:
     return free
 
 
+@kernel
+def seed_compiled_globals(seed: int) -> None:
+    """Compiled code has global generators of its own, in each thread."""
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+
+
 def why_interpreted(component: Any) -> str | None:
     """What keeps a component from being compiled, if anything does."""
     if not isinstance(component, tuple):
@@ -126,7 +156,7 @@ def why_interpreted(component: Any) -> str | None:
 def compile_failure(error: Exception, component: Any) -> str:
     """The user's line that Numba's long message blames, and the reason that it gives."""
     text = _COLOURS.sub("", str(error))
-    files = _files | {
+    files = {code.co_filename for code in _handed.values()} | {
         method.__code__.co_filename
         for cls in filter(is_users, component_classes(component))
         for method in vars(cls).values()
@@ -140,9 +170,13 @@ def compile_failure(error: Exception, component: Any) -> str:
     call = re.search(">>> (.*)", cause)
     reason = f"Numba cannot compile {call[1]}" if call else re.split(r"\n| Raised from", cause)[0]
     reason = textwrap.shorten(reason, 200, placeholder=" ...")
-    if place is None:
+    if place is not None:
+        return f"{quoted_line(by_name[place[1]], int(place[2]))}\n{reason}"
+    called = [name for name in re.findall(r">>> (\w+)\(", text) if name in _handed]
+    if not called:
         return f"{reason}\npo.check_agent may say more."
-    return f"{quoted_line(by_name[place[1]], int(place[2]))}\n{reason}"
+    code = _handed[called[-1]]
+    return f"Somewhere below {quoted_line(code.co_filename, code.co_firstlineno)}\n{reason}"
 
 
 def quoted_line(file: str, number: int) -> str:

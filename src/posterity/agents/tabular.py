@@ -17,7 +17,7 @@ from posterity._core.errors import InputError
 from posterity._core.jit import kernel
 from posterity._core.memory import require_memory
 from posterity._core.randomness import stream
-from posterity._core.users_code import method_or
+from posterity._core.users_code import is_called_within, method_or
 from posterity.agents.learner import IS_STALE, STAGE, ModelLearner, keep_time
 from posterity.agents.spec import CountBasedSpec
 from posterity.mdp.objectives import Objective, checked_objective, discount_of, horizon_of
@@ -273,13 +273,25 @@ class TabularSpec(CountBasedSpec):
 
 
 def _check_methods(rule: Any) -> None:
+    if rule is None or isinstance(rule, type):
+        raise InputError(f"The method rule must return a new rule, such as Rule(q), not {rule}.")
+    kind = type(rule)
     for expected in (choose, plan, learn):
         name, (_, *arguments) = expected.__name__, inspect.signature(expected).parameters
         method = getattr(rule, name, None)
         if method is None and expected is not choose:
             continue
-        if not callable(method) or len(inspect.signature(method).parameters) != len(arguments):
+        given = list(inspect.signature(method).parameters) if callable(method) else []
+        is_shuffled = given != arguments and sorted(given) == sorted(arguments)
+        if len(given) != len(arguments) or is_shuffled:
             raise InputError(
-                f"{type(rule).__name__} needs {name} to be the method "
+                f"{kind.__name__} needs {name} to be the method "
                 f"{name}(self, {', '.join(arguments)})."
+            )
+    # Such an agent would run, and learn nothing.
+    for name in () if hasattr(rule, "learn") else ("observe", "update"):
+        if callable(getattr(rule, name, None)) and not is_called_within(kind, name):
+            raise InputError(
+                f"Nothing calls {kind.__name__}.{name}. The method that hears of each step is "
+                "learn(self, counts, stage, transition)."
             )

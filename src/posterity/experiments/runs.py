@@ -16,6 +16,7 @@ from posterity._core.arrays import numeric
 from posterity._core.blas import one_blas_thread
 from posterity._core.errors import InputError, whole_number
 from posterity._core.randomness import stream
+from posterity._core.users_code import is_users, seed_compiled_globals
 from posterity._core.work import Job
 from posterity.agents import play
 from posterity.agents.footprint import MemoryUse, learner_size, memory_use
@@ -93,6 +94,8 @@ class ComparisonSpec:
         if run and self.source.is_per_run:
             problem.check_prior(self.agents[agent])
         running = problem.start_run(self.agents[agent], metrics, metadata.seed, run)
+        if running.is_compiled and is_users(type(self.agents[agent])):
+            seed_compiled_globals(_global_seed(metadata.seed, run))
         running.advance_to(metadata.steps, job, pace)
         return None if job.stopped else RunResult(metrics.curves, problem.regret_withheld)
 
@@ -126,11 +129,15 @@ def _game_result(played: Play) -> RunResult:
     return RunResult(curves, None)
 
 
+def _global_seed(seed: int, run: int) -> int:
+    return int(stream(seed, run, _GLOBAL_STREAM).integers(2**32))
+
+
 @contextlib.contextmanager
 def _repeatable(seed: int, run: int) -> Iterator[None]:
     """Users' code may draw from the global generators, and BLAS rounds by its number of threads."""
     before = random.getstate(), np.random.get_state()  # noqa: NPY002
-    own = int(stream(seed, run, _GLOBAL_STREAM).integers(2**32))
+    own = _global_seed(seed, run)
     random.seed(own)
     np.random.seed(own)  # noqa: NPY002
     try:
