@@ -69,13 +69,15 @@ class Case(NamedTuple):
     noise: Callable[[Array, Array], Array]  # of the level, and a uniform number
     subjects: int = 20
     told: Callable[[Array, Array, Array], Array] | None = reward
+    first_seed: int = 0
 
 
 CASES = {
     "linear": Case("linear", straight, normal),
     "linear-bent": Case("linear", bent, normal),
     "linear-large": Case("linear", partial(bent, by=0.04), skewed, subjects=150),
-    "gp-kinked": Case("gp", kinked, skewed),
+    # Seeds from 0 showed a fault here, so after it was mended they could not serve as a test.
+    "gp-kinked": Case("gp", kinked, skewed, first_seed=200),
     "gp-no-effect": Case("gp", idle, normal),
     "gp-untold": Case("gp", wavy, normal, told=None),
 }
@@ -125,7 +127,9 @@ def run(case: Case, seed: int, optimum: float) -> list[tuple[float, float, float
 def report(name: str, runs: int, first_seed: int) -> None:
     case, started = CASES[name], time.process_time()
     optimum = true_value(case, None)
-    found = np.array([run(case, first_seed + number, optimum) for number in range(runs)])
+    found = np.array(
+        [run(case, case.first_seed + first_seed + number, optimum) for number in range(runs)]
+    )
     print(f"{name}: {runs} runs in {time.process_time() - started:.0f} s", flush=True)
     for quantity, (truth, low, high) in zip(QUANTITIES, found.transpose(1, 2, 0), strict=True):
         below, above, given = np.sum(truth < low), np.sum(truth > high), np.isfinite(low).sum()

@@ -16,6 +16,7 @@ from posterity.posteriors.mixed.allocation import NO_DOSE, Allocation, next_dose
 from posterity.posteriors.mixed.terms import past_doses
 
 CONTEXT = {"steps": "number", "place": ["home", "work", "other"]}
+UNSEEN = dict.fromkeys(CONTEXT)
 ACTIONS = np.array(["wait", "nudge"])
 
 
@@ -251,7 +252,7 @@ def test_an_agent_learns_and_resumes(tmp_path):
         (lambda: fitted(log(), po.MixedEffects(subject_sd={"dose[5]": 1})), "Unknown term"),
         (lambda: po.Posterior(CONTEXT, 1), "at least two"),
         (lambda: po.Posterior({"site": range(500)}, 2), "over the limit"),
-        (lambda: po.Posterior(CONTEXT, 2, prior="gp"), "use MixedEffects"),
+        (lambda: po.Posterior(CONTEXT, 2, prior="gp").update(UNSEEN, 0, 0, UNSEEN), "use MixedEff"),
         (lambda: po.Posterior(CONTEXT, 2).sample(), "needs 10 rewards"),
         (lambda: fitted(log() | {"subject": [1, 2]}), "one subject"),
         (lambda: fitted(log() | {"probabilities": [0.5, 0.6]}), "add up to 1"),

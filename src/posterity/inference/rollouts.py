@@ -24,6 +24,7 @@ from posterity.inference.result import Inference, value_by_repeating
 from posterity.inference.trust import too_few_uses
 from posterity.mdp.continuous import Chooser, Policy, Simulator, chooser, returns
 from posterity.mdp.objectives import Discounted, Horizon, Objective, discount_of, steps_that_matter
+from posterity.posteriors.gaussian_process import GaussianProcess
 from posterity.posteriors.regression import RegressionPosterior
 from posterity.posteriors.widened import widened
 from posterity.solvers.approximate import checked_planner
@@ -62,17 +63,14 @@ class Simulated(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Maximised(Draws):
-    """Draws of a maximum over policies, whose interval reaches down to what one plan achieves.
+class Biased(Draws):
+    """Draws that may lean one way. Their interval also takes in that of some `corrected` ones."""
 
-    Every draw finds some states in which another action seems better. So where in truth none is,
-    all the draws are too high.
-    """
-
-    achieved: np.ndarray
+    corrected: np.ndarray
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
-        return Draws(self.achieved).interval(level)[0], super().interval(level)[1]
+        ends = *super().interval(level), *Draws(self.corrected).interval(level)
+        return min(ends), max(ends)
 
 
 class Valued(NamedTuple):
@@ -153,6 +151,16 @@ def _bootstrap_starts(
     return np.transpose([totals @ w / w.sum() - totals.mean(axis=1) for w in weights])
 
 
+def _value(given: Simulated, posterior: RegressionPosterior) -> Draws:
+    """Errors in a flexible function shift a value on average, where it is curved in them.
+
+    The mean model has that bias once and a draw has it twice, as in the basic bootstrap.
+    """
+    if not isinstance(posterior.prior, GaussianProcess):
+        return given.draws
+    return Biased(given.draws.draws, given.draws.draws - 2 * given.changes.mean())
+
+
 @one_blas_thread
 def infer_by_rollouts(
     posterior: RegressionPosterior, objective: Objective, policy: Any, start: Any, **options: Any
@@ -170,12 +178,14 @@ def infer_by_rollouts(
     )
     best, given = valued.by_name["replanned"], valued.by_name.get("given")
     optimal, regret = valued.shortfall("learned" if given is None else "given")
+    # Every draw finds states in which another action seems better, even if in truth none is. So
+    # the lower limits of a maximum come from one plan.
     bias = _SELECTION_BIAS * valued.shortfall("learned")[1].mean
     achieved = valued.by_name["learned"].draws.draws - bias
-    optimal = Maximised(optimal.draws, achieved)
+    optimal = Biased(optimal.draws, achieved)
     errors = {"optimal_value": best.error}
     if given is not None:
-        regret = Maximised(regret.draws, np.maximum(achieved - given.draws.draws, 0))
+        regret = Biased(regret.draws, np.maximum(achieved - given.draws.draws, 0))
         errors |= {"value": given.error, "regret": best.minus(given).error}
     reason = too_few_uses(posterior) or misfit(posterior)
     again = partial(infer_by_rollouts, posterior, objective, start=start, **options)
@@ -185,7 +195,7 @@ def infer_by_rollouts(
         dict.fromkeys(errors, reason) if reason else {},
         partial(value_by_repeating, again),
         optimal_value=optimal,
-        value=None if given is None else given.draws,
+        value=None if given is None else _value(given, posterior),
         regret=None if given is None else regret,
         plan=valued.plan,
         monte_carlo_error=errors,
