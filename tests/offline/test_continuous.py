@@ -207,10 +207,38 @@ def test_a_plan_is_saved_as_data_and_read_back(log, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_plan_that_switches_where_nobody_did_is_not_confirmed():
+@pytest.mark.parametrize("design", ["once", "once, and the state shows the arm", "never back"])
+def test_no_plan_is_given_where_the_design_rules_out_a_switch(design, tmp_path):
     log, rng = prompted_log(300, 4), np.random.default_rng(1)
     log["action"] = log.subject % 2
+    if design == "never back":
+        log["action"] = 1 * (log.time >= log.subject % 5)
     log["reward"] = rng.normal(log.action * log.x, 0.3)
-    fit = po.fit(log, po.Horizon(3), prior=po.Linear(), state="x", draws=100)
-    assert (fit.gain.low > 0, fit.verdict) == (True, "inconclusive")
-    assert "nobody did" in fit.doubts[0]
+    log["level"] = rng.normal(20 * log.action * ("shows" in design))
+    options = {"state": ["x", "level"], "lags": int(design == "never back"), "draws": 100}
+    fit = po.fit(log, po.Horizon(2), prior=po.Linear(), **options)
+    assert (fit.policy, fit.rule, fit.gain, fit.optimal) == (None,) * 4
+    assert "never follows" in fit.withheld["policy"]
+    assert str(fit).startswith("No policy is recommended.")
+    fit.save(tmp_path)
+    with pytest.raises(po.InputError, match="never follows"):
+        po.recommend(tmp_path, log)
+    if design == "once":
+        assert fit.arms[0].low < 0 < fit.arms[0].high
+        own = fit.evaluate(lambda states: 1 * (states[:, 0] > 0))
+        assert (own["gain"]["low"] > 0, own["verdict"]) == (True, "inconclusive")
+        assert "nobody did" in own["doubts"][0]
+
+
+@pytest.mark.slow
+def test_parameters_and_checks_speak_of_costs():
+    log, rng = prompted_log(200, 4), np.random.default_rng(1)
+    log["action"], log["reward"] = rng.integers(2, size=len(log)), rng.normal(5 + 2 * log.x, 0.3)
+    fit = po.fit(log, po.Horizon(2), prior=po.Linear(), state="x", draws=100, costs=True)
+    parameters = fit.to_dict()["method"]["parameters"]
+    for term, truth in {"intercept": 5, "x": 2, "noise sd": 0.3}.items():
+        found = parameters[f"costs, {term}"]
+        assert found["low"] < found["estimate"] < found["high"]
+        assert found["estimate"] == pytest.approx(truth, abs=0.1)
+    spent = log[log.time < 2].groupby("subject").reward.sum().mean()
+    assert f"cost {spent:.4g} an episode" in fit.to_dict()["method"]["checks"][-1]["detail"]

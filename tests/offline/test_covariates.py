@@ -223,6 +223,7 @@ def test_a_trial_that_assigns_once_is_never_told_to_switch():
     fit = po.fit(log, po.Horizon(4))
     assert (fit.recommend(log) == log.action)[log.time > 0].all()
     near(fit.contrast(1, 0), 1.2, 0.5)
+    assert "rule applies only where its action could follow" in fit.to_dict()["notes"][-1]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -231,3 +233,14 @@ def test_why_a_policy_of_ones_own_cannot_be_judged():
     assert "never tried there" in fit.evaluate({"x": "b"})["withheld"]["value"]
     with pytest.raises(po.InputError, match="several steps"):
         fit.evaluate(pd.DataFrame({"step": [0, 1], "state": "x", "action": "a"}))
+
+
+@pytest.mark.slow
+def test_a_fit_without_draws_does_not_load_the_compiler():
+    code = (
+        "import sys, pandas as pd, posterity as po\n"
+        "log = pd.DataFrame({'state': 0, 'action': [0, 1] * 50, 'reward': range(100)})\n"
+        "print(po.fit(log, po.Horizon(1), draws=0))\n"
+        "sys.exit('numba' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)

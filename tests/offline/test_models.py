@@ -183,3 +183,29 @@ def test_a_models_rule_is_valued_in_the_model():
     assert (
         rule.value.low < po.solve(mdp, po.Discounted(0.8)).values[starts].mean() < rule.value.high
     )
+
+
+def test_a_model_gives_no_policy_for_a_trial_that_assigns_each_subject_once(tmp_path):
+    arms = [po.simulate_log(MACHINE, np.eye(2)[[arm] * 6], 40, 10, arm) for arm in (0, 1)]
+    arms[1]["subject"] += 40
+    log = pd.concat(arms).drop(columns="reward")
+    prior = po.Increments({1: 0})
+    fit = po.fit(log, DISCOUNTED, prior=prior, reward=cost, states=6, draws=100)
+    assert (fit.policy, fit.rule, fit.learned, fit.regret) == (None,) * 4
+    assert fit.policy_table().empty
+    assert fit.arms[1].estimate == pytest.approx(-40)
+    assert "from state" not in str(fit)
+    fit.save(tmp_path)
+    assert "<h2>The learned policy" not in (tmp_path / "report.html").read_text()
+    with pytest.raises(po.InputError, match="never follows"):
+        fit.recommend(log)
+
+
+def test_checks_of_a_model_speak_of_costs(log):
+    def checks(**options):
+        fit = po.fit(log, DISCOUNTED, prior=po.Increments({1: 0}), draws=100, **options)
+        return fit.to_dict()["method"]["checks"][-1]["detail"]
+
+    as_costs = checks(reward=lambda state, action: -cost(state, action), costs=True)
+    assert "at -" in checks(reward=cost)
+    assert "-" not in as_costs

@@ -88,6 +88,7 @@ def test_a_fixed_contrast_is_about_the_two_sample_interval():
     assert fit.evaluate("B")["verdict"] == "worse"
     assert fit.verdict == "inconclusive"  # the learned policy is the baseline itself
     assert "The best arm is A" in fit.to_dict()["headline"]
+    assert "e-0" not in str(fit)  # no rounding error is shown as that gain
     with pytest.raises(po.InputError, match="Unknown action 'C'"):
         fit.contrast("C", "A")
 

@@ -17,6 +17,7 @@ _TRUE, _FALSE = r"true|t|yes|y|1([.,]0+)?", r"false|f|no|n|0([.,]0+)?"
 _UNMARKED = ""  # for a column whose numbers are not written in digits
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,20})(?:[.,]00?)?")
 _DECIMAL = re.compile(r"[+-]?(\d{1,15}[.,]?\d*|[.,]\d+)(e[+-]?\d\d?)?", re.IGNORECASE)
+_OF_A_PLAYER = re.compile(r"(action|reward)[\s_-]*([^\s_-].*)", re.IGNORECASE)
 _PADDED = re.compile(r"[+-]?0\d.*")
 
 
@@ -241,3 +242,14 @@ def _commonest_spellings(uses: dict[str, int], key: Callable[[str], Hashable]) -
         groups[keys[text]][text] = uses[text]
     commonest = {shared: group.most_common(1)[0][0] for shared, group in groups.items()}
     return [commonest[keys[text]] for text in uses]
+
+
+def players_named(columns: Sequence[str]) -> dict[str, dict[str, str]]:
+    """For each NAME with a column action_NAME: that column and any reward_NAME, by role."""
+    found: dict[str, dict[str, str]] = {}
+    names = {}
+    for match in filter(None, (_OF_A_PLAYER.fullmatch(name.strip()) for name in columns)):
+        found.setdefault(folded(match[2]), {})[match[1].lower()] = match[0]
+        if match[1].lower() == "action":
+            names[folded(match[2])] = match[2]
+    return {name: found[key] for key, name in names.items()}

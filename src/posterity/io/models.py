@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +12,7 @@ from scipy import sparse
 from posterity._core.errors import InputError
 from posterity._core.types import Columns, Start, TableLike
 from posterity.io.archive import is_archive, open_archive, read_arrays, read_shapes, write_archive
-from posterity.io.columns import flags, labels, loosely, numbers
+from posterity.io.columns import flags, labels, loosely, numbers, players_named
 from posterity.io.files import PathLike
 from posterity.io.loading import column_names, open_table
 from posterity.io.table import Table, TableOptions
@@ -41,7 +40,6 @@ _MODEL_ARRAYS = (
 )
 _GAME_ARRAYS = ("start", "terminal", "states", "players")
 _SPARSE_PARTS = ("data", "indices", "indptr")
-_OF_A_PLAYER = re.compile(r"(action|reward)[\s_-]*([^\s_-].*)", re.IGNORECASE)
 
 Model = TypeVar("Model", MDP, Game)
 
@@ -253,17 +251,6 @@ def _valid_listing(source: str, exact: _Listing, merged: _Listing) -> MDP:
                 "two. Spell them alike, or make them differ by more than letter case and spacing."
             )
     return together
-
-
-def players_named(columns: Sequence[str]) -> dict[str, dict[str, str]]:
-    """For each NAME with a column action_NAME: that column and any reward_NAME, by role."""
-    found: dict[str, dict[str, str]] = {}
-    names = {}
-    for match in filter(None, (_OF_A_PLAYER.fullmatch(name.strip()) for name in columns)):
-        found.setdefault(folded(match[2]), {})[match[1].lower()] = match[0]
-        if match[1].lower() == "action":
-            names[folded(match[2])] = match[2]
-    return {name: found[key] for key, name in names.items()}
 
 
 def _game_from_table(source: TableLike, options: TableOptions) -> Game:

@@ -31,7 +31,15 @@ from posterity.mdp.continuous import Chooser, Policy, Simulator, rollout
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
-from posterity.offline.estimator import Allowance, Estimate, Estimator, Interval, Optimum, Target
+from posterity.offline.estimator import (
+    Allowance,
+    Estimate,
+    Estimator,
+    Interval,
+    Optimum,
+    Target,
+    is_learned,
+)
 from posterity.offline.held_out import (
     BehaviourPolicy,
     HeldOutScores,
@@ -46,9 +54,9 @@ from posterity.offline.posterior import (
     SelectionBias,
     confirmation,
     first_failure,
-    is_learned,
 )
 from posterity.offline.rules import FoundRule
+from posterity.offline.sequences import reason_not_to_plan
 from posterity.posteriors.gaussian_process import GaussianProcess
 from posterity.posteriors.linear import Linear
 from posterity.posteriors.priors import posterior_of
@@ -87,6 +95,8 @@ class ContinuousModel(Estimator):
         self._forced = None if self.data.is_choice.all() else _forced_actions(self.data, self.seed)
         mean = self._models(self._posterior).model(steps.starts, None)
         self._has_dynamics = horizon_of(self.objective) != 1
+        if self._has_dynamics:
+            self.policy_withheld = reason_not_to_plan(self.data, self._propensities)
         self._checks = [
             *([self._curvature("dynamics")] if self._is_linear and self._has_dynamics else []),
             *(
@@ -94,7 +104,7 @@ class ContinuousModel(Estimator):
                 if self._has_dynamics
                 else []
             ),
-            check_returns(steps, mean, self._behaviour(-1), length),
+            check_returns(steps, mean, self._behaviour(-1), length, self.data.costs),
         ]
         failure = first_failure(self._checks)
         misfit = failure and f"The model does not fit the log: {failure}"
@@ -155,12 +165,7 @@ class ContinuousModel(Estimator):
                 "learned": learned.error,
                 "gain": learned.minus(current).error,
             },
-            "parameters": {
-                f"{row['target']}, {row['term']}": {key: row[key] for key in Interval._fields}
-                for row in self._posterior.parameter_rows()
-                if row["identified"] and not self._reason
-                if self._has_dynamics or row["target"] == "rewards"
-            },
+            "parameters": {} if self._reason else self._parameters(),
             "checks": [check._asdict() for check in self._checks],
         }
 
@@ -183,6 +188,25 @@ class ContinuousModel(Estimator):
         posterior: Any = posterior_of(task, self.prior, rewards)
         posterior.add(steps)
         return posterior
+
+    def _parameters(self) -> dict[str, dict[str, float]]:
+        named = {}
+        for row in self._posterior.parameter_rows():
+            target, found = row["target"], Interval(*(row[key] for key in Interval._fields))
+            if not row["identified"] or not (self._has_dynamics or target == "rewards"):
+                continue
+            if self.data.costs and target == "rewards":
+                target = "costs"
+                if row["term"] != "noise sd":
+                    found = Interval(-found.estimate, -found.high, -found.low)
+            named[f"{target}, {row['term']}"] = found._asdict()
+        return named
+
+    def _propensities(self, choices: Trajectories) -> tuple[np.ndarray, np.ndarray]:
+        """Without the lags, since the last action would explain any sequence's absence."""
+        present = choices.states[:, : len(choices.space.variables.names)]
+        behaviour = BehaviourPolicy(replace(choices, states=present), self.seed, refits=0)
+        return np.arange(choices.size), behaviour.propensities(present)
 
     def _curvature(self, name: str) -> Check:
         return check_curvature(self.steps, noise(self._posterior, name), name)
@@ -313,7 +337,9 @@ def check_memory(steps: Trajectories, residuals: np.ndarray) -> Check:
     return Check("memory", not share, True, detail if share else "earlier steps add nothing.")
 
 
-def check_returns(steps: Trajectories, model: Simulator, behaviour: Chooser, length: int) -> Check:
+def check_returns(
+    steps: Trajectories, model: Simulator, behaviour: Chooser, length: int, costs: bool
+) -> Check:
     """Does current practice earn in the model what it earned in the log, over its first steps?"""
     assert steps.episodes is not None
     firsts = np.flatnonzero(np.diff(steps.episodes, prepend=-1))
@@ -332,9 +358,10 @@ def check_returns(steps: Trajectories, model: Simulator, behaviour: Chooser, len
     misses = earned - expected
     error = misses.std(ddof=1) * np.sqrt(1 / len(misses) + 1 / _PATHS)
     limit = special.stdtrit(len(misses) - 1, 1 - LEVEL / 2) * error
+    sign, did, does = (-1, "cost", "costs") if costs else (1, "earned", "earns")
     detail = (
-        f"in its first steps current practice earned {earned.mean():.4g} an episode, and earns "
-        f"{expected.mean():.4g} in the model."
+        f"in its first steps current practice {did} {sign * earned.mean():.4g} an episode, and "
+        f"{does} {sign * expected.mean():.4g} in the model."
     )
     passed = abs(misses.mean()) <= max(limit, MATERIAL * np.abs(earned).mean())
     return Check("practice", bool(passed), True, detail)

@@ -63,9 +63,10 @@ def diagnose(estimator: Estimator, gain: Estimate, is_better: bool) -> Diagnosti
     else:
         memory = markov.markov_test(steps.rows(_sample(steps, estimator.seed)), estimator.seed)
     memory["is_partly_modelled"] = bool(estimator.method().get("history"))
+    unused = dict.fromkeys(["learned", "passed"] if estimator.policy_withheld else [])
     return Diagnostics(
-        overlap=_overlap(choices, learned, labels, steps.probabilities is not None),
-        effective_sample_size=_effective_sizes(choices, learned, labels),
+        overlap=_overlap(choices, learned, labels, steps.probabilities is not None) | unused,
+        effective_sample_size=_effective_sizes(choices, learned, labels) | unused,
         balance=_balance(estimator, choices),
         markov=memory,
         sensitivity=_sensitivity(estimator, choices, gain, is_better),

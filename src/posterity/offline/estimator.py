@@ -29,6 +29,10 @@ over a horizon. Otherwise it is a function from states and the stage to the indi
 """
 
 
+def is_learned(policy: Target | None) -> bool:
+    return isinstance(policy, str) and policy in ("learned", "rule")
+
+
 class Interval(NamedTuple):
     """An estimate and the limits of its 95% interval."""
 
@@ -106,6 +110,7 @@ class Estimator(ABC):
         keeps_current: with finite states, `learn` may set it to mark `[stage, s]` where the policy
             is the behaviour policy for want of data.
         occurs: likewise, to mark the states that can occur at each stage. No others are listed.
+        policy_withheld: `learn` may set it to the reason why its policy must not be recommended.
     """
 
     data: Dataset
@@ -116,6 +121,7 @@ class Estimator(ABC):
     policy: Any
     keeps_current: np.ndarray | None = None
     occurs: np.ndarray | None = None
+    policy_withheld: str | None = None
 
     @property
     def steps(self) -> Trajectories:

@@ -30,7 +30,15 @@ from posterity.offline.empirical import (
     start_distribution,
     visit_counts,
 )
-from posterity.offline.estimator import Allowance, Estimate, Estimator, Interval, Optimum, Target
+from posterity.offline.estimator import (
+    Allowance,
+    Estimate,
+    Estimator,
+    Interval,
+    Optimum,
+    Target,
+    is_learned,
+)
 from posterity.offline.optimum import NOT_ALWAYS_A_CHOICE
 from posterity.offline.policies import is_listed
 from posterity.offline.posterior import (
@@ -42,9 +50,9 @@ from posterity.offline.posterior import (
     finite_posterior,
     first_failure,
     infer_policy,
-    is_learned,
 )
 from posterity.offline.rules import FoundRule, Tree
+from posterity.offline.sequences import reason_not_to_plan
 from posterity.offline.state_columns import StateTrees
 from posterity.offline.tabular import Tabular
 from posterity.posteriors.dirichlet import Dirichlet
@@ -79,6 +87,7 @@ class FiniteModel(Estimator):
     def learn(self) -> np.ndarray:
         if isinstance(self.prior, Increments):
             self.prior = _fitted_increments(self.prior, self.steps)
+        self.policy_withheld = reason_not_to_plan(self.data)
         posterior, space = self.posterior(), self.steps.space
         self._mean = posterior.mean().in_rewards()
         if self.prior.supplies_rewards and self.data.reward_rule is not None:
@@ -109,7 +118,7 @@ class FiniteModel(Estimator):
         self._held_out.fit(self.data, _FOR_AVERAGE if is_average else self.objective, self.seed)
         self._checks = [
             check_transitions(self.steps, self._mean.matrix),
-            check_returns(self.steps, solution),
+            check_returns(self.steps, solution, self.data.costs),
             *self._value_checks(behaviour[None], policy),
         ]
         failure = first_failure(self._checks)
@@ -263,12 +272,12 @@ class FiniteModel(Estimator):
     def _value_checks(self, behaviour: np.ndarray, policy: np.ndarray) -> list[Check]:
         if isinstance(self.objective, AverageReward):
             return []
-        checks = []
+        checks, costs = [], self.data.costs
         if not isinstance(self._named["current"], str):
             observed = self._held_out.estimate("current")
-            checks += check_value("current practice", self._mean_value(behaviour), observed)
+            checks += check_value("current practice", self._mean_value(behaviour), observed, costs)
         observed = self._held_out.estimate(policy)
-        return checks + check_value("the learned policy", self._mean_value(policy), observed)
+        return checks + check_value("the learned policy", self._mean_value(policy), observed, costs)
 
     def _mean_value(self, policy: np.ndarray) -> float:
         space = self.steps.space
@@ -317,7 +326,7 @@ def check_transitions(steps: Trajectories, matrix: Any) -> Check:
     return Check("transitions", False, False, detail)
 
 
-def check_returns(steps: Trajectories, modelled: Evaluation) -> Check:
+def check_returns(steps: Trajectories, modelled: Evaluation, costs: bool) -> Check:
     """Rewards and the values of where steps led, against what the model expected of those steps."""
     mdp, discount = modelled.mdp, discount_of(modelled.objective)
     rows = steps.space.allowed.ravel()[steps.pairs]
@@ -334,21 +343,22 @@ def check_returns(steps: Trajectories, modelled: Evaluation) -> Check:
         return Check("returns", True, True, "What followed each action is what the model expects.")
     worst = int(np.abs(errors).argmax())
     detail = (
-        f"What followed action {steps.space.actions[worst]!r} was worth {abs(errors[worst]):.2g} "
-        f"{'more' if errors[worst] > 0 else 'less'} than the model expects, which is "
+        f"What followed action {steps.space.actions[worst]!r} {'cost' if costs else 'was worth'} "
+        f"{abs(errors[worst]):.2g} {'more' if (errors[worst] > 0) != costs else 'less'} than the "
+        "model expects, which is "
         f"{scores[worst]:.1f} standard errors."
     )
     return Check("returns", False, bool(abs(errors[worst]) > _MATERIAL * targets.std()), detail)
 
 
-def check_value(name: str, modelled: float, observed: Estimate) -> list[Check]:
+def check_value(name: str, modelled: float, observed: Estimate, costs: bool) -> list[Check]:
     """Against the log's own interval for the same policy, if it supports one."""
     if observed.reason:
         return []
     estimate, low, high, _ = observed
     reach = _LEEWAY * (estimate - low if modelled < estimate else high - estimate)
     passed = abs(modelled - estimate) <= max(reach, (high - low) / 2, 0.01 * abs(estimate))
-    shown = figures(modelled, low, high)
+    shown = figures(-modelled, -high, -low) if costs else figures(modelled, low, high)
     detail = (
         f"The model values {name} at {shown[0]}, and the log alone at {shown[1]} to {shown[2]}."
     )

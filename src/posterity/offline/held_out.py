@@ -27,10 +27,9 @@ from posterity.mdp.continuous import Chooser
 from posterity.mdp.objectives import Objective, discount_of, horizon_of
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import FOLDS, independent_units, ratio
-from posterity.offline.estimator import Allowance, Estimate, Target
+from posterity.offline.estimator import Allowance, Estimate, Target, is_learned
 from posterity.offline.missing import allowance_for_losses, excess_loss, lost_decisions
 from posterity.offline.plans import choose_by_stage
-from posterity.offline.posterior import is_learned
 from posterity.offline.tabular import LEAST_CLUSTERS, MOST_UNSUPPORTED, margin
 from posterity.posteriors.conjugate import Moments
 

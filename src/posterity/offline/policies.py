@@ -191,6 +191,8 @@ def policy_table(estimator: Estimator, summary: "Summary") -> "pd.DataFrame":
     import pandas as pd
 
     steps = estimator.steps
+    if estimator.policy_withheld:
+        return pd.DataFrame(columns=["state", "action"])
     if isinstance(steps.space, ColumnSpace):
         labels, chosen = steps.space.labels, first_choices(estimator)
         learned = action_labels(steps.space.actions, chosen)
@@ -274,6 +276,9 @@ class Summary(NamedTuple):
 
 def summarise(estimator: Estimator, best_action: np.ndarray | str) -> Summary:
     space = estimator.steps.space
+    if estimator.policy_withheld:
+        nothing = np.zeros((1, 1, len(space.actions)))
+        return Summary(FiniteSpace.of(1, space.actions), nothing[0], nothing, nothing[0, :, :1] > 0)
     if isinstance(estimator.data, CovariateLog):
         return _in_leaves(estimator)
     if isinstance(space, ColumnSpace):

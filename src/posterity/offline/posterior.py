@@ -2,13 +2,11 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from posterity._core.errors import InputError
-from posterity.agents.agent import Agent
-from posterity.agents.registry import SAMPLING_DEFAULT, recipe, spec_for
 from posterity.inference.draws import Draws
 from posterity.inference.infer import infer
 from posterity.inference.result import Inference
@@ -18,7 +16,7 @@ from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import start_distribution, visit_counts
-from posterity.offline.estimator import Estimate, Estimator, Target
+from posterity.offline.estimator import Estimate, Estimator
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.mixed.prior import MixedEffects
 from posterity.posteriors.posterior import Posterior
@@ -27,16 +25,15 @@ from posterity.posteriors.rewards import ArrivalRewards, NormalGamma
 from posterity.posteriors.tabular import TabularPosterior
 from posterity.report.wording import figures
 
+if TYPE_CHECKING:
+    from posterity.agents.agent import Agent
+
 _VAGUE = 0.01  # rows' worth of belief in the overall mean reward
 
 # Where no action matters, the best policy's apparent gain is in proportion to the noise. A draw
 # adds its own noise to the log's, which makes √2 times as much, so the mean regret of the log's
 # policy is √2 − 1 times its selection bias.
 _BIAS_PER_REGRET = 1 / (math.sqrt(2) - 1)
-
-
-def is_learned(policy: Target | None) -> bool:
-    return isinstance(policy, str) and policy in ("learned", "rule")
 
 
 class Check(NamedTuple):
@@ -109,7 +106,10 @@ def finite_agent(
     reward_range: Any,
     rng: Any,
     options: dict[str, Any],
-) -> Agent:
+) -> "Agent":
+    from posterity.agents.agent import Agent
+    from posterity.agents.registry import SAMPLING_DEFAULT, recipe
+
     task = _task(data.trajectories, objective, reward_range)
     chosen = recipe(name or SAMPLING_DEFAULT, **options)
     if (own := chosen.posterior(task)) is not None:
@@ -129,8 +129,11 @@ def covariate_agent(
     reward_range: Any,
     rng: Any,
     options: dict[str, Any],
-) -> Agent:
+) -> "Agent":
     """Under the mixed-effects model or, for steps between complete numbers, a Gaussian process."""
+    from posterity.agents.agent import Agent
+    from posterity.agents.registry import spec_for
+
     steps, task_range = data.trajectories, checked_range(reward_range)
     is_plain = not (steps.space.categories or np.isnan([steps.states, steps.next_states]).any())
     if "prior" in options:

@@ -97,6 +97,8 @@ class Recommender:
                 column |= {"cuts": list(bins[name])} if name in bins else {"levels": levels}
             policy = _table(estimator, parts.codes, parts.last_actions)
             needs = ["action"] * (parts.last_actions is not None)
+        if estimator.policy_withheld:
+            policy, choose = {"kind": "withheld", "reason": estimator.policy_withheld}, None
         options = {name: getattr(reading, name) for name in _READING}
         saved = {
             "format": FORMAT,
@@ -150,6 +152,8 @@ class Recommender:
     def recommend(self, rows: TableLike, stage: int | None, sheet: str | int | None) -> "pd.Series":
         import pandas as pd
 
+        if reason := (self.saved["policy"] or {}).get("reason"):
+            raise InputError(f"This fit recommends nothing. {reason}")
         if stage is not None and not self.reading["stages"]:
             raise InputError("stage is for a fit with stages. Here each row has its own time.")
         index = rows.index if isinstance(rows, pd.DataFrame) else None
@@ -380,5 +384,6 @@ def _planned(plan: Policy, horizon: int) -> Choose:
 
 _CHOOSERS: dict[str, Callable[[dict[str, Any]], Choose]] = {
     "table": _from_table,
+    "withheld": lambda _: lambda rows, available: np.full(len(available), -1),
     "covariates": lambda policy: HistoryPolicy.from_data(policy).choose,
 }

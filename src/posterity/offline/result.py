@@ -15,7 +15,7 @@ from posterity.io.logs.reading import Reading
 from posterity.mdp.labels import as_list
 from posterity.mdp.objectives import Horizon, Objective, objective_to_json
 from posterity.offline.diagnostics import Diagnostics, diagnose
-from posterity.offline.estimator import Estimate, Estimator, Interval, Optimum, Target
+from posterity.offline.estimator import Estimate, Estimator, Interval, Optimum, Target, is_learned
 from posterity.offline.missing import losses_by_action
 from posterity.offline.policies import (
     Summary,
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 MOST_ARMS = 8  # in a report
+_OF_THE_POLICY = ("per_step", "thresholds", "selection_bias", "monte_carlo_error")
 _LOSSES_DIFFER = "Some actions lose more of their outcomes than others."
 
 Side: TypeAlias = Label | PolicyLike | TableLike | Rule
@@ -88,7 +89,8 @@ class Fit:
             )
         self._own = None if policy is None else self.evaluate(policy)
         self._excess = estimator.allowance("learned", self._baseline).excess
-        optimum = Optimum.withheld(_LOSSES_DIFFER) if self._excess else estimator.optimum()
+        reason = estimator.policy_withheld or (_LOSSES_DIFFER if self._excess else None)
+        optimum = Optimum.withheld(reason) if reason else estimator.optimum()
         optimal, regret, self._best_action = optimum
         self._comparison = self._compare("learned", self._baseline)
         self._estimates = {
@@ -169,8 +171,8 @@ class Fit:
     @property
     def withheld(self) -> dict[str, str]:
         """For each quantity that the log cannot support, the reason."""
-        best = self._best_action
-        return _reasons(self._estimates) | ({"best_action": best} if isinstance(best, str) else {})
+        others = {"best_action": self._best_action, "policy": self.estimator.policy_withheld}
+        return _reasons(self._estimates) | {k: x for k, x in others.items() if isinstance(x, str)}
 
     @cached_property
     def diagnostics(self) -> Diagnostics:
@@ -182,12 +184,12 @@ class Fit:
 
     @property
     def policy(self) -> Any:
-        """The learned policy.
+        """The learned policy, or None if it is `withheld`.
 
         With finite states it is `{state: {action: probability}}` in the log's labels; for a
         horizon, the first step's. Otherwise call it on a state, or on a row for each subject.
         """
-        return decode_policy(self.estimator)
+        return None if self.estimator.policy_withheld else decode_policy(self.estimator)
 
     def recommend(
         self, rows: TableLike, *, stage: int | None = None, sheet: str | int | None = None
@@ -308,6 +310,9 @@ class Fit:
         method = estimator.method()
         if "per_step" in method:
             method |= _numbers({"per_step": self._signed(Estimate(**method["per_step"]))})
+        if estimator.policy_withheld:
+            method = {name: x for name, x in method.items() if name not in _OF_THE_POLICY}
+        uncertainty = None if estimator.policy_withheld else estimator.uncertainty_by_state()
         document = {
             "format": VERSION,
             "verdict": self.verdict,
@@ -339,7 +344,7 @@ class Fit:
             "policy": policies[0],
             **({"policy_by_step": policies} if isinstance(self.objective, Horizon) else {}),
             "support": summary.support(),
-            "more_data": summary.priorities(estimator.uncertainty_by_state()),
+            "more_data": summary.priorities(uncertainty),
         }
         return document | {
             "headline": wording.headline(document),
@@ -379,7 +384,7 @@ class Fit:
 
     @cached_property
     def _found_rule(self) -> FoundRule | None:
-        return self.estimator.rule()
+        return None if self.estimator.policy_withheld else self.estimator.rule()
 
     @cached_property
     def _summary(self) -> Summary:
@@ -411,15 +416,21 @@ class Fit:
             return found
         return Estimate(-found.estimate, -found.high, -found.low, found.reason)
 
+    def _seen(self, policy: Target, baseline: Target | None) -> Estimate:
+        """Before any allowance for lost outcomes."""
+        if (reason := self.estimator.policy_withheld) and any(map(is_learned, (policy, baseline))):
+            return Estimate.withheld(reason)
+        return self.estimator.estimate(policy, baseline)
+
     def _estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
-        found = self.estimator.estimate(policy, baseline)
+        found = self._seen(policy, baseline)
         return found if found.reason else self.estimator.allowance(policy, baseline).widened(found)
 
     def _value(self, policy: Target) -> Estimate:
         return self._signed(self._estimate(policy))
 
     def _compare(self, policy: Target, baseline: Target) -> Comparison:
-        seen = self.estimator.estimate(policy, baseline)
+        seen = self._seen(policy, baseline)
         if seen.reason:
             return Comparison(seen, [])
         lost = self.estimator.allowance(policy, baseline)

@@ -2,9 +2,10 @@
 
 Such a log cannot show what switching would do, though each action occurs in each state. Once the
 last action is part of the state, a switch that nobody made is an untried action, which no learned
-policy takes and whose value is withheld.
+policy takes and whose value is withheld. A user's model has its own states, so it gives no policy.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,10 @@ from posterity.offline.empirical import normalised, visit_counts
 
 _LEAST_EXPECTED = 10  # times that a sequence should have occurred, for its absence to be by design
 _MOST_ACTIONS = 200
+RULE_KEEPS_TO_DESIGN = "The simple rule applies only where its action could follow the last one."
+
+Propensities = Callable[[Trajectories], tuple[np.ndarray, np.ndarray]]
+"""From some choices, the index of each one's state, and the actions' probabilities `[s, a]`."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -37,19 +42,29 @@ def as_read(data: Dataset) -> Dataset:
     return data.plain if isinstance(data, WithLastAction) else data
 
 
+def _shares_by_state(choices: Trajectories) -> tuple[np.ndarray, np.ndarray]:
+    return choices.states, normalised(visit_counts(choices))
+
+
+def reason_not_to_plan(data: Dataset, propensities: Propensities = _shares_by_state) -> str | None:
+    """Why a model, which plans from its own states alone, must not give a policy for this log."""
+    if not (absent := _absent_sequence(data, _last_choices(data)[0], propensities)):
+        return None
+    return (
+        f"{absent}, and a plan under a model cannot keep to sequences of actions that occur. "
+        "For a policy that does, fit the log without the model."
+    )
+
+
 def respecting_design(data: Dataset) -> Dataset:
     """The log, with the last action in its states if some action never follows another."""
     steps, actions = data.trajectories, data.trajectories.space.actions
-    if len(actions) > _MOST_ACTIONS:
-        return data
     last = _last_choices(data)
-    absent = _absent_sequence(data, last[0])
-    if absent is None:
+    if not (absent := _absent_sequence(data, last[0], _shares_by_state)):
         return data
-    first, then = (text_of(actions[action]) for action in absent)
     note = (
-        f"In the log {then} never follows {first}, so the last action is taken as part of the "
-        "state, and the policy keeps to sequences of actions that occur."
+        f"{absent}, so the last action is taken as part of the state, and the policy keeps to "
+        f"sequences of actions that occur. {RULE_KEEPS_TO_DESIGN}"
     )
     space, width = steps.space, len(actions) + 1
 
@@ -98,15 +113,23 @@ def _last_choices(data: Dataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return before[: steps.size], after[: steps.size], before[steps.size :]
 
 
-def _absent_sequence(data: Dataset, last: np.ndarray) -> tuple[int, int] | None:
-    """Two actions that never came in a row, though the states that they came in suggest so."""
-    steps, count = data.trajectories, len(data.trajectories.space.actions)
-    rows = (last >= 0) & data.is_choice
-    seen = np.bincount(last[rows] * count + steps.actions[rows], minlength=count**2)
-    if seen.all():
+def _absent_sequence(data: Dataset, last: np.ndarray, propensities: Propensities) -> str | None:
+    """Says which action never followed which, if that is by design."""
+    steps, actions = data.trajectories, data.trajectories.space.actions
+    count, rows = len(actions), (last >= 0) & data.is_choice
+    if count > _MOST_ACTIONS or not rows.any():
         return None
-    arrivals = np.zeros(steps.space.shape)
-    np.add.at(arrivals, (steps.states[rows], last[rows]), 1)
-    expected = arrivals.T @ normalised(visit_counts(data.choices()))
-    expected[seen.reshape(count, count) > 0] = 0
-    return divmod(int(expected.argmax()), count) if expected.max() >= _LEAST_EXPECTED else None
+    seen = np.bincount(last[rows] * count + steps.actions[rows], minlength=count**2)
+    if (seen := seen.reshape(count, count)).all():
+        return None
+    states, shares = propensities(data.choices())
+    arrivals = np.zeros(shares.shape)
+    np.add.at(arrivals, (states[rows[data.is_choice]], last[rows]), 1)
+    expected = arrivals.T @ shares
+    if np.trace(seen) == seen.sum():  # nobody switched, even if the state gives the arm away
+        expected = np.maximum(expected, np.minimum.outer(np.diag(seen), np.diag(seen)))
+    expected[seen > 0] = 0
+    if expected.max() < _LEAST_EXPECTED:
+        return None
+    first, then = (text_of(actions[at]) for at in divmod(int(expected.argmax()), count))
+    return f"In the log {then} never follows {first}"

@@ -26,6 +26,7 @@ def findings(diagnostics: dict[str, Any]) -> list[Finding]:
     return [
         Finding(title, diagnostics[name].get("passed"), write(diagnostics[name]))
         for name, (title, write) in writers.items()
+        if diagnostics[name].get("learned", 0) is not None  # as it is with no policy to check
     ]
 
 

@@ -133,5 +133,7 @@ def _particulars(document: Document) -> Iterator[str]:
             "Where an action lost more outcomes than another, intervals were widened to "
             "worst-case bounds on the excess (Horowitz and Manski 2000)."
         )
+    if "policy" in document["withheld"]:
+        yield "The policy was withheld, since it could take actions in an order that the log lacks."
     if document.get("rule"):
         yield "The simple rule is a small tree fitted to that policy, and valued in the same way."

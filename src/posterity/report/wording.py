@@ -80,6 +80,8 @@ def _verdict(document: Document, keeps: bool) -> str:
     lead = (
         "Keep current practice" if keeps and document["baseline"] == "current" else "Inconclusive"
     )
+    if reason := document["withheld"].get("policy"):
+        return f"No policy is recommended. {reason}"
     if gain is None:
         return f"{lead}: this log cannot show whether another policy would do better."
     estimate, low, high = figures(**gain)
@@ -90,8 +92,7 @@ def _verdict(document: Document, keeps: bool) -> str:
     if document["doubts"] and gain["low"] > 0:
         seems = "Under the stated model" if under else "On the outcomes seen,"
         return f"Not confirmed. {seems} the learned policy {effect} {size}."
-    scale = abs((document["current"] or gain)["estimate"])
-    if max(gain["high"], -gain["low"]) <= 1e-6 * scale:
+    if _is_rounding(document, gain):
         return f"{lead}: the log gives no ground for doing anything else."
     ends = (-gain["high"], -gain["low"]) if document["costs"] else (gain["low"], gain["high"])
     _, low, high = figures(gain["estimate"], *ends, sign="+")
@@ -100,6 +101,12 @@ def _verdict(document: Document, keeps: bool) -> str:
         f"{lead}: the log does not show that the learned policy is better{than}{under}. "
         f"It could change {measure(document)} by anything from {low} to {high}."
     )
+
+
+def _is_rounding(document: Document, gain: dict[str, float]) -> bool:
+    """As between two policies that are one and the same."""
+    scale = abs((document["current"] or gain)["estimate"])
+    return max(gain["high"], -gain["low"]) <= 1e-6 * scale
 
 
 def doubt_from_losses(excess: float, estimate: float, low: float, high: float) -> str:
@@ -138,6 +145,8 @@ def _arm(contrast: dict[str, Any]) -> str:
 
 def _tailoring(document: Document) -> str:
     [row] = [row for row in document["contrasts"] if row["policy"] == "learned"]
+    if "policy" in document["withheld"]:
+        return ""
     if row["verdict"] == "better":
         return " Tailoring the action adds about {} to that arm ({} to {}).".format(
             *figures(**_as_gain(document, row))
@@ -167,7 +176,8 @@ def outcome(document: Document) -> str:
 def lists_states(document: Document) -> bool:
     """Whether to show the policy state by state. A threshold or a rule may say it more briefly."""
     method = document["method"]
-    return not (method.get("thresholds") or method.get("estimator") == "covariates")
+    is_briefer = method.get("thresholds") or method.get("estimator") == "covariates"
+    return bool(document["support"]) and not is_briefer
 
 
 def state_heading(document: Document) -> str:
@@ -241,6 +251,8 @@ def _listed(document: Document) -> list[_Listed]:
             gains.append(
                 _Listed("tailoring", f"Gain over {row['baseline']}", interval, row["withheld"])
             )
+    if reason := document["withheld"].get("policy"):  # which the headline gives
+        return [row for row in (*values, *gains) if row.reason != reason]
     if document["method"].get("estimator") == "covariates":  # which never bounds the optimum
         return [*values, *gains]
     return [*values, named("optimal"), *gains, named("regret")]
@@ -254,7 +266,9 @@ def quantities(document: Document) -> list[Quantity]:
             sign = "+" if row.is_difference and name != "regret" else ""
             estimate, low, high = figures(**interval, sign=sign)
             row = row._replace(estimate=estimate, limits=f"{low} to {high}")
-            if name == "regret" and "model" not in document["method"]:
+            if row.is_difference and _is_rounding(document, interval):
+                row = row._replace(estimate="0", limits="0 to 0")
+            elif name == "regret" and "model" not in document["method"]:
                 row = row._replace(estimate="", limits=f"at most {high}")
         rows.append(row)
     return rows

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from posterity._core.errors import InputError
-from posterity.io.columns import are_flags
+from posterity.io.columns import are_flags, players_named
 from posterity.io.loading import column_names, open_table
-from posterity.io.models import players_named
 from posterity.io.scans import positions_of
 from posterity.io.table import Table, TableOptions
 from posterity.mdp.labels import Labels, as_list

@@ -44,6 +44,7 @@ from posterity.offline.covariates.scores import Scores, join_folds, score_policy
 from posterity.offline.covariates.values import value_features
 from posterity.offline.estimator import Allowance, Estimate, Estimator, Target
 from posterity.offline.rules import Column, FoundRule, Tree, as_shares
+from posterity.offline.sequences import RULE_KEEPS_TO_DESIGN
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -119,6 +120,9 @@ class DoublyRobust(Estimator):
     def learn(self) -> Policy:
         """Fit the nuisance models, and then the policy."""
         self._panel = panel = self._laid_out()
+        if (panel.offered != panel.offered[:, :1]).any():
+            note = "Some actions never follow others, so the policy keeps to sequences that occur."
+            self.data.account.notes.append(f"{note} {RULE_KEEPS_TO_DESIGN}")
         self._design = make_design(panel)
         if not self.data.is_whole.all() or panel.sequential:
             weights = loss_weights(panel, self._design, self.data.rows.terminated)
