@@ -52,6 +52,14 @@ def test_ucbvi_adds_the_practical_bonus(seed):
     assert values_of(agent) == pytest.approx(expected)
 
 
+def test_ucbvi_tells_actions_apart_while_their_values_are_capped():
+    agent = po.agent("ucbvi", objective=po.Horizon(1), **TASK | {"states": 1})
+    for action, reward in [(0, 0.0), (0, 0.0), (1, 1.0), (1, 1.0), (1, 1.0)]:
+        agent.observe(0, action, reward, 0)
+    assert agent.act(0) == 1
+    assert values_of(agent)[0, 0] == 1
+
+
 def test_ucbvi_adds_the_published_bonus():
     agent, n, r, p = taught("ucbvi", constants="published", scale=0.01)
     log = np.log(5 * STATES * ACTIONS * 600 / 0.05)

@@ -3,8 +3,8 @@
 Osband, Van Roy and Wen (2016), "Generalization and exploration via randomized value functions",
 ICML, in the tabular form of Russo (2019), "Worst-case regret bounds for exploration via randomized
 value functions", NeurIPS. The published variance is Russo's: S H³ ln(2HSAk)/2(n + 1) in episode k.
-The practical deviation is half of UCBVI's practical bonus, which is in effect rlberry's. Q-values
-are clipped to those that there could be, so an untried action is tried first.
+The practical deviation is half of UCBVI's practical bonus, which is in effect rlberry's. Values are
+clipped to those that there could be, and an untried action is tried first.
 """
 
 import math

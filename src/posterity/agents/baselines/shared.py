@@ -151,7 +151,7 @@ class Backup(NamedTuple):
 @compiled_protocol
 class QValues(Protocol):
     def q_value(self, counts: CountArrays, state: int, action: int, backup: Backup) -> float:
-        """It is capped at the most that a pair could be worth, so an untried one may give ∞."""
+        """A state's value is capped at the most it could be, so an untried pair may give ∞."""
 
 
 @method_or
@@ -186,7 +186,10 @@ def backup_at(table: ValueTable, counts: CountArrays, stage: int) -> Backup:
 
 @kernel
 def _sweep(q_values: QValues, table: ValueTable, counts: CountArrays, stage: int) -> None:
-    """Write a stage's values and policy. Ties go to the action least tried."""
+    """Write a stage's values and policy. Ties go to the action least tried.
+
+    Only the values are capped. Capped Q-values would all tie for as long as the bonuses are large.
+    """
     backup, (states, actions) = backup_at(table, counts, stage), counts.visits.shape
     begin_backup(q_values, counts, backup)
     tie = _TIE * (abs(backup.cap) + backup.span)
@@ -200,7 +203,7 @@ def _sweep(q_values: QValues, table: ValueTable, counts: CountArrays, stage: int
         best, fewest = -np.inf, np.inf
         for action in range(actions):
             if counts.allowed[state, action]:
-                q = min(q_values.q_value(counts, state, action, backup), backup.cap)
+                q = q_values.q_value(counts, state, action, backup)
                 table.q[action] = q
                 best = max(best, q)
         for action in range(actions):  # apart, so that neither loop has a branch to mispredict
@@ -209,7 +212,7 @@ def _sweep(q_values: QValues, table: ValueTable, counts: CountArrays, stage: int
             wins &= counts.allowed[state, action]
             fewest, choice = (visits if wins else fewest), (action if wins else choice)
         table.policy[stage, state] = choice
-        table.values[stage, state] = best if choice >= 0 else 0.0
+        table.values[stage, state] = min(best, backup.cap) if choice >= 0 else 0.0
 
 
 @kernel(inline=True)
