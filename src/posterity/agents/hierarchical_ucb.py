@@ -45,7 +45,9 @@ from posterity.posteriors.counts import (
 from posterity.solvers.bellman import stage_policy
 
 _WORK_A_STEP = 8000  # transitions that sweeps may read, on average
-_ACCURACY = 10  # sweeps stop once the changes in value span less than this, over the steps taken
+# Sweeps stop once the changes in value span less than this, over the steps taken. With no horizon
+# it can be coarser, since the next plan goes on from there.
+_HORIZON_ACCURACY, _ACCURACY = 10, 40
 _DAMPING = 0.9  # so that periodic chains settle
 # Beside rewards of variance v, a uniform prior on the range is worth 12v visits to its middle.
 # That raises the lowest mean about as far as half as many visits to its top.
@@ -148,11 +150,12 @@ def _sweep_all(rule: PlanBounds, estimates: Estimates, discount: float, most_swe
     highest = _write_allowances(rule, estimates, 0, len(counts.terminal))
     status[CREDIT] -= cost
     stage, step_size = len(rule.policy) - 1, 1.0 if rule.has_horizon else _DAMPING
+    accuracy = (_HORIZON_ACCURACY if rule.has_horizon else _ACCURACY) / (steps + 1)
     for _ in range(len(rule.policy) if rule.has_horizon else most_sweeps):
         span = sweep(model, stage, discount, highest, step_size, rule.policy[stage])
         status[CREDIT] -= cost
         status[FIRST_STAGE] = stage
-        if span < _ACCURACY / (steps + 1) or (status[CREDIT] < 0 and not rule.has_horizon):
+        if span < accuracy or (status[CREDIT] < 0 and not rule.has_horizon):
             break
         if stage:
             copy_rows(model.actions[stage - 1], model.actions[stage])

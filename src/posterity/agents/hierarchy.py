@@ -237,7 +237,8 @@ def _best_bound(model: Hierarchy, stage: int, state: int) -> tuple[int, float]:
         if precision:
             prior_mean, weight = state_mean + fitted[EFFECT, action], pairs.weights[pair]
             residual = pairs.means[pair] - prior_mean
-            _tally(model.sums, fitted, action, residual, weight, precision, state_noise)
+            if visits:
+                _tally(model.sums, fitted, action, residual, weight, precision, state_noise)
             count, imagined = visits + fitted[PRIOR_VISITS, action], pairs.imagined[pair]
             squares = pairs.squares[pair] + model.pooling * state_noise * fitted[NOISE, action]
             error = (1 + weight) / 2 * math.sqrt(squares / ((visits + model.pooling) * count))
@@ -267,7 +268,7 @@ def _tally(
     sums[1, action] += weight * freedom
     sums[2, action] += precision * (residual + freedom * fitted[EFFECT, action])
     sums[3, action] += precision * freedom
-    sums[4, action] += weight > 0
+    sums[4, action] += 1
 
 
 @kernel(inline=True)

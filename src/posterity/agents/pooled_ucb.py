@@ -2,7 +2,10 @@
 
 Pooling lets one agent be quick where nothing is random and patient where much is. Two small
 allowances cover what no variance can show: a reward, or a state, that has never yet been seen.
-Rewards are measured in widths of their range. `docs/choosing.md` gives each constant's ablation.
+Rewards are measured in widths of their range.
+
+It was the first default, which saved agents and stored runs name. `hierarchical_ucb` has less
+regret.
 """
 
 import math
