@@ -1,6 +1,6 @@
 """The default agent against the baselines: `python benchmarks/default_agent.py GROUP [AGENT ...]`.
 
-With no agent named, every learning baseline gets a few runs, and the best two then get more. The
+With no agent named, the strongest baselines get a few runs, and the best two then get more. The
 group is "faults", where `pooled-ucb` lost, or "fresh". No choice in any agent was made with "fresh"
 in view. Keep it so.
 """
@@ -13,10 +13,8 @@ import numpy as np
 import posterity as po
 from posterity.environments.small_models import Branches, model_of_rule
 
-BASELINES = [
-    *("psrl", "psrl:rewards=beta", "weak-prior-psrl", "tsde", "ucrl2", "ucbvi", "bayes-ucbvi"),
-    *("opsrl", "rlsvi", "optimistic-q", "q-learning", "ucrl3", "kl-ucrl", "imed-rl"),
-]
+BASELINES = ["psrl", "weak-prior-psrl", "tsde", "imed-rl", "bayes-ucbvi", "opsrl"]
+TOO_SLOW = {"doses": ["bayes-ucbvi", "opsrl"], "blackjack": ["bayes-ucbvi", "opsrl"]}
 AVERAGE = po.AverageReward()
 SCREENING_RUNS, BASELINE_RUNS, RUNS = 2, 20, 100
 
@@ -114,9 +112,10 @@ def regret(agent: str, runs: int, env: Any, seed: int = 0, **case: Any) -> Any:
 
 def main(group: str, agents: list[str]) -> None:
     for name, case in cases(group):
-        runs = dict.fromkeys(agents, RUNS // 10 if name == "blackjack" else RUNS)
+        runs = dict.fromkeys(agents, RUNS // 10 if name in TOO_SLOW else RUNS)
         if not agents:
-            tried = {agent: regret(agent, SCREENING_RUNS, seed=1, **case) for agent in BASELINES}
+            fit = [agent for agent in BASELINES if agent not in TOO_SLOW.get(name, [])]
+            tried = {agent: regret(agent, SCREENING_RUNS, seed=1, **case) for agent in fit}
             means = {agent: found.mean() for agent, found in tried.items() if found is not None}
             runs = dict.fromkeys(sorted(means, key=means.get)[:2], BASELINE_RUNS)
         for agent, count in runs.items():

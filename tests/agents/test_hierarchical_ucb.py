@@ -51,6 +51,7 @@ def test_a_sweep_follows_the_formula(seed):
     means, squares = by_pair(np.mean, rewards + later), n * by_pair(np.var, rewards + later)
     pooled = squares.sum() / (n - 1).sum()
     noise = ((squares / (n + 3)).sum(0) + 4 * pooled) / (((n - 1) / (n + 3)).sum(0) + 4)
+    spread = np.maximum(spread, noise.max() * (64 / 19) ** 1.5)
     k = (n * by_pair(np.var, later) / (n + 3)).sum() / (squares / (n + 3)).sum() * noise / spread
     prior = np.average(means - effect, 1, n / (n + k) / spread, keepdims=True) + effect
     own = by_pair(np.var, rewards)
@@ -90,6 +91,12 @@ def test_the_hierarchy_recovers_a_known_model():
     assert_allclose(fitted[EFFECT] - fitted[EFFECT].mean(), effects, atol=0.012)
     assert np.sqrt(fitted[SPREAD, 3]) == pytest.approx(0.1, abs=0.015)
     assert (np.sqrt(fitted[SPREAD, :3]) < 0.05).all()
+
+
+def test_actions_that_are_alike_at_the_last_stage_are_told_apart_before_it():
+    moves = np.array([[[0.9, 0.1], [0.1, 0.9]]] * 2)
+    mdp = po.MDP(moves, [[0, 0], [1, 1]], objective=po.Horizon(2))
+    assert po.compare(mdp, "default", steps=5000, runs=5).regret["default"].max() < 30
 
 
 @pytest.mark.slow

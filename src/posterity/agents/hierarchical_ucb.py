@@ -12,7 +12,7 @@ import numpy as np
 
 from posterity._core.errors import InputError, finite_number
 from posterity._core.jit import kernel, portable
-from posterity._core.loops import copy_into, copy_rows
+from posterity._core.loops import copy_into
 from posterity.agents.hierarchy import (
     PRIOR_VISITS,
     SPREAD,
@@ -157,10 +157,8 @@ def _sweep_all(rule: PlanBounds, estimates: Estimates, discount: float, most_swe
         status[FIRST_STAGE] = stage
         if span < accuracy or (status[CREDIT] < 0 and not rule.has_horizon):
             break
-        if stage:
-            copy_rows(model.actions[stage - 1], model.actions[stage])
-            stage -= 1
-    for earlier in range(int(status[FIRST_STAGE])):
+        stage = max(stage - 1, 0)
+    for earlier in range(stage):
         copy_into(rule.policy[earlier], rule.policy[stage])
 
 
@@ -284,7 +282,7 @@ class HierarchicalUCB(CountBasedSpec):
             first_actions(len(policy), counts.actions),
             np.zeros(len(policy)),
             np.zeros((horizon + 1, len(allowed))),
-            np.zeros((5, counts.actions)),
+            np.zeros((4, counts.actions)),
             constants.pooling,
             highest - lowest,
         )

@@ -61,7 +61,7 @@ class Hierarchy(NamedTuple):
     actions: np.ndarray  # [stage, quantity, a]
     caps: np.ndarray  # [stage]
     values: np.ndarray  # [stage, s]: one more stage than the horizon, or else just one
-    sums: np.ndarray  # [5, a], room for a sweep
+    sums: np.ndarray  # [4, a], room for a sweep
     pooling: float
     scale: float  # the width of the range of rewards
 
@@ -84,7 +84,8 @@ def sweep(
 ) -> float:
     """Fit the model to a stage and back up every state. Return the span of the changes in value."""
     later, values = model.values[_next_stage(model, stage)], model.values[stage]
-    model.caps[stage] = highest_reward + discount * _fit_noise(model, stage, discount)
+    top, least_spread = _fit_noise(model, stage, discount)
+    model.caps[stage] = highest_reward + discount * top
     _clear(model.sums)
     low, high = (0.0, 0.0) if model.counts.totals[CAN_END] else (np.inf, -np.inf)
     for state in range(len(model.counts.terminal)):
@@ -93,7 +94,7 @@ def sweep(
             change = best - later[state]
             low, high = min(low, change), max(high, change)
             values[state] = later[state] + step_size * change
-    _fit_spreads(model, stage)
+    _fit_spreads(model, stage, least_spread)
     return high - low
 
 
@@ -146,8 +147,11 @@ def _summarise(model: Hierarchy, pair: np.uint64, discount: float, later: np.nda
 
 
 @kernel(inline=True)
-def _fit_noise(model: Hierarchy, stage: int, discount: float) -> float:
-    """Summarise each pair, and fit σ²(a) and k(a). Return the best value of a state acted in."""
+def _fit_noise(model: Hierarchy, stage: int, discount: float) -> tuple[float, float]:
+    """Summarise each pair, and fit σ²(a) and k(a).
+
+    Return the best value of a state acted in, and the part of τ² that is assumed.
+    """
     states, actions = len(model.counts.terminal), model.counts.actions
     later, fitted, pooling = (
         model.values[_next_stage(model, stage)],
@@ -158,13 +162,14 @@ def _fit_noise(model: Hierarchy, stage: int, discount: float) -> float:
     squares, freedoms = model.sums[0], model.sums[1]
     top = 0.0 if model.counts.totals[CAN_END] else -np.inf
     all_squares, all_freedom, of_moves, of_targets = 0.0, 0.0, 0.0, _TINY
+    tried, most_noise = pooling, 0.0
     for state in range(states):
         for action in range(actions):
             pair = np.uint64(state * actions + action)
             freedom = model.counts.pairs[pair, VISITS] - 1
             if freedom < 0:
                 continue
-            top = max(top, later[state])
+            top, tried = max(top, later[state]), tried + 1
             moves = _summarise(model, pair, discount, later)
             if freedom > 0:
                 own, weight = model.pairs.squares[pair], 1 / (freedom + pooling)
@@ -179,9 +184,14 @@ def _fit_noise(model: Hierarchy, stage: int, discount: float) -> float:
     share = min(of_moves / of_targets, 1.0)
     for action in range(actions):
         noise = (squares[action] + pooling * pooled) / (freedoms[action] + pooling)
-        fitted[NOISE, action] = noise
-        fitted[PRIOR_VISITS, action] = max(share * noise / fitted[SPREAD, action], _TINY)
-    return top if top > -np.inf else 0.0
+        fitted[NOISE, action], most_noise = noise, max(most_noise, noise)
+    # Few pairs can look alike by chance, and an agent that believed it would stop exploring.
+    least_spread = most_noise * (_MANY_PAIRS / tried) ** 1.5 + _LEAST_SPREAD
+    for action in range(actions):
+        spread = max(fitted[SPREAD, action], least_spread)  # it was fitted to earlier values
+        fitted[SPREAD, action] = spread
+        fitted[PRIOR_VISITS, action] = max(share * fitted[NOISE, action] / spread, _TINY)
+    return (top if top > -np.inf else 0.0), least_spread
 
 
 @kernel(inline=True)
@@ -268,19 +278,13 @@ def _tally(
     sums[1, action] += weight * freedom
     sums[2, action] += precision * (residual + freedom * fitted[EFFECT, action])
     sums[3, action] += precision * freedom
-    sums[4, action] += 1
 
 
 @kernel(inline=True)
-def _fit_spreads(model: Hierarchy, stage: int) -> None:
+def _fit_spreads(model: Hierarchy, stage: int, least_spread: float) -> None:
     """Fit τ²(a) and β(a) to what `_tally` gathered."""
     fitted, pooling, sums = model.actions[stage], model.pooling, model.sums
-    squares, freedom, tried, noise = 0.0, pooling, pooling, 0.0
-    for action in range(model.counts.actions):
-        squares, freedom = squares + sums[0, action], freedom + sums[1, action]
-        tried, noise = tried + sums[4, action], max(noise, fitted[NOISE, action])
-    # Few pairs can look alike by chance, and an agent that believed it would stop exploring.
-    pooled = max(squares / freedom + noise * (_MANY_PAIRS / tried) ** 1.5, _LEAST_SPREAD)
+    pooled = least_spread + mean_of(sums[0]) / (mean_of(sums[1]) + pooling / len(sums[1]))
     for action in range(model.counts.actions):
         fitted[SPREAD, action] = (sums[0, action] + pooling * pooled) / (sums[1, action] + pooling)
         fitted[EFFECT, action] = sums[2, action] / (sums[3, action] + pooling / pooled)
