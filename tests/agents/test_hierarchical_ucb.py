@@ -18,7 +18,8 @@ EACH_OBJECTIVE = ["clinic", "inventory", "repair", "marsh"]
 
 
 def fed(steps, states, actions, objective):
-    agent = po.agent(states=states, actions=actions, objective=objective, reward_range=(0, 1))
+    task = {"objective": objective, "reward_range": (0, 1)}
+    agent = po.agent(states=states, actions=actions, pooling=4, **task)
     for step in zip(*steps, strict=True):
         agent.observe(*step)
     agent.act(0)
@@ -58,7 +59,10 @@ def test_a_sweep_follows_the_formula(seed):
     sd = np.sqrt(np.maximum(own, (n * own + 4 * (n * own).sum() / (n - 1).sum()) / (n + 4)))
     fair_share = sd * n.sum(1, keepdims=True) / sd.sum(1, keepdims=True)
     z, b = 0.4 * np.log1p((2 * fair_share + 0.08 * 200 / 15) / n), n / (n + k)
-    w = 0.25 * np.sqrt(201 / n) / 15 + 6 * sd**2 / (1 + last_k)
+    surprises = 1 + (by_pair(lambda seen: len(set(seen)), after) - 1).sum(0)
+    w = 0.35 * (1 + surprises / surprises.mean()) / 2 * np.sqrt(201 / n) / 15 + 6 * sd**2 / (
+        1 + last_k
+    )
     observed, expected = (
         (part / (n + 3)).sum(1, keepdims=True) + 4 * noise.mean()
         for part in (squares, (n - 1) * noise)
@@ -201,7 +205,7 @@ def test_a_log_teaches_what_its_steps_would():
     steps = random_steps(1, 300, 5, 3)
     stepped = fed(steps, 5, 3, po.Horizon(4))
     log = Trajectories(stepped.task.space, *steps, np.zeros(300, bool))
-    started = Agent(po.recipe(), stepped.task, 0, log)
+    started = Agent(stepped.spec, stepped.task, 0, log)
     started.act(0)
     assert_allclose(*(agent.learner.posterior.model.values for agent in (stepped, started)))
 

@@ -170,7 +170,8 @@ def _write_allowances(rule: PlanBounds, estimates: Estimates, first: int, stop: 
     seen, pairs, steps = counts.pairs, model.pairs, counts.totals[STEPS]
     prior_visits = model.actions[int(status[FIRST_STAGE]), PRIOR_VISITS]
     doubt *= math.sqrt(steps + 1) / rule.pair_count
-    frontier *= status[UNSEEN_WORTH] / (rule.pair_count * (1 + mean_of(surprises)))
+    frontier *= status[UNSEEN_WORTH] / rule.pair_count
+    usual_surprises = 1 + mean_of(surprises)
     neglect *= steps / rule.pair_count
     highest = rule.top_reward
     for state in range(first, stop):
@@ -186,8 +187,9 @@ def _write_allowances(rule: PlanBounds, estimates: Estimates, first: int, stop: 
             # Neyman's allocation: a pair's fair share of the visits follows its noise.
             due = 2 * state_visits * sd / all_sds + neglect
             pairs.widths[pair] = width * math.log(1 + due / visits)
-            pairs.frontiers[pair] = frontier * (1 + surprises[action])
-            pairs.imagined[pair] = doubt / math.sqrt(visits)
+            variety = (1 + surprises[action]) / usual_surprises
+            pairs.frontiers[pair] = frontier * variety
+            pairs.imagined[pair] = doubt * (1 + variety) / 2 / math.sqrt(visits)
             if seen[pair, VISITS]:
                 pairs.imagined[pair] += _TOP_VISITS * sd**2 / (1 + prior_visits[action])
                 highest = max(highest, pairs.rewards[pair])
@@ -241,7 +243,7 @@ class HierarchicalUCB(CountBasedSpec):
         neglect: the weight of time, without which a state that once looked bad is never revisited.
         pooling: each level of the hierarchy counts as this many members of the level below.
         doubt: each pair is credited with `doubt` · √(t/n)/K imagined highest rewards, in case its
-            reward only looks certain.
+            reward only looks certain. Half of them are shared out as `frontier`'s are.
         frontier: while a state is unseen, the pairs share this many imagined visits to it, each
             worth ln t steps of reward. Most go to the actions whose outcomes have varied.
     """
@@ -249,8 +251,8 @@ class HierarchicalUCB(CountBasedSpec):
     schedule: Any = "quarter"
     width: float = 0.4
     neglect: float = 0.08
-    pooling: float = 4.0
-    doubt: float = 0.25
+    pooling: float = 6.0
+    doubt: float = 0.35
     frontier: float = 7.0
 
     def __post_init__(self) -> None:
