@@ -342,6 +342,7 @@ def test_random_is_uniform_over_the_allowed_actions():
         "q-learning:step_size=2",
         "q-learning:initial=high",
         "optimistic-q:discount=1",
+        "psrl:exact=no",
     ],
 )
 def test_a_faulty_option_is_named(text):

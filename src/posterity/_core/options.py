@@ -50,8 +50,10 @@ def fixed_arguments(function: Callable[..., Any]) -> Iterable[str]:
 
 
 def call_with_options(name: str, function: Callable[..., Built], options: dict[str, Any]) -> Built:
-    known = list(inspect.signature(function).parameters)
-    for key in options:
+    known = inspect.signature(function).parameters
+    for key, value in options.items():
         if key not in known:
             raise InputError(f"{name} has no option {key!r}. It has: {', '.join(known) or 'none'}.")
+        if isinstance(known[key].default, bool) and isinstance(value, str):  # "no" would be true
+            raise InputError(f"{key} must be true or false, not {value!r}.")
     return function(**options)
