@@ -262,6 +262,16 @@ def test_optimistic_q_stays_optimistic_when_it_finds_that_costs_can_end():
     assert q[:, 1, 0].tolist() == [-1, -1, -1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ucbvi", "rlsvi", "imed-rl"])
+def test_it_explores_where_ending_matters_more_than_the_rewards_differ(name):
+    """Each step costs about 100, and the actions differ in their chance of ending the episode."""
+    transitions = np.array([[[0.9, 0.1], [0.7, 0.3], [0.6, 0.4]], [[0, 1]] * 3])
+    model = po.MDP(transitions, [[-99, -99.5, -100], [0] * 3], terminal=[1])
+    result = po.compare(model, [name, "random"], po.Horizon(6), steps=20_000, runs=20, jobs=1)
+    assert result.regret[name].mean() < result.regret["random"].mean() / 10
+
+
 def corridor():
     """Each step costs. One action gets on towards the exit, one waits, and one is not allowed."""
     transitions = np.zeros((4, 3, 4))

@@ -84,7 +84,7 @@ def _score_actions(rule: IndexPlan, counts: CountArrays, stage: int, state: int)
         scores[action] = _mean(counts, state, action, backup) if is_allowed else -np.inf
         best = action if scores[action] > scores[best] else best
     target, least = scores[best], math.log(max(counts.visits[state, best], 1.0))
-    penalty = 0.0 if rule.is_published else math.log(backup.span / (backup.high - backup.low))
+    penalty = 0.0 if rule.is_published else math.log(max(backup.span / backup.width, 1.0))
     for action in range(len(scores)):
         if not counts.allowed[state, action]:
             continue

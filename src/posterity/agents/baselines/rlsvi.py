@@ -43,7 +43,7 @@ class NoisyPlan(NamedTuple):
         return self.table.policy[stage, state]
 
     def begin_backup(self, counts: CountArrays, backup: Backup) -> None:
-        width = backup.high - backup.low
+        width = backup.width
         first, second = width / 2, backup.span / 2
         if self.widths.is_published:
             horizon = self.table.horizon or backup.span / width

@@ -143,6 +143,7 @@ class Backup(NamedTuple):
     ceiling: float  # the most that a next state could be worth; with no horizon, `best`
     cap: float  # the most that a Q-value could be
     span: float  # of the Q-values that there could be
+    width: float  # of a step's rewards, with the 0 that follows an ending
     discount: float
     low: float
     high: float
@@ -168,11 +169,11 @@ def backup_at(table: ValueTable, counts: CountArrays, stage: int) -> Backup:
         best, worst = max(best, values[state]), min(worst, values[state])
         total += values[state]
     low, high, discount = table.low, table.high, table.discount
+    top, bottom = (max(high, 0.0), min(low, 0.0)) if can_end else (high, low)
     if table.horizon:
         left = float(table.horizon - stage - 1)
         if discount < 1:
             left = (1 - discount**left) / (1 - discount)
-        top, bottom = (max(high, 0.0), min(low, 0.0)) if can_end else (high, low)
         ceiling, spread = top * left, (top - bottom) * left
     else:
         if table.seeks_gain:
@@ -181,7 +182,8 @@ def backup_at(table: ValueTable, counts: CountArrays, stage: int) -> Backup:
             discount = 1 - 1 / (1 + states + math.sqrt(steps_seen(counts)))
         ceiling, spread = best, best - worst
     mean, cap, span = total / states, high + discount * ceiling, high - low + discount * spread
-    return Backup(stage, values, best, worst, mean, ceiling, cap, span, discount, low, high)
+    width = top - bottom
+    return Backup(stage, values, best, worst, mean, ceiling, cap, span, width, discount, low, high)
 
 
 @kernel

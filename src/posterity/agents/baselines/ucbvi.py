@@ -45,7 +45,7 @@ class BonusPlan(NamedTuple):
         if self.widths.is_published:
             bonus = _bernstein(self, counts, state, action, backup, later)
         else:
-            bonus = practical_bonus(visits, backup.high - backup.low, backup.span)
+            bonus = practical_bonus(visits, backup.width, backup.span)
         return counts.rewards[state, action] + self.widths.scale * bonus + backup.discount * later
 
 
