@@ -290,7 +290,7 @@ class HierarchicalUCB(CountBasedSpec):
         )
         visits, actions = counts.visits(), counts.listed()[:, 0] % counts.actions
         surprises = np.bincount(actions, minlength=counts.actions) - (visits > 0).sum(axis=0)
-        estimates = Estimates(counts, model, visits.any(axis=1), surprises, np.zeros(6))
+        estimates = Estimates(counts, model, visits.sum(axis=1) > 0, surprises, np.zeros(6))
         estimates.status[PLANNED_AT] = -1
         _restore(estimates, stored)
         top, discount = highest / model.scale, discount_of(objective)
