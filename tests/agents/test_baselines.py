@@ -263,12 +263,15 @@ def test_optimistic_q_stays_optimistic_when_it_finds_that_costs_can_end():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ucbvi", "rlsvi", "imed-rl"])
-def test_it_explores_where_ending_matters_more_than_the_rewards_differ(name):
+@pytest.mark.parametrize(
+    ("name", "objective"),
+    [("ucbvi", po.UntilTerminal()), ("rlsvi", po.UntilTerminal()), ("imed-rl", po.Horizon(6))],
+)
+def test_it_explores_where_ending_matters_more_than_the_rewards_differ(name, objective):
     """Each step costs about 100, and the actions differ in their chance of ending the episode."""
     transitions = np.array([[[0.9, 0.1], [0.7, 0.3], [0.6, 0.4]], [[0, 1]] * 3])
     model = po.MDP(transitions, [[-99, -99.5, -100], [0] * 3], terminal=[1])
-    result = po.compare(model, [name, "random"], po.Horizon(6), steps=20_000, runs=20, jobs=1)
+    result = po.compare(model, [name, "random"], objective, steps=20_000, runs=20, jobs=1)
     assert result.regret[name].mean() < result.regret["random"].mean() / 10
 
 
