@@ -28,7 +28,7 @@ _AVERAGE = AverageReward()
 class Case(NamedTuple):
     environment: str
     objective: Objective | None = None
-    best_peer: float | None = None  # its mean regret after PEER_STEPS; see docs/choosing.md
+    best_peer: float | None = None  # its mean regret after PEER_STEPS; see docs/calibration.md
     make: Callable[[], MDP] | None = None  # where `environment` is not a built-in's name
 
     def spec(self, agents: Any, steps: int, runs: int, seed: int) -> ComparisonSpec:
