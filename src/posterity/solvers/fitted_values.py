@@ -105,7 +105,7 @@ class FittedValues:
         self, model: Simulator, objective: Objective, rng: np.random.Generator, earlier: Any = None
     ) -> FittedPolicy:
         """Go some rounds, and keep what does best when simulated."""
-        seed, steps = rng.integers(2**63), lookahead(objective)
+        seed, steps = int(rng.integers(2**63)), lookahead(objective)
         if steps >= LONG and len(model.space.actions) > 1:
             return _long_plan(model, objective, seed, rng, earlier)
         found, rounds, trial = [], 1, Trial(model, objective, steps, seed)
@@ -132,7 +132,7 @@ class FittedValues:
             found = _solve(model, objective, approximator, earlier.epsilon, rng, outcomes=1)
         if steps < LONG:
             return found
-        return Trial(model, objective, steps, rng.integers(2**63)).best([earlier, found])
+        return Trial(model, objective, steps, int(rng.integers(2**63))).best([earlier, found])
 
     def first_guess(
         self, model: Simulator, objective: Objective, rng: np.random.Generator
