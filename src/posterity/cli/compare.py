@@ -26,11 +26,11 @@ def compare(
         str | None,
         typer.Option(
             metavar="A,B",
-            help="Any of default, psrl, weak-prior-psrl, ucrl2, epsilon-ts, tsmdp, "
-            "tsde, ds-psrl, ucbvi, bayes-ucbvi, opsrl, rlsvi, optimistic-q, q-learning, ucrl3, "
-            "kl-ucrl, imed-rl, random and oracle, with options as name:key=value; or "
-            "module.Class for your own. In a game, 'A vs B' gives each player its own.  "
-            "[default: psrl,ucrl2]",
+            help="Any of default (hierarchical-ucb), pooled-ucb, psrl, weak-prior-psrl, ucrl2, "
+            "epsilon-ts, tsmdp, tsde, ds-psrl, ucbvi, bayes-ucbvi, opsrl, rlsvi, optimistic-q, "
+            "q-learning, ucrl3, kl-ucrl, imed-rl, random and oracle, with options as "
+            "name:key=value; or module.Class for your own. In a game, 'A vs B' gives each player "
+            "its own.  [default: psrl,ucrl2]",
         ),
     ] = None,
     steps: flags.StepsFlag = None,

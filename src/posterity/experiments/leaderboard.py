@@ -27,12 +27,7 @@ if TYPE_CHECKING:
 
 _GROUPS = [group for group in GROUPS if group != "sepsis"]  # which takes hours
 # On Blackjack each of these takes as long as all the agents together on any other environment.
-_TOO_SLOW = {
-    "blackjack": (
-        *("psrl", "weak-prior-psrl", "epsilon-ts", "tsmdp", "tsde"),
-        *("ucrl2", "ucrl3", "bayes-ucbvi", "rlsvi"),
-    )
-}
+_TOO_SLOW = {"blackjack": ("epsilon-ts", "tsmdp", "ucrl2", "bayes-ucbvi")}
 _MARKERS = re.compile(rb"(?<=<!-- leaderboard -->).*?(?=<!-- end -->)", re.DOTALL)
 
 

@@ -13,7 +13,7 @@ from posterity.inference.estimates import mean_over_runs
 LEVEL = 0.05
 LEAST_RUNS = 8  # with fewer, a bootstrap interval covers far less often than it says
 _RESAMPLES = 2000
-_CELLS = 2_000_000  # that are resampled at once
+_CELLS = 100_000  # that are resampled at once
 
 
 class Summary(NamedTuple):
