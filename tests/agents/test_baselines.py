@@ -363,7 +363,20 @@ def test_a_faulty_option_is_named(text):
         po.recipe(text)
 
 
-@pytest.mark.parametrize("name", ["ucbvi", "random"])
+@pytest.mark.parametrize("name", ["ucbvi", "oracle"])
 def test_continuous_states_are_refused(name):
     with pytest.raises(po.InputError, match="needs finite states"):
         po.agent(name, states=po.Variables(["x"]), actions=2, objective=po.Horizon(2))
+
+
+@pytest.mark.parametrize("name", ["random", "random:exploration=0.5"])
+def test_random_acts_in_continuous_states_and_resumes(name, tmp_path):
+    agent = po.agent(name, states=po.Variables(["x"]), actions=3, objective=po.Horizon(2), rng=0)
+    states = np.zeros((3000, 1))
+    actions = agent.act(states)
+    np.testing.assert_allclose(np.bincount(actions) / 3000, 1 / 3, atol=0.04)
+    agent.observe(states, actions, np.ones(3000), states)
+    assert agent.probabilities([0.0]) == pytest.approx(dict.fromkeys(range(3), 1 / 3))
+    agent.save(tmp_path / "agent.npz")
+    resumed = po.load_agent(tmp_path / "agent.npz")
+    np.testing.assert_array_equal(resumed.act(states), agent.act(states))

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from posterity._core.errors import InputError
 from posterity._core.types import TableLike
+from posterity.io.columns import players_named
 from posterity.io.formats import scan_path
 from posterity.io.frames import scan_frame
-from posterity.io.scans import Database, Scan, positions_of
+from posterity.io.scans import Database, Scan, name_key, positions_of
 from posterity.io.table import PLAIN, Table, TableOptions
 
 _OPTION = r"(sheet|categorical|not[-_]missing)="
@@ -26,12 +27,24 @@ def open_table(
     """Read these columns of a file, or of a pandas or Polars frame."""
     source, options = split_options(source, options)
     with _open_scan(source, required, optional, options.sheet) as (database, name, scan):
+        if "action" in required:
+            _refuse_game(list(map(str, scan.names)), name)
         positions = positions_of(scan.names, required, optional, name)
         positions = positions or positions_of(scan.names, optional, (), name)  # which names them
         table = Table(database, name, scan, positions, options)
         if not len(table):
             raise InputError(f"{name} has no rows below its header.")
         yield table
+
+
+def _refuse_game(columns: list[str], source: str) -> None:
+    players = [name for name, own in players_named(columns).items() if "reward" in own]
+    if len(players) > 1 and "action" not in map(name_key, columns):
+        raise InputError(
+            f"{source} has no column 'action', but an action and a reward for each of the players "
+            f"{', '.join(players)}. Read a game's log with fit_game (posterity fit-game), and a "
+            "game's model with read_game."
+        )
 
 
 def column_names(

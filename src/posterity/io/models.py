@@ -17,7 +17,7 @@ from posterity.io.files import PathLike
 from posterity.io.loading import column_names, open_table
 from posterity.io.table import Table, TableOptions
 from posterity.mdp.finite import MDP, Outcomes, checked_model, mdp_from_outcomes
-from posterity.mdp.game import Game
+from posterity.mdp.game import Game, game_from_outcomes
 from posterity.mdp.labels import Labels, folded
 from posterity.mdp.objectives import objective_from_json, objective_to_json
 from posterity.mdp.spaces import AddedEnd, GameSpace
@@ -268,33 +268,8 @@ def _game_from_table(source: TableLike, options: TableOptions) -> Game:
 
     listed = GameSpace.of(states, list(actions), players=list(players))
     joint = np.ravel_multi_index([column for (column,) in choices], listed.action_counts)
-    # Whether anything is at stake is all that the MDP needs to tell which states are terminal.
-    at_stake = np.any(rewards, axis=0).astype(float)
-    outcomes = Outcomes(state, joint, next_state, probability, at_stake, ends)
-    mdp = mdp_from_outcomes(outcomes, states, listed.actions)
-
-    allowed = mdp.allowed.reshape(-1, *listed.action_counts)
-    axes = range(1, allowed.ndim)
-    masks = [allowed.any(axis=tuple(other for other in axes if other != own)) for own in axes]
-    space = GameSpace.of(mdp.states, list(actions), mdp.terminal, masks, list(players))
-    if (missing := space.allowed & ~mdp.allowed).any():
-        raise InputError(
-            f"The table has no row for {space.name_pair(missing.argmax())}. The players "
-            "choose independently, so list every combination of their actions in a state."
-        )
-    pairs = state * allowed[0].size + joint
-    totals = np.maximum(np.bincount(pairs, probability, allowed.size), 1e-300)
-    means = [np.bincount(pairs, probability * own, allowed.size) / totals for own in rewards]
-    return Game(
-        mdp.transitions,
-        np.reshape(means, (len(players), *allowed.shape)),
-        mdp.start,
-        terminal=mdp.terminal,
-        allowed=masks,
-        states=mdp.states,
-        players=list(players),
-        actions=list(actions),
-    )
+    outcomes = Outcomes(state, joint, next_state, probability, np.array(rewards), ends)
+    return game_from_outcomes(outcomes, listed)
 
 
 # Arrays

@@ -1,7 +1,7 @@
 """A finite Markov game: an MDP over joint actions, with a reward for each player."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from posterity._core.arrays import frozen, numeric
 from posterity._core.errors import InputError
 from posterity._core.types import Label, LabelSet, Matrix, Start
 from posterity.mdp import validation
-from posterity.mdp.finite import MDP, model_over
+from posterity.mdp.finite import MDP, Outcomes, mdp_from_outcomes, model_over
 from posterity.mdp.labels import Labels
 from posterity.mdp.objectives import Discounted, Horizon, Objective
 from posterity.mdp.spaces import GameSpace
@@ -25,6 +25,7 @@ KINDS = {kind: kind for kind in (COOPERATIVE, ZERO_SUM, GENERAL_SUM)}
 _ROUNDING = 1e-14
 
 GameObjective = Discounted | Horizon
+_OwnActions = Iterable[Label] | Callable[[Any], Iterable[Label]]
 
 
 class Game:
@@ -38,6 +39,7 @@ class Game:
         players: labels. By default, 0, 1, 2, …
         actions: for each player, a list of labels.
         allowed: for each player, a mask `[s, a]`.
+        costs: must be false. Give a cost as a negative reward.
 
     Example:
         >>> import numpy as np
@@ -63,7 +65,9 @@ class Game:
         players: LabelSet | None = None,
         actions: Sequence[LabelSet] | Mapping[Any, LabelSet] | None = None,
         objective: Objective | None = None,
+        costs: bool = False,
     ) -> None:
+        _refuse_costs(costs)
         rewards = numeric("rewards", rewards)
         if rewards.ndim < 3 or len(rewards) != rewards.ndim - 2 or not rewards.size:
             raise InputError(
@@ -82,6 +86,46 @@ class Game:
         self.matrix = _checked_matrix(transitions, self.space)
         self.start = validation.start_distribution(start, self.space)
         self.objective = None if objective is None else game_objective(objective)
+
+    @staticmethod
+    def from_function(
+        start: Label | Mapping[Any, float],
+        actions: Sequence[_OwnActions] | Mapping[Any, _OwnActions],
+        outcomes: Callable[[Any, Any], Iterable[Sequence[Any]]],
+        *,
+        costs: bool = False,
+        objective: Objective | None = None,
+        max_states: int = 2_000_000,
+    ) -> "Game":
+        """Build a sparse game of all the states that can be reached from the start.
+
+        Args:
+            start, objective, max_states: as for `MDP.from_function`.
+            actions: a list with an entry for each player, or a dict by player. An entry is a list
+                of actions, or a function from a state to those that it allows. A state in which
+                any player has none is terminal.
+            outcomes: a function of a state and a tuple of the players' actions. It gives tuples
+                `(probability, next state, rewards)`, with a reward for each player. A fourth entry,
+                if true, ends the episode.
+            costs: must be false. Give a cost as a negative reward.
+
+        Returns:
+            A game whose states are listed in the order in which they were first reached.
+
+        Example:
+            >>> import posterity as po
+            >>> def outcomes(state, coins):
+            ...     win = 1 if coins[0] == coins[1] else -1
+            ...     yield 1.0, "over", (win, -win), True
+            >>> sides = ["heads", "tails"]
+            >>> pennies = po.Game.from_function("toss", {"even": sides, "odd": sides}, outcomes)
+            >>> po.solve(pennies, po.Horizon(1)).labelled()["odd"]
+            {'toss': {'heads': 0.5, 'tails': 0.5}}
+        """
+        from posterity.mdp.reachable import reachable_game
+
+        _refuse_costs(costs)
+        return reachable_game(start, actions, outcomes, max_states, objective)
 
     @classmethod
     def of(cls, space: GameSpace, matrix: Matrix, payoffs: np.ndarray, start: np.ndarray) -> "Game":
@@ -149,6 +193,48 @@ class Game:
 
     def __repr__(self) -> str:
         return f"Game({self.kind}, {self.space})"
+
+
+def game_from_outcomes(
+    outcomes: Outcomes, listed: GameSpace, start: Any = None, objective: Objective | None = None
+) -> Game:
+    """`mdp_from_outcomes`, where actions are joint and rewards are `[k, outcome]`."""
+    # Whether anything is at stake is all that the MDP needs to tell which states are terminal.
+    at_stake = outcomes._replace(reward=outcomes.reward.any(axis=0).astype(float))
+    mdp = mdp_from_outcomes(at_stake, listed.states, listed.actions, start)
+
+    actions, players = [own.actions for own in listed.own], listed.players
+    allowed = mdp.allowed.reshape(-1, *listed.action_counts)
+    axes = range(1, allowed.ndim)
+    masks = [allowed.any(axis=tuple(other for other in axes if other != own)) for own in axes]
+    space = GameSpace.of(mdp.states, actions, mdp.terminal, masks, players)
+    if (missing := space.allowed & ~mdp.allowed).any():
+        raise InputError(
+            f"The table of outcomes has no row for {space.name_pair(missing.argmax())}. The "
+            "players choose independently, so list every combination of their actions in a state."
+        )
+    pairs, probability = outcomes.state * allowed[0].size + outcomes.action, outcomes.probability
+    totals = np.maximum(np.bincount(pairs, probability, allowed.size), 1e-300)
+    sums = [np.bincount(pairs, probability * own, allowed.size) for own in outcomes.reward]
+    return Game(
+        mdp.transitions,
+        np.reshape(sums / totals, (len(players), *allowed.shape)),
+        mdp.start,
+        terminal=mdp.terminal,
+        allowed=masks,
+        states=mdp.states,
+        players=players,
+        actions=actions,
+        objective=objective,
+    )
+
+
+def _refuse_costs(costs: bool) -> None:
+    if costs:
+        raise InputError(
+            "Every player of a game maximises, so it takes no costs. Give each cost as a negative "
+            "reward; a value is then minus the expected cost."
+        )
 
 
 def game_objective(objective: Any) -> GameObjective:

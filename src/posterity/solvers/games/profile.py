@@ -7,16 +7,18 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from scipy import sparse
 
 from posterity._core.arrays import thawed
-from posterity._core.errors import ConvergenceError
-from posterity._core.types import Label
+from posterity._core.errors import ConvergenceError, InputError, whole_number
+from posterity._core.types import Label, Seed
+from posterity.mdp.finite import MDP
 from posterity.mdp.game import Game, GameObjective
 from posterity.mdp.objectives import Horizon, horizon_of
+from posterity.mdp.paths import long_run_distribution, simulated_paths
 from posterity.mdp.policies import Policies
 from posterity.mdp.spaces import AddedEnd, GameSpace
 from posterity.mdp.tabular import Tabular, as_rows
@@ -149,6 +151,74 @@ class Profile(Shown):
     def labelled(self, step: int = 0) -> dict[Any, dict[Any, dict[Any, float]]]:
         """`{player: {state: {action: probability}}}`, without the actions that are never played."""
         return labelled(self.game.space, self.staged, step)
+
+    def action(self, state: Label, step: int = 0) -> tuple[Any, ...] | None:
+        """Each player's action in a state, after `step` steps. None if the state is terminal.
+
+        It is refused where a player mixes actions. `labelled` gives their probabilities.
+        """
+        space, index = self.game.space, self.game.states.find(state)
+        step = whole_number("step", step, least=0, most=(horizon_of(self.objective) or np.inf) - 1)
+        if space.terminal[index]:
+            return None
+        actions = []
+        for player, own, policy in zip(space.players, space.own, self.staged, strict=True):
+            shares = policy[min(step, len(policy) - 1), index]
+            if shares.max() < 1 - _TOLERANCE:
+                raise InputError(
+                    f"Player {player!r} mixes actions in state {state!r}, and any one of them "
+                    "could be exploited. Draw one by the probabilities that labelled() gives."
+                )
+            actions.append(own.actions[int(shares.argmax())])
+        return tuple(actions)
+
+    def stationary(self) -> np.ndarray:
+        """`[s]`: the long-run share of time in each state under these policies, from the start.
+
+        Where episodes end, it is the probability of ending in each terminal state.
+        """
+        if horizon_of(self.objective):
+            raise InputError("Under a horizon there is no long run. Use simulate.")
+        game, everyone = self.game, Coalition(self.game.space, ())
+        moves = sparse.csr_array(everyone.matrix(everyone.probabilities(self.staged), game.matrix))
+        chain = MDP(
+            moves, np.zeros((len(game.states), 1)), game.start, terminal=game.space.terminal
+        )
+        return long_run_distribution(chain, np.zeros(len(game.states), np.int64))
+
+    def simulate(self, steps: int | None = None, paths: int = 1, rng: Seed = 0) -> "pd.DataFrame":
+        """Follow the policies from the start, with a row for each step of each path.
+
+        Args:
+            steps: the most that a path takes; by default the horizon, or 100.
+            paths: how many.
+            rng: a seed or a NumPy Generator.
+
+        Returns:
+            A log as `fit_game` reads it, with action_NAME and reward_NAME for each player. Rewards
+            are the means, which are all that a game holds.
+        """
+        game, space, horizon = self.game, self.game.space, horizon_of(self.objective)
+        steps = (horizon or 100) if steps is None else steps
+        steps = whole_number("steps", steps, most=horizon or np.inf)
+        everyone, stages = Coalition(space, ()), range(min(steps, max(map(len, self.staged))))
+        policy = np.array([everyone.probabilities(self.staged, stage)[:, 0] for stage in stages])
+        table = simulated_paths(game.mdp(game.players[0]), policy, paths, steps, rng)
+        states = space.states.find_all(table["state"].tolist())
+        joint = space.actions.find_all(table.pop("action").tolist())
+        columns = {}
+        for k, (player, own) in enumerate(zip(space.players, space.own, strict=True)):
+            columns[f"action_{player}"] = own.actions.take(space.choices[k, joint])
+            columns[f"reward_{player}"] = game.payoffs[k, states, joint]
+        order = ["subject", "time", "state", *columns, "next_state", "terminated"]
+        return table.assign(**columns)[order].infer_objects()
+
+    def plot(self) -> NoReturn:
+        """Refuse, since `Solution.plot` has no way to show players who mix their actions."""
+        raise InputError(
+            "A plot of a policy shows one action in each state, but a game has several players, "
+            "who may mix theirs. Use to_frame(), which has their probabilities and values."
+        )
 
     def _all_but(self, player: int) -> list[int]:
         return [other for other in range(len(self.staged)) if other != player]
