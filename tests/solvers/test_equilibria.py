@@ -189,6 +189,14 @@ def test_the_path_is_followed_where_annealing_fails(monkeypatch):
     assert "logit path" in po.solve(po.random_game(50, 2, seed=1)).selection
 
 
+def test_a_large_game_that_neither_method_solves_is_an_error(monkeypatch):
+    monkeypatch.setattr(annealing, "_TEMPERATURES", [0.0])
+    monkeypatch.setattr(annealing, "_ROUNDS", 0)
+    monkeypatch.setattr(logit.LogitPath, "follow", lambda *_: None)
+    with pytest.raises(po.ConvergenceError, match=r"can be exploited by .* Use a horizon"):
+        po.solve(po.random_game(50, 2, seed=1))
+
+
 def test_a_players_units_do_not_select_the_equilibrium():
     game = po.random_game(seed=4)
     rescaled = po.Game(game.transitions, [1e9 * game.rewards[0] + 5e9, 1e-9 * game.rewards[1]])

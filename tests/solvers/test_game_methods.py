@@ -104,3 +104,8 @@ def test_a_simulated_log_is_for_fit_game():
     assert po.fit_game(log, po.Horizon(1), draws=5).rows["used"] == 200
     with pytest.raises(po.InputError, match=r"players even, odd.*fit_game"):
         po.fit(log, po.Horizon(1))
+
+
+def test_a_study_refuses_actions_by_player(tmp_path):
+    with pytest.raises(po.InputError, match="no actions by player"):
+        po.Study.create(tmp_path / "s.study", context=[], actions={"even": SIDES, "odd": SIDES})

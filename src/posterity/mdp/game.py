@@ -25,7 +25,7 @@ KINDS = {kind: kind for kind in (COOPERATIVE, ZERO_SUM, GENERAL_SUM)}
 _ROUNDING = 1e-14
 
 GameObjective = Discounted | Horizon
-_OwnActions = Iterable[Label] | Callable[[Any], Iterable[Label]]
+_OwnActions = LabelSet | Callable[[Any], Iterable[Label]]
 
 
 class Game:

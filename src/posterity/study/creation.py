@@ -128,7 +128,13 @@ def new_design(settings: dict[str, Any]) -> Design:
     has_context = settings["context"] is not None
     if has_context == (settings["states"] is not None):
         raise InputError("Give either the context or the states (--context or --states).")
-    actions, seed = _exportable(Labels("action", settings["actions"])), settings["seed"]
+    given = settings["actions"]
+    if isinstance(given, Mapping) and any(isinstance(own, list | tuple) for own in given.values()):
+        raise InputError(
+            "A study makes one choice at a time, so it takes no actions by player. Give one list "
+            "of actions or, for a game, use po.agent or po.play."
+        )
+    actions, seed = _exportable(Labels("action", given)), settings["seed"]
     ceiling = _by_action("ceiling", settings["ceiling"], actions, 1.0)
     usual = min(CONTEXT_FLOORS / len(actions), *ceiling) if has_context else 0.0
     floor = _by_action(
