@@ -119,8 +119,8 @@ class Game:
             ...     yield 1.0, "over", (win, -win), True
             >>> sides = ["heads", "tails"]
             >>> pennies = po.Game.from_function("toss", {"even": sides, "odd": sides}, outcomes)
-            >>> po.solve(pennies, po.Horizon(1)).labelled()["odd"]
-            {'toss': {'heads': 0.5, 'tails': 0.5}}
+            >>> po.solve(pennies, po.Horizon(1)).policies[1][0, 0].round(3).tolist()
+            [0.5, 0.5]
         """
         from posterity.mdp.reachable import reachable_game
 
