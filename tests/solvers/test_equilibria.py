@@ -189,10 +189,10 @@ def test_the_path_is_followed_where_annealing_fails(monkeypatch):
     assert "logit path" in po.solve(po.random_game(50, 2, seed=1)).selection
 
 
-def test_a_large_game_that_neither_method_solves_is_an_error(monkeypatch):
+def test_a_game_too_large_for_the_path_is_an_error_if_annealing_fails(monkeypatch):
     monkeypatch.setattr(annealing, "_TEMPERATURES", [0.0])
     monkeypatch.setattr(annealing, "_ROUNDS", 0)
-    monkeypatch.setattr(logit.LogitPath, "follow", lambda *_: None)
+    monkeypatch.setattr(equilibria, "_LAST_RESORT_UP_TO", 49)
     with pytest.raises(po.ConvergenceError, match=r"can be exploited by .* Use a horizon"):
         po.solve(po.random_game(50, 2, seed=1))
 

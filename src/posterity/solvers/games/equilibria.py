@@ -27,6 +27,7 @@ from posterity.solvers.games.zero_sum import minimax
 MAX_UNKNOWNS = 20_000
 _ANNEALED_FROM = 50  # states
 _LAST_RESORT = 30_000_000  # states² × steps along the path, where annealing has failed
+_LAST_RESORT_UP_TO = 500  # states. Beyond, those steps are too few, and each can take seconds
 _FROM_UNIFORM = "the end of the logit path from uniform play"
 _FROM_ELSEWHERE = "the end of a logit path from fixed, uneven play"
 _NEAR = "Newton's method from the given equilibrium"
@@ -170,6 +171,8 @@ def _search(
         if guess is not None and values is not None:
             yield Annealing(*problem).from_guess(guess, values / spans, report), _DAMPED_NEAR
         yield Annealing(*problem).from_uniform(report), _ANNEALED
+        if shape[0] > _LAST_RESORT_UP_TO:
+            return
         steps = 1 + _LAST_RESORT // shape[0] ** 2
         if (policy := LogitPath(*problem).follow(np.ones(shape), 1, report, steps)) is not None:
             yield policy, _FROM_UNIFORM
