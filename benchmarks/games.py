@@ -29,7 +29,7 @@ CASES = {  # random_game's arguments, and the target ratio
     "2 players, 5 states, 3 × 3": ((5, 3, 2), 30),
     "3 players, 5 states, 2 × 2 × 2": ((5, 2, 3), 30),
 }
-SCATTERED = "random moves and rewards"  # only one is tried, since it runs for minutes
+SCATTERED = "random moves and rewards"  # only one is tried, since it is slow to fail
 OBSERVATIONS, DRAWS = 100, 50  # of each state and joint action; from each game's posterior
 
 
