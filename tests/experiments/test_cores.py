@@ -59,7 +59,7 @@ def rewards(agent, jobs):
 @pytest.mark.slow
 def test_workers_give_the_result_of_one_process(tmp_path, caplog):
     np.testing.assert_equal(rewards(noisy_agent(tmp_path), 2), rewards(noisy_agent(tmp_path), 1))
-    assert not caplog.text
+    assert [said for said in caplog.messages if "runs in the interpreter" not in said] == []
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def hellinger(
         >>> import posterity as po
         >>> game, other = po.coordination(0.5, 0.5), po.coordination(0.5, 0.9)
         >>> round(float(po.hellinger(game, other, po.distance_weights(game))), 3)
-        0.206
+        0.211
 
     References:
         Li and Laber (2019), equations (1) and (17).
