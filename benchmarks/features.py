@@ -1,7 +1,7 @@
 """Every feature through Python, the command line and HTTP, on a small input and a large one.
 
 Run `python benchmarks/features.py [PART OF A NAME]` on an idle Unix machine. "Large" is ten times
-the usual size. Each cell is a process of its own, after a small run has filled the cache. Python's
+the usual size. Each cell is a process of its own, after a first run has filled the cache. Python's
 time is for the call alone, once libraries and kernels are loaded; the command's is for everything.
 A request's is the median of five, to a service that is already running.
 """
@@ -248,7 +248,7 @@ FEATURES = {
 
 def time_python(name: str, size: int) -> tuple[float, float]:
     feature = FEATURES[name]
-    feature.python(feature.sizes[0])()
+    feature.python(size)()  # a large input may need other kernels than a small one
     work = feature.python(size)
     started = time.perf_counter()
     work()
@@ -292,7 +292,6 @@ def main(chosen: str = "") -> None:
     print("| Feature | Size | Python | Command line | HTTP |\n|---|--:|--:|--:|--:|")
     for name, (unit, sizes, _, command, request) in FEATURES.items():
         if chosen in name:
-            in_python(name, sizes[0])  # compiles
             for size in sizes:
                 python = cell(*in_python(name, size))
                 shell = cell(*on_command_line(command.format(size))) if command else "–"
