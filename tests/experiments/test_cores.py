@@ -75,7 +75,7 @@ def test_an_agent_that_cannot_be_sent_runs_here(tmp_path, caplog, monkeypatch):
 
     class Locked:
         def act(self, state):
-            wait_until(lambda: caplog.records)
+            wait_until(lambda: "cannot pickle" in caplog.text)
             return int(lock.locked())
 
         def observe(self, *step, **flags):
