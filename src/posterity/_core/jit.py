@@ -17,14 +17,11 @@ import numba
 import numpy as np
 from numba import extending, types
 from numba.core.compiler import Compiler
-from numba.core.errors import NumbaError as CompileError
 
 from posterity._core.cache import DiskCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
-
-__all__ = ["CompileError"]
 
 _TESTED_NUMBA = (0, 61), (0, 68)
 _COMPILABLE = (tuple, np.ndarray, np.generic, int, float)
