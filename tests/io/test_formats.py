@@ -187,6 +187,68 @@ def test_no_is_not_a_greater_reward_than_yes(tmp_path):
         read_steps(labelled(tmp_path, reward={1: "Yes", 2: "No"}))
 
 
+POOR_TO_EXCELLENT = dict(enumerate(["poor", "fair", "good", "very good", "excellent"], 1))
+
+
+def rewarded(path, rewards, labels, write=pyreadstat.write_sav, **options):
+    """The last row has no next state, so it only repeats a reward."""
+    frame = pd.DataFrame({"subject": 99, "state": 1, "action": 0, "reward": [*rewards, rewards[0]]})
+    path /= "log.sav" if write is pyreadstat.write_sav else "log.dta"
+    write(frame.assign(time=frame.index), path, variable_value_labels={"reward": labels}, **options)
+    return path
+
+
+def rewards_in(path, **options):
+    return read_log(path, Reading(**options)).trajectories.rewards.tolist()
+
+
+@pytest.mark.parametrize("write", [pyreadstat.write_sav, pyreadstat.write_dta])
+@pytest.mark.parametrize(
+    ("rewards", "labels"),
+    [
+        ([3, 12, 99], {99: "refused"}),
+        ([60, 140, 99], {99: "ei vastausta"}),
+        ([0, 900, 5000, -1], {0: "none", -1: "ei vastausta"}),
+        ([0, 3, 20, 999], {0: "none", 999: "999. ei vastausta"}),
+        ([1, 5, 9], POOR_TO_EXCELLENT | {9: "ei vastausta"}),
+        ([1, 5, 6], POOR_TO_EXCELLENT | {6: "Don't know"}),
+    ],
+)
+def test_a_code_that_may_be_no_number_is_asked_about(tmp_path, write, rewards, labels):
+    path, marker = rewarded(tmp_path, rewards, labels, write), f"reward={rewards[-1]}"
+    with pytest.raises(InputError, match=f"say --missing {marker} "):
+        rewards_in(path)
+    assert rewards_in(path, missing=marker) == rewards[:-1]  # and subject 99 is not missing
+    assert rewards_in(path, not_missing=marker) == rewards
+
+
+@pytest.mark.parametrize(
+    ("rewards", "labels"),
+    [
+        ([1, 2, 5], POOR_TO_EXCELLENT | {9: "refused"}),
+        ([1, 7, 9], dict(zip(range(1, 10), "abcdefghi", strict=True))),
+        ([0, 3, 10], {0: "no pain", 5: "moderate", 10: "worst pain"}),
+        ([1, 3, 5, 7], {1: "disagree", 7: "agree"}),
+        ([2, 3, 7], {1: "disagree", 7: "agree"}),
+        ([0, 35, 100], {0: "worst", 100: "best"}),
+        ([-5, 0, 1], {-5: "much worse", 5: "much better"}),
+        ([-1, 0, 2], {-1: "worse", 0: "no response", 1: "better", 2: "cured"}),
+        ([3, 12, 99], {99: "99 or more"}),
+    ],
+)
+def test_scales_and_their_end_points_are_numbers(tmp_path, rewards, labels):
+    assert rewards_in(rewarded(tmp_path, rewards, labels)) == rewards
+
+
+def test_what_the_file_declares_missing_is_missing(tmp_path):
+    declared = {"reward": [-1, {"lo": 97, "hi": 99}]}
+    path = rewarded(tmp_path, [3, 98, -1, 4], {98: "refused"}, missing_ranges=declared)
+    assert rewards_in(path) == [3, 4]
+    declared = {"missing_user_values": {"reward": ["a"]}}
+    path = rewarded(tmp_path, [3, "a", 4], {"a": "refused"}, pyreadstat.write_dta, **declared)
+    assert rewards_in(path) == [3, 4]
+
+
 def test_a_transport_file_that_is_cut_short_is_refused(tmp_path):
     pyreadstat.write_xport(random_log(0), path := tmp_path / "log.xpt")
     path.write_bytes(path.read_bytes()[:-100])

@@ -87,7 +87,10 @@ def as_text(cell: Any) -> str:
 
 
 def scan_statistical(database: Database, content: Content, name: str, kind: str) -> Scan:
-    """A column with value labels is read as those labels, and as its codes beside them."""
+    """A column with value labels is read as those labels, and as its codes beside them.
+
+    pyreadstat empties the cells that the file declares to be missing.
+    """
     import pyreadstat
 
     def read(**options: Any) -> tuple["pd.DataFrame", Any]:
@@ -109,7 +112,7 @@ def scan_statistical(database: Database, content: Content, name: str, kind: str)
                 columns |= {f"c{place}": codes.map(texts).astype(object), f"c{place}_codes": codes}
         return select_frame(database, columns)
 
-    return Scan(metadata.column_names, select)
+    return Scan(metadata.column_names, select, value_labels=value_labels)
 
 
 def _read_xport(file: Any, **options: Any) -> tuple["pd.DataFrame", Any]:

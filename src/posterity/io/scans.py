@@ -8,7 +8,7 @@ import datetime
 import glob
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
@@ -118,6 +118,7 @@ class Scan(NamedTuple):
     first_row: int = 1  # its number, as a spreadsheet shows it
     separator: str | None = None
     has_sheets: bool = False
+    value_labels: Mapping[str, Mapping[Any, str]] = {}  # by the name of the column
 
 
 class Header(NamedTuple):

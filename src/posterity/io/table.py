@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from posterity._core.errors import InputError
+from posterity.io.frames import as_text
 from posterity.io.scans import Database, Scan, name_key, quoted
+from posterity.io.value_labels import doubtful_codes
 from posterity.mdp.labels import as_list
 
 _ROWS_NAMED = 5
@@ -32,8 +34,9 @@ class TableOptions:
     Attributes:
         sheet: a workbook's sheet, by name or counted from 1; or a file within a zip archive.
         categorical: the columns whose cells are codes, so that 1.1 and 1.10 are two labels.
-        missing: what else stands for an empty cell.
-        not_missing: usual markers, such as NA, that are labels here.
+        missing: what else stands for an empty cell; or, as "pain=99", in one column only.
+        not_missing: usual markers, such as NA, that are labels here; and labelled codes that are
+            real numbers.
     """
 
     sheet: str | int | None = None
@@ -46,6 +49,15 @@ class TableOptions:
             object.__setattr__(
                 self, name, [str(one).strip() for one in as_list(getattr(self, name))]
             )
+
+
+def _for_column(markers: Sequence[str], name: str) -> list[str]:
+    """With the value of each marker that is written as `name=value`."""
+    parts = (marker.partition("=") for marker in markers)
+    return [
+        *markers,
+        *(value.strip() for key, _, value in parts if name_key(key) == name_key(name)),
+    ]
 
 
 PLAIN = TableOptions()
@@ -75,6 +87,9 @@ class Table:
         self._options = options
         self._counts: dict[str, tuple[int, int]] = {}
         self._columns = {name: f"c{at}" for at, name in enumerate(positions)}
+        self._value_labels = {
+            name: scan.value_labels.get(str(scan.names[at]), {}) for name, at in positions.items()
+        }
         query = scan.select(list(positions.values()))
         kinds = {column: kind for column, kind, *_ in database.rows(f"DESCRIBE {query}")}
         cells = ", ".join(f"{_cleaned(column, kind)} AS {column}" for column, kind in kinds.items())
@@ -124,12 +139,13 @@ class Table:
         columns = [self.column(one) for one in (name, _codes_of(name)) if one in self]
         conditions = []
         if self.is_text(name):
-            usual = ", ".join(quoted(text) for text in _MISSING if text not in options.not_missing)
+            kept = _for_column(options.not_missing, name)
+            usual = ", ".join(quoted(text) for text in _MISSING if text not in kept)
             is_marker = f"{self.column(name)} IN ({usual})"
             if found := self.distinct(name, is_marker):
                 self.markers[name] = found
                 conditions.append(is_marker)
-        if given := ", ".join(map(quoted, options.missing)):
+        if given := ", ".join(map(quoted, _for_column(options.missing, name))):
             for text in (f"{column}::VARCHAR" for column in columns):
                 conditions += [
                     f"{text} IN ({given})",
@@ -162,6 +178,7 @@ class Table:
         )
         if not (codes in self and self.any(is_word)):
             return name
+        self._refuse_doubtful_codes(name)
         is_odd_no = (
             f"lower({self.column(name)}) = 'no' AND {self.column(codes)}::VARCHAR NOT LIKE '0%'"
         )
@@ -171,6 +188,24 @@ class Table:
                 "as 1 for yes and 0 for no."
             )
         return codes
+
+    def _refuse_doubtful_codes(self, name: str) -> None:
+        if not self.is_numeric(codes := _codes_of(name)):
+            return
+        labels = {k: v for k, v in self._value_labels[name].items() if not isinstance(k, str)}
+        values = self.database.array(
+            f"SELECT DISTINCT {self.column(codes)} FROM cells WHERE {self.column(codes)} NOT NULL"
+        )
+        numbers = _for_column(self._options.not_missing, name)
+        doubtful = [c for c in doubtful_codes(values.tolist(), labels) if as_text(c) not in numbers]
+        if doubtful:
+            listed = " and ".join(f"{as_text(code)} ({labels[code]!r})" for code in doubtful)
+            markers = [f"{name}={as_text(code)}" for code in doubtful]
+            raise InputError(
+                f"{self.name} has {listed} in {name}, which is used as a number. If that stands "
+                f"for a missing value, say --missing {','.join(markers)} (in Python, "
+                f"missing={markers}). If it is a real number, say the same with --not-missing."
+            )
 
     def is_numeric(self, name: str) -> bool:
         kind = self._types[self.column(name)]
