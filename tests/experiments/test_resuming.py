@@ -53,7 +53,7 @@ def test_resuming_makes_only_the_missing_runs_and_gives_the_unbroken_result(monk
         po.load_results("out")
     edit("own.py", "LEAN = 0.7", "# A comment changes nothing.\nLEAN = 0.7")
     resumed = po.run_experiment(GRID, out="out", jobs=3)
-    assert begun() == 8 + 3
+    assert begun() == 8 + 3 + 2  # and one stored run in each environment, as a check
     unbroken = po.run_experiment(GRID, jobs=1)
     for result in (resumed, po.load_results("out")):
         assert result.curves().equals(unbroken.curves())
@@ -102,6 +102,45 @@ def test_a_file_that_a_users_function_reads_counts_too(monkeypatch):
     edit("model.csv", "a,1,2", "a,1,3")
     with pytest.raises(po.InputError, match="differs in the model"):
         po.run_experiment(grid, out="out")
+
+
+class Reader:
+    """An agent that takes the action that a file names, or with none a random one."""
+
+    def __init__(self):
+        self.action = Path("action.txt").read_text()
+
+    def act(self, state):
+        return int(self.action or np.random.default_rng().integers(2))
+
+    def observe(self, *step, **flags):
+        pass
+
+
+def test_a_file_that_a_users_agent_reads_counts_too():
+    settings = {"steps": 200, "runs": 2, "jobs": 1, "out": "out"}
+    Path("action.txt").write_text("0")
+    first = po.compare("riverswim", Reader, **settings)
+    assert po.compare("riverswim", Reader, **settings).curves().equals(first.curves())
+    Path("action.txt").write_text("1")
+    with pytest.raises(po.InputError, match=r"runs of Reader .* come out differently"):
+        po.compare("riverswim", Reader, **settings)
+    assert (
+        not po.compare("riverswim", Reader, **settings, force=True).curves().equals(first.curves())
+    )
+
+
+def test_an_agent_that_never_repeats_keeps_its_runs(caplog):
+    settings = {"steps": 200, "runs": 2, "jobs": 1, "out": "out"}
+    Path("action.txt").write_text("")
+    first = po.compare("riverswim", Reader, **settings)
+    assert po.compare("riverswim", Reader, **settings, force=True).curves().equals(first.curves())
+    assert "cannot be checked" in caplog.text
+
+
+def test_only_a_users_own_code_is_checked_by_repeating():
+    assert not provenance.has_users_code((po.riverswim(), po.glucose(), po.recipe("psrl")))
+    assert provenance.has_users_code(po.recipe("psrl", exploration=lambda t: 1 / t))
 
 
 def test_other_results_stay_out_of_an_unfinished_folder(monkeypatch):

@@ -109,24 +109,40 @@ def fingerprint(value: Any) -> str:
     and version. Posterity's own objects count by their values, so that moving a class or renaming
     an attribute leaves stored fingerprints valid.
     """
-    digest, waiting = hashlib.sha256(), [value]
+    digest = hashlib.sha256()
+    for _, encoded in _parts(value):
+        digest.update(encoded)
+    return digest.hexdigest()[:16]
+
+
+def has_users_code(value: Any) -> bool:
+    """Whether it holds code that may read what no fingerprint sees, such as a file."""
+    return any(
+        isinstance(part, PlainAgent)
+        or (isinstance(part, type | FunctionType) and is_users_module(part.__module__))
+        for part, _ in _parts(value)
+    )
+
+
+def _parts(value: Any) -> Iterator[tuple[Any, bytes | memoryview]]:
+    """The value and all that it holds, each with the bytes that stand for it."""
+    waiting = [value]
     seen: dict[int, tuple[int, Any]] = {}
     while waiting:
         part = waiting.pop()
         if isinstance(part, _PLAIN):
-            digest.update(repr(part).encode() + b"\0")
+            yield part, repr(part).encode() + b"\0"
         elif isinstance(part, np.ndarray) and not part.dtype.hasobject:
-            digest.update(f"{part.dtype}{part.shape}".encode())
-            digest.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+            yield part, f"{part.dtype}{part.shape}".encode()
+            yield part, np.ascontiguousarray(part).reshape(-1).view(np.uint8).data
         elif id(part) in seen and not isinstance(part, tuple | frozenset):
-            digest.update(f"as number {seen[id(part)][0]}".encode())
+            yield part, f"as number {seen[id(part)][0]}".encode()
         else:
             seen[id(part)] = len(seen), part  # held, so that its id is not given to another
             contents = list(_contents(part))
             kind = "" if _is_ours(type(part).__module__) else type(part).__name__
-            digest.update(f"{kind}{len(contents)}".encode())
+            yield part, f"{kind}{len(contents)}".encode()
             waiting += contents
-    return digest.hexdigest()[:16]
 
 
 def _contents(value: Any) -> Iterator[Any]:

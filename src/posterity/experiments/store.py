@@ -5,7 +5,8 @@ under a name of its own, and says which experiment it belongs to. So nothing is 
 file system that ignores locks.
 
 Another version of posterity may add to a folder only if it would have made the same runs. It shows
-that by making some of the stored runs again.
+that by making some of the stored runs again. So does a user's own code, which may read files and
+modules that its fingerprint does not cover.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ from posterity._core.errors import InputError
 from posterity._core.work import Job, tracked_job
 from posterity.agents.registry import from_format_1
 from posterity.experiments.comparison import Comparison
-from posterity.experiments.provenance import changed_versions, fingerprint, versions
+from posterity.experiments.provenance import changed_versions, fingerprint, has_users_code, versions
 from posterity.experiments.runs import ComparisonSpec, Executor, Metadata, RunTable, pending_steps
 from posterity.experiments.sweeps import Sweep, Variant
 from posterity.io.archive import read_archive, write_archive
@@ -188,28 +189,36 @@ class RunStore:
         if done < total and changed_versions(libraries):
             return "runs that were made with other versions of libraries, so new ones could differ"
         is_other_version = bool(self._made_by - {versions()["posterity"]})
-        if not has_fingerprints or (done < total and is_other_version):
-            return self._mismatch_on_repeating(self.as_stored(specs), executor, progress)
-        return None
+        checks_all = not has_fingerprints or (done < total and is_other_version)
+        return self._mismatch_on_repeating(self.as_stored(specs), checks_all, executor, progress)
 
     def _mismatch_on_repeating(
-        self, specs: list[ComparisonSpec], executor: Executor, progress: bool | None
+        self,
+        specs: list[ComparisonSpec],
+        checks_all: bool,
+        executor: Executor,
+        progress: bool | None,
     ) -> str | None:
-        chosen = [t.done & (t.done.cumsum(axis=1) <= _REPEATED_RUNS) for t in self.tables]
-        repeats = [RunTable(table.metadata) for table in self.tables]
-        for repeat, runs in zip(repeats, chosen, strict=True):
-            repeat.done = ~runs
-        with tracked_job("Checking stored runs", pending_steps(repeats), progress) as job:
-            executor.complete(specs, repeats, job)
-        for table, repeat, runs in zip(self.tables, repeats, chosen, strict=True):
-            for agent, name in enumerate(table.metadata.agents):
-                stored, now = table.curves[agent, runs[agent]], repeat.curves[agent, runs[agent]]
-                # Solvers may round the action gaps differently, but a changed step shows.
-                if not np.allclose(now, stored, rtol=1e-9, atol=0):
+        """Repeat some runs of every agent, or else one of each that involves a user's code."""
+        for spec, table in zip(specs, self.tables, strict=True):
+            counts = [_REPEATED_RUNS] * len(spec.agents)
+            if not checks_all:
+                is_own = has_users_code(spec.source.env)
+                counts = [is_own or has_users_code(agent) for agent in spec.agents]
+            chosen = table.done & (table.done.cumsum(axis=1) <= np.c_[counts])
+            now = _repeated(spec, chosen, executor, progress)
+            for agent in _differing(now, table.curves, chosen):
+                runs = f"runs of {spec.metadata.agents[agent]} on {spec.metadata.environment}"
+                own = chosen & (np.arange(len(chosen)) == agent)[:, None]
+                if checks_all or not _differing(now, _repeated(spec, own, executor, progress), own):
                     return (
-                        f"runs of {name} on {table.metadata.environment} that come out differently "
-                        "now, so the model or the agent has changed"
+                        f"{runs} that come out differently now. The model or the agent has "
+                        "changed, or a file or module that it reads"
                     )
+                _log.warning(
+                    f"The {runs} differ each time, so the stored ones cannot be checked. To make "
+                    "them repeatable, take all random numbers from the rng that you are given."
+                )
         return None
 
     def refusal(self, mismatch: str) -> InputError:
@@ -328,6 +337,27 @@ def resumed(
         yield store
     finally:
         lock.release()
+
+
+def _repeated(
+    spec: ComparisonSpec, chosen: np.ndarray, executor: Executor, progress: bool | None
+) -> np.ndarray:
+    """A table's curves, in which only the runs `chosen[agent, run]` are filled in."""
+    table = RunTable(spec.metadata)
+    table.done = ~chosen
+    if chosen.any():
+        with tracked_job("Checking stored runs", pending_steps([table]), progress) as job:
+            executor.complete([spec], [table], job)
+    return table.curves
+
+
+def _differing(curves: np.ndarray, others: np.ndarray, chosen: np.ndarray) -> list[int]:
+    """The agents whose chosen runs differ by more than a solver's rounding."""
+    return [
+        agent
+        for agent, runs in enumerate(chosen)
+        if not np.allclose(curves[agent, runs], others[agent, runs], 1e-9, 0, equal_nan=True)
+    ]
 
 
 def _new_index(kind: str, specs: list[ComparisonSpec]) -> _Index:
