@@ -117,6 +117,39 @@ def test_tied_actions_share_the_chance_of_being_best():
     assert found.best_action == pytest.approx(np.full((2, 4), 0.25))
 
 
+@pytest.mark.parametrize(
+    ("objective", "candidates"),
+    [
+        (DISCOUNTED, None),
+        (po.Horizon(4), None),
+        (po.AverageReward(), None),
+        (DISCOUNTED, list(itertools.product(range(4), repeat=3))[::3]),
+    ],
+)
+def test_intervals_cover_where_actions_tie(objective, candidates):
+    tied = po.MDP(np.full((3, 4, 3), 1 / 3), np.full((3, 4), 0.5))
+    truth, rng, covered = po.solve(tied, objective).value, np.random.default_rng(0), []
+    for _ in range(20):
+        posterior = observed(tied, 100, rng, rewards=po.Beta(), reward_range=(0, 1))
+        found = po.infer(posterior, objective, policy=POLICY, candidates=candidates, draws=100)
+        costs = found.speaking_of(costs=True).optimal_value
+        lows = found.optimal_value.interval()[0], found.optimal_values.interval()[0][0]
+        central = found.optimal_value.quantile(0.025)
+        covered.append([max(lows) < truth, found.regret.interval()[0] <= 0, central < truth])
+        assert costs.interval()[1] >= -lows[0]
+    optimum, regret, central = np.sum(covered, axis=0)
+    assert min(optimum, regret) >= 17
+    assert central <= 12
+
+
+@pytest.mark.parametrize("objective", [DISCOUNTED, po.Horizon(4)])
+def test_an_interval_is_central_where_the_best_policy_is_sure(objective):
+    # With a horizon, it pays to move to the second state at every step but the last.
+    mdp = po.MDP(np.eye(2)[[[0, 1], [1, 0]]], [[0.2, 0], [1, 0]])
+    best = po.infer(observed(mdp, 500, np.random.default_rng(0)), objective).optimal_value
+    assert best.interval() == pytest.approx(best.quantile([0.025, 0.975]), abs=1e-9)
+
+
 def test_the_result_depends_on_the_seed_and_not_on_the_threads(posterior):
     one, three, other = (
         po.infer(posterior, DISCOUNTED, draws=1100, seed=seed, jobs=jobs)

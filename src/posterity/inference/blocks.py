@@ -18,7 +18,14 @@ from posterity._core.loops import copy_into, fill, largest_size
 from posterity._core.randomness import stream
 from posterity._core.work import tracked_job
 from posterity.inference.draws import Draws
-from posterity.mdp.objectives import AverageReward, Discounted, Horizon, Objective, discount_of
+from posterity.mdp.objectives import (
+    AverageReward,
+    Discounted,
+    Horizon,
+    Objective,
+    discount_of,
+    horizon_of,
+)
 from posterity.mdp.tabular import Tabular
 from posterity.posteriors.parametric.large import LargeFamily
 from posterity.posteriors.parametric.prior import Parametric
@@ -59,6 +66,25 @@ class Blocks:
             np.pad(policy, ((0, 0), (0, 1), (0, 0))), by_state, by_pair, wins=by_pair
         )
 
+    def likeliest_policy(self) -> np.ndarray:
+        """`[stage, s, a]`: it takes the action that is optimal in the most draws."""
+        allowed = self.posterior.task.space.allowed
+        states, actions = allowed.shape
+        votes = np.zeros((horizon_of(self.objective) or 1, states, actions), np.int32)
+        where, lock = self._value_rows(), threading.Lock()
+
+        def vote(running: RunningPosterior, rng: np.random.Generator, block: slice) -> None:
+            planner = planner_for(self.objective, states + 1, actions)
+            by_state, by_pair = np.empty((0, states)), np.empty((0, states, actions))
+            one_draw = SolvedDraws(np.empty(1), by_state, by_pair, np.empty((0, actions)))
+            for _ in range(block.start, block.stop):
+                solve_draws(running, planner, where, rng, one_draw, np.empty(actions))
+                with lock:
+                    votes[:] += planner.policy[:, :states, None] == np.arange(actions)
+
+        self._each(vote)
+        return np.eye(actions)[np.where(allowed, votes, -1).argmax(axis=2)] * allowed
+
     def parameters(self) -> dict[str, Draws]:
         """The user's parameters or, with no parametric prior, the models' own arrays."""
         prior = self.posterior.prior
@@ -84,11 +110,7 @@ class Blocks:
         value = np.empty(self.draws)
         values = np.empty((self.draws * by_state, states))
         q = np.full((self.draws * by_pair, states, actions), np.nan)
-        is_average = isinstance(self.objective, AverageReward)
-        later = int(isinstance(self.objective, Horizon))
-        where = ValueRows(
-            self.start.copy(), discount_of(self.objective), int(is_average), later, is_average
-        )
+        where = self._value_rows()
         # Whole numbers, since a sum of floats would depend on the order in which blocks finish.
         tally, lock = np.zeros((states * wins, actions), np.int64), threading.Lock()
 
@@ -122,6 +144,13 @@ class Blocks:
         else:
             self._each_model(self._large, solve_alike)
         return SolvedDraws(value, values, q, np.ldexp(tally, -32))
+
+    def _value_rows(self) -> "ValueRows":
+        is_average = isinstance(self.objective, AverageReward)
+        later = int(isinstance(self.objective, Horizon))
+        return ValueRows(
+            self.start.copy(), discount_of(self.objective), int(is_average), later, is_average
+        )
 
     def _each(self, work: Callable[[Any, np.random.Generator, slice], None]) -> None:
         pairs = self.posterior.task.space.allowed.size
@@ -169,11 +198,16 @@ class Blocks:
 
             job.run(run, -(-len(by_theta) // _ATOMS_IN_A_BLOCK), self.jobs)
 
+    @property
+    def is_large(self) -> bool:
+        """Whether the posterior is that of a large parametric model."""
+        prior, task = self.posterior.prior, self.posterior.task
+        return isinstance(prior, Parametric) and isinstance(prior.family(task), LargeFamily)
+
     @cached_property
     def _large(self) -> LargeAtomPosterior | None:
         """The running posterior, if it is that of a large parametric model."""
-        prior, task = self.posterior.prior, self.posterior.task
-        if isinstance(prior, Parametric) and isinstance(prior.family(task), LargeFamily):
+        if self.is_large:
             return cast(LargeAtomPosterior, self.posterior.running(self._tolerance))
         return None
 

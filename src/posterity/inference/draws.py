@@ -16,8 +16,8 @@ class Draws:
     """`draws` has one entry for each draw along its first axis. Summaries have its other axes.
 
     Attributes:
-        below, above: how far an interval reaches beyond the central one. In a game they allow for
-            ties between actions.
+        below, above: how far an interval reaches beyond the central one. They allow for ties
+            between actions.
         least: what no interval goes below.
     """
 
@@ -70,6 +70,9 @@ class Draws:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.draws, dtype=dtype, copy=copy)
+
+    def __neg__(self) -> "Draws":
+        return Draws(-self.draws, below=self.above, above=self.below)
 
     def __len__(self) -> int:
         return len(self.draws)

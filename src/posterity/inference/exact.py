@@ -1,6 +1,7 @@
 """Inference in a finite MDP: draw models, and solve each exactly (Li and Laber's Corollary 2.1)."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,13 +13,17 @@ from posterity.inference import trust
 from posterity.inference.blocks import Blocks, SolvedDraws
 from posterity.inference.draws import MAX_DRAWS, Draws
 from posterity.inference.result import Inference
+from posterity.inference.ties import DRAWS_BIAS_PER_GAP, limiting_gap
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.policies import policy_probabilities
 from posterity.mdp.validation import start_distribution
+from posterity.posteriors.dirichlet import Dirichlet
+from posterity.posteriors.rewards import Beta, NormalGamma
 from posterity.posteriors.tabular import TabularPosterior
 
 MAX_KEPT = 250_000_000  # numbers, over all draws
 _KEPT_UNASKED = 10_000_000
+_DRAWS_FOR_BIAS = 200
 
 
 def infer_exactly(
@@ -67,13 +72,17 @@ def infer_exactly(
             "some of their states all but never meet. Use a horizon or a discount, or more data."
         )
 
-    def kept(array: np.ndarray) -> Draws:
-        return Draws(array if solved.all() else array[solved])
+    def kept(array: np.ndarray, below: Any = 0.0, least: float = -np.inf) -> Draws:
+        return Draws(array if solved.all() else array[solved], below=below, least=least)
 
     reasons = {
         "optimal_value": trust.too_thin(posterior, start, considered, trust.VISITS_FOR_VALUES),
         "best_action": trust.too_thin(posterior, start, considered, trust.VISITS_FOR_BEST_ACTION),
     }
+    bias = [0.0, 0.0, 0.0]
+    if _learns_each_pair(blocks) and not reasons["optimal_value"]:
+        favourite = choices[max(chosen, key=chosen.__getitem__)] if chosen else None
+        bias = _bias_from_ties(blocks, best, favourite, keep_q)
     regret = None
     if own is not None and followed is not None:
         used = followed.max(axis=0) > 0
@@ -86,19 +95,41 @@ def infer_exactly(
     return Inference(
         blocks.posterior,
         objective,
-        optimal_value=kept(best.value),
-        optimal_values=kept(best.values) if keep_q else None,
-        q=kept(best.q) if keep_q else None,
+        optimal_value=kept(best.value, bias[0]),
+        optimal_values=kept(best.values, bias[1]) if keep_q else None,
+        q=kept(best.q, bias[2]) if keep_q else None,
         best_action=best.wins / np.maximum(best.wins.sum(axis=1, keepdims=True), 1),
         best_candidate=chosen,
         value=None if own is None else kept(own.value),
         values=kept(own.values) if own is not None and keep_q else None,
-        regret=None if regret is None else kept(regret),
+        regret=None if regret is None else kept(regret, bias[0], -np.inf if choices else 0.0),
         withheld={name: reason for name, reason in reasons.items() if reason},
         failed=float((~solved).mean()),
         _value_of=partial(_value_of, blocks, solved),
         _parameters=partial(_parameters, blocks, solved),
     )
+
+
+def _learns_each_pair(blocks: Blocks) -> bool:
+    """Whether each state and action has noise of its own, for an optimum to seek out."""
+    posterior = blocks.posterior
+    learns_rewards = isinstance(posterior.rewards, Beta | NormalGamma)
+    return isinstance(posterior.prior, Dirichlet) or (learns_rewards and not blocks.is_large)
+
+
+def _bias_from_ties(
+    blocks: Blocks, best: SolvedDraws, favourite: np.ndarray | None, keep_q: bool
+) -> list[Any]:
+    """How much too high the draws of the optimum's value, values and Q-values may be.
+
+    `favourite` is the best-looking candidate, if there are candidates. The first draws suffice.
+    """
+    first = replace(blocks, draws=min(blocks.draws, _DRAWS_FOR_BIAS))
+    policy = first.likeliest_policy() if favourite is None else favourite
+    followed = first.following(policy, keep_q, keep_q)
+    with np.errstate(invalid="ignore"):  # an action that is not allowed has a Q-value of −∞
+        regrets = [best[at][: first.draws] - followed[at] for at in range(3 if keep_q else 1)]
+    return [DRAWS_BIAS_PER_GAP * limiting_gap(regret) for regret in regrets]
 
 
 def _value_of(blocks: Blocks, solved: np.ndarray, policy: Any) -> Draws | str:

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -18,6 +17,7 @@ from posterity._core.work import tracked_job
 from posterity.inference import trust
 from posterity.inference.draws import MAX_DRAWS, Draws
 from posterity.inference.result import GAME_REGRETS, Inference, value_by_repeating
+from posterity.inference.ties import BIAS_PER_GAP, DRAWS_BIAS_PER_GAP
 from posterity.io.files import PathLike
 from posterity.io.policies import read_policies
 from posterity.mdp.game import Game, GameObjective, game_objective
@@ -135,13 +135,10 @@ def infer_game(
 def _allowing_for_ties(
     found: dict[str, np.ndarray], equilibrium: Profile, followed: Profile, is_chosen: bool
 ) -> dict[str, Draws]:
-    """Draws whose intervals cover where actions tie, which central ones do not.
+    """Draws whose intervals reach further by their bias, as `inference.ties` explains.
 
-    Among tied actions, a best response picks whichever the noise favours. Say that this adds m to a
-    quantity of the posterior-mean game. A draw is √2 times as far from the truth, so it gains √2 m,
-    and the gap between the two shows m. The interval reaches that much further, on that side. With
-    no ties the gap is small beside the interval. Policies that were chosen from the same data are
-    flattered by m too, and a regret is 0 where everything ties.
+    Policies that were chosen from the same data have a selection bias too, and a regret is 0 where
+    everything ties.
     """
 
     def widened(name: str, bias: np.ndarray, least: float = -np.inf) -> Draws:
@@ -149,16 +146,15 @@ def _allowing_for_ties(
             found[name], below=np.maximum(bias, 0), above=np.maximum(-bias, 0), least=least
         )
 
-    def noise_gain(name: str, at_mean: np.ndarray | float) -> np.ndarray:
-        gap = found[name].mean(axis=0) - at_mean if len(found[name]) else np.zeros_like(at_mean)
-        return gap / (math.sqrt(2) - 1)
+    def gap(name: str, at_mean: np.ndarray | float) -> np.ndarray:
+        return found[name].mean(axis=0) - at_mean if len(found[name]) else np.zeros_like(at_mean)
 
-    in_value = noise_gain("equilibrium_value", equilibrium.value)
-    in_exploitability = noise_gain("exploitability", followed.exploitability)
+    in_value = gap("equilibrium_value", equilibrium.value)
+    in_exploitability = gap("exploitability", followed.exploitability)
     return {
-        "value": widened("value", in_value * is_chosen),
-        "equilibrium_value": widened("equilibrium_value", math.sqrt(2) * in_value),
-        "exploitability": widened("exploitability", math.sqrt(2) * in_exploitability, 0.0),
+        "value": widened("value", BIAS_PER_GAP * in_value * is_chosen),
+        "equilibrium_value": widened("equilibrium_value", DRAWS_BIAS_PER_GAP * in_value),
+        "exploitability": widened("exploitability", DRAWS_BIAS_PER_GAP * in_exploitability, 0.0),
     } | {name: Draws(found[name], below=np.inf, least=0.0) for name in GAME_REGRETS}
 
 

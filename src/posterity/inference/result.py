@@ -107,14 +107,14 @@ class Inference(Shown):
     def value_of(self, policy: PolicyLike | Label) -> Draws | str:
         """Another policy's value in the same drawn models, or why the data cannot support it."""
         found = self._value_of(policy)
-        return Draws(-found.draws) if self.costs and isinstance(found, Draws) else found
+        return -found if self.costs and isinstance(found, Draws) else found
 
     def speaking_of(self, *, costs: bool) -> "Inference":
         """The same draws, with values as costs or as rewards. A regret is a loss either way."""
         if costs == self.costs:
             return self
         values = self._present(("optimal_value", "value", *_BY_STATE))
-        negated: dict[str, Any] = {name: Draws(-own.draws) for name, own in values.items()}
+        negated: dict[str, Any] = {name: -own for name, own in values.items()}
         return replace(self, costs=costs, **negated)
 
     @property

@@ -151,7 +151,10 @@ class FiniteModel(Estimator):
             return Optimum.withheld(NOT_ALWAYS_A_CHOICE)
         inference, withheld = self._inference, self._inference.withheld
         assert inference.regret is not None
-        optimal = self._interval(withheld.get("optimal_value", inference.optimal_value))
+        best = inference.optimal_value
+        if self._bias.low:  # which takes the place of the draws' own allowance for ties
+            best = Draws(best.draws)
+        optimal = self._interval(withheld.get("optimal_value", best))
         return Optimum(
             self._bias.taken_from(optimal),
             self._interval(withheld.get("regret", inference.regret)),

@@ -1,6 +1,5 @@
 """What the Bayesian estimators share: a posterior or an agent from a log, and selection bias."""
 
-import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,6 +9,7 @@ from posterity._core.errors import InputError
 from posterity.inference.draws import Draws
 from posterity.inference.infer import infer
 from posterity.inference.result import Inference
+from posterity.inference.ties import BIAS_PER_GAP, limiting_gap
 from posterity.io.logs.reader import Dataset
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.spaces import FiniteSpace
@@ -29,11 +29,6 @@ if TYPE_CHECKING:
     from posterity.agents.agent import Agent
 
 _VAGUE = 0.01  # rows' worth of belief in the overall mean reward
-
-# Where no action matters, the best policy's apparent gain is in proportion to the noise. A draw
-# adds its own noise to the log's, which makes √2 times as much, so the mean regret of the log's
-# policy is √2 − 1 times its selection bias.
-_BIAS_PER_REGRET = 1 / (math.sqrt(2) - 1)
 
 
 class Check(NamedTuple):
@@ -73,9 +68,8 @@ class SelectionBias(NamedTuple):
 
     @classmethod
     def of(cls, regret: Draws) -> "SelectionBias":
-        """The limit takes the root mean square: a lucky log leaves regret only in the tail."""
-        excess = _BIAS_PER_REGRET * np.nan_to_num(regret.draws, posinf=0)
-        return cls(float(excess.mean()), math.sqrt((excess**2).mean()))
+        gaps = np.nan_to_num(regret.draws, posinf=0).mean(), limiting_gap(regret.draws)
+        return cls(*(BIAS_PER_GAP * float(gap) for gap in gaps))
 
     def added_to(self, found: Estimate) -> Estimate:
         """For a difference whose baseline is the learned policy."""
