@@ -30,13 +30,13 @@ _making_entry = threading.Lock()
 _is_interpreted = ContextVar("is_interpreted", default=False)
 
 
-def _compiler() -> type:
-    """The quicker one overrides private parts of Numba, so it serves only the versions tested."""
+def _compiler(*, is_entry: bool = False) -> type:
+    """The quicker ones override private parts of Numba, so they serve only the versions tested."""
     if not _TESTED_NUMBA[0] <= numba.version_info.short <= _TESTED_NUMBA[1]:
         return Compiler
-    from posterity._core.linking import LinkOnlyCompiler
+    from posterity._core.linking import EntryCompiler, LinkOnlyCompiler
 
-    return LinkOnlyCompiler
+    return EntryCompiler if is_entry else LinkOnlyCompiler
 
 
 def _options(*, inline: bool, allocates: bool = False, vectorise: bool = False) -> dict[str, Any]:
@@ -104,14 +104,15 @@ def is_compilable(value: Any) -> bool:
     return isinstance(value, tuple) and all(issubclass(kind, _COMPILABLE) for kind in kinds)
 
 
-def _entry_point(call: Callable[..., Any], classes: tuple[type, ...]) -> Any:
+def _entry_point(call: Callable[..., Any], classes: tuple[type, ...], allocates: bool) -> Any:
     """Compile the door from Python to `call`, which holds the references to its arguments."""
     # With *args, one Generator would send every argument down Numba's slow way of finding types.
     names = ", ".join(inspect.signature(call).parameters)
     code = compile(f"lambda {names}: call({names})", inspect.getfile(inspect.unwrap(call)), "eval")
     entry = eval(code, {"call": call, "__name__": call.__module__})
-    entry.__qualname__ = f"enter_{call.__name__}"
-    dispatcher = numba.njit(entry, nogil=True, no_cfunc_wrapper=True)
+    entry.__qualname__, entry.allocates = f"enter_{call.__name__}", allocates
+    compiler = _compiler(is_entry=True)
+    dispatcher = numba.njit(entry, nogil=True, no_cfunc_wrapper=True, pipeline_class=compiler)
     # A user's class on disk would break the later processes that cannot import it.
     if all(cls.__module__.startswith("posterity.") for cls in classes):
         dispatcher._cache = DiskCache(entry)
@@ -159,7 +160,8 @@ def kernel(
                 entry = entries[classes]
             except KeyError:
                 with _making_entry:
-                    entry = entries.setdefault(classes, _entry_point(call, classes))
+                    made = _entry_point(call, classes, options.get("allocates", False))
+                    entry = entries.setdefault(classes, made)
             return entry(*arguments)
 
         _compile_calls(call, body, inline=inline, **options)

@@ -1,15 +1,36 @@
-"""Optimise a nested kernel once, with the entry point that calls it.
+"""Compile in less time, by leaving out work that Numba repeats or that kernels have no use for.
 
 Numba links and optimises each function and makes its machine code, then does it all again in each
-caller up the chain. Only entry points are ever run, so for the rest that work is skipped.
+caller up the chain. Only entry points are ever run, so a nested function is only linked.
 """
 
+import contextlib
+import functools
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.compiler_machinery import PassManager
+from numba.core.target_extension import CPU, jit_registry
 
 _compiled: dict[tuple[Any, ...], Any] = {}
+
+
+class _UntimedPasses(PassManager):
+    def _runPass(self, index: int, step: Any, state: Any) -> None:
+        """Numba would also spell out every argument's type, for a log that nobody reads."""
+        step.analysis = self._analysis
+        step.run_pass(state)
+
+
+class _QuickCompiler(Compiler):
+    def define_pipelines(self) -> list[PassManager]:
+        pipelines = super().define_pipelines()
+        for pipeline in pipelines:
+            pipeline.__class__ = _UntimedPasses
+        return pipelines
 
 
 class _LinkOnlyLibrary(JITCodeLibrary):
@@ -42,11 +63,58 @@ class _LinkOnlyLibrary(JITCodeLibrary):
         return module
 
 
-class LinkOnlyCompiler(Compiler):
+class LinkOnlyCompiler(_QuickCompiler):
+    """For a function that only compiled code calls."""
+
     def compile_extra(self, func: Any) -> Any:
         # Numba asks again for each set of options among the callers, though ours do not vary.
-        key = func, tuple(self.state.args)
+        key = func, tuple(self.state.args), self.state.flags
         if key not in _compiled:
             self.state.library = _LinkOnlyLibrary(self.state.targetctx.codegen(), func.__name__)
             _compiled[key] = super().compile_extra(func)
         return _compiled[key]._replace(metadata={})  # each caller files its timings there
+
+
+class _OptimisedOnceLibrary(JITCodeLibrary):
+    """Numba's two earlier rounds serve to prune reference counts, of which there are none here."""
+
+    _optimize_functions = _LinkOnlyLibrary._optimize_functions
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
+
+
+class EntryCompiler(_QuickCompiler):
+    """For a function that Python calls."""
+
+    def compile_extra(self, func: Any) -> Any:
+        if not func.allocates:
+            self.state.library = _OptimisedOnceLibrary(self.state.targetctx.codegen(), "entry")
+            self.state.library.enable_object_caching()
+        with _linking_overloads(), _collection_paused():
+            return super().compile_extra(func)
+
+
+@contextlib.contextmanager
+def _linking_overloads() -> Iterator[None]:
+    """Only link Numba's own functions too, such as `max`. Its lock keeps other threads out."""
+    usual = jit_registry[CPU]
+    linking = functools.partial(usual, pipeline_class=LinkOnlyCompiler, no_cfunc_wrapper=True)
+    jit_registry.update({CPU: linking})
+    try:
+        yield
+    finally:
+        jit_registry.update({CPU: usual})
+
+
+@contextlib.contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Collecting garbage would take a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
