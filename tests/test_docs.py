@@ -56,3 +56,9 @@ def test_the_gallery_lists_every_example():
     examples = {page.name for page in ROOT.glob("docs/gallery/*.md")} - {"index.md"}
     index = (ROOT / "docs/gallery/index.md").read_text(encoding="utf-8")
     assert examples <= set(LINK.findall(index))
+
+
+def test_the_version_is_the_newest_in_the_changelog():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.M)[1] == version
+    assert f"\nversion: {version}\n" in (ROOT / "CITATION.cff").read_text("utf-8")
