@@ -3,6 +3,7 @@
 import pkgutil
 import re
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest

@@ -23,7 +23,7 @@ from posterity._core.cache import DiskCache
 Function = TypeVar("Function", bound=Callable[..., Any])
 Class = TypeVar("Class", bound=type)
 
-_TESTED_NUMBA = (0, 61), (0, 68)
+_TESTED_NUMBA = (0, 62), (0, 68)
 _COMPILABLE = (tuple, np.ndarray, np.generic, int, float)
 _registered_methods: set[str] = set()
 _making_entry = threading.Lock()
