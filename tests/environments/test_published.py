@@ -42,6 +42,16 @@ def test_a_bandit_pays_the_means_and_noise_that_it_was_given():
     assert po.environment("bandit:arms=4").is_bernoulli
 
 
+def test_a_bandits_means_may_be_listed_in_its_name():
+    bandit = po.environment("bandit:means=0.2, -1,3,sd=1,2,0.5")
+    assert bandit.mean_rewards.tolist() == [[0.2, -1, 3]]
+    assert bandit.reward_noise.tolist() == [[1, 2, 0.5]]
+    with pytest.raises(po.InputError, match="Cannot read"):
+        po.environment("bandit:means=0.2,high")
+    with pytest.raises(po.InputError, match="arms must be"):
+        po.environment("bandit:arms=1,000")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"means": []}, "one for each arm"), ({"sd": [1, 2]}, "each of the 10 arms")],

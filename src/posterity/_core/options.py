@@ -12,10 +12,19 @@ Built = TypeVar("Built")
 
 
 def parse_options(text: str) -> tuple[str, dict[str, Any]]:
-    """Split into the name and its options, with numbers and true or false converted."""
+    """Split into the name and its options, with numbers and true or false converted.
+
+    Several numbers, as in `means=0.2,0.5`, are a list.
+    """
     name, _, listed = text.partition(":")
     options: dict[str, Any] = {}
+    key = ""
     for option in filter(str.strip, listed.split(",")):
+        if key and type(number := converted(option)) in (int, float):
+            before = options[key] if isinstance(options[key], list) else [options[key]]
+            if type(before[0]) in (int, float):
+                options[key] = [*before, number]
+                continue
         key, equals, value = (part.strip() for part in option.partition("="))
         key = key.lower().replace("-", "_")
         if not (key and equals and value) or key in options:
