@@ -255,6 +255,14 @@ def test_the_checker_finds_each_fault(agent, message):
         po.check_agent(agent)
 
 
+@pytest.mark.slow
+def test_the_checker_takes_draws_from_the_global_generator_and_restores_it():
+    agent = spec_of(lambda self, counts, stage, state, rng: np.random.randint(2))  # noqa: NPY002
+    before = np.random.get_state()[1:3]  # noqa: NPY002
+    assert not po.check_agent(agent, "riverswim").warnings
+    np.testing.assert_equal(np.random.get_state()[1:3], before)  # noqa: NPY002
+
+
 def test_the_checker_warns_of_what_only_some_problems_show():
     check = po.check_agent(Left, steps=50)
     assert not check.is_compiled

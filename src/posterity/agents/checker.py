@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from posterity._core.errors import InputError, PosterityError, whole_number
-from posterity._core.users_code import quoted_line
+from posterity._core.repeatable import repeatable
+from posterity._core.users_code import quoted_line, seed_compiled_globals
 from posterity._core.work import Job
 from posterity.agents import tabular
 from posterity.agents.exploration import greedy_part
@@ -101,7 +102,7 @@ def check_agent(
             if not _check_runs(problem, spec, steps):
                 warnings.append(
                     f"On {name}, {spec.name} acts differently once compiled. That may be only "
-                    "rounding, in a choice between equal values."
+                    "rounding, in a choice between equal values, or draws from np.random."
                 )
         except Exception as error:  # the user's code may fail in any way
             is_refusal = isinstance(error, InputError) and not is_accepted
@@ -156,17 +157,20 @@ def _check_runs(problem: Problem, spec: AgentSpec, steps: int) -> bool:
     """Return whether the run that `compare` would make is the interpreter's."""
 
     def curves_of(*, watched: bool) -> tuple[np.ndarray, bool]:
-        run, curves = _start(problem, spec, steps)
-        if watched:
-            run.learner, run.is_compiled = _watched(run.learner), False
-        run.advance_to(steps, Job(), Pace())
+        with repeatable(0):
+            run, curves = _start(problem, spec, steps)
+            if watched:
+                run.learner, run.is_compiled = _watched(run.learner), False
+            elif run.is_compiled:
+                seed_compiled_globals(0)
+            run.advance_to(steps, Job(), Pace())
         return curves, run.is_compiled
 
     first, _ = curves_of(watched=True)
     if not np.array_equal(first, curves_of(watched=True)[0]):
         raise InputError(
-            "Two runs from one seed differ. Draw only from the rng that the agent is given, and "
-            "keep nothing from one run to the next."
+            "Two runs from one seed differ. Draw from the rng that the agent is given, and not "
+            "from a generator of its own. Keep nothing from one run to the next."
         )
     last, is_compiled = curves_of(watched=False)
     return not is_compiled or np.array_equal(first, last)

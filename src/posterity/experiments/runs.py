@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,9 +12,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from posterity._core.arrays import numeric
-from posterity._core.blas import one_blas_thread
 from posterity._core.errors import InputError, whole_number
 from posterity._core.randomness import stream
+from posterity._core.repeatable import repeatable
 from posterity._core.users_code import is_users, seed_compiled_globals
 from posterity._core.work import Job
 from posterity.agents import play
@@ -104,7 +103,8 @@ class ComparisonSpec:
         self.source.problem(0)
         pace, seed = Pace(), self.metadata.seed
         for run in tasks:
-            with contextlib.nullcontext() if self.is_compiled[group] else _repeatable(seed, run):
+            is_compiled = self.is_compiled[group]
+            with contextlib.nullcontext() if is_compiled else repeatable(_global_seed(seed, run)):
                 result = self.run(group, run, job, pace)
             if result is None:
                 return
@@ -131,21 +131,6 @@ def _game_result(played: Play) -> RunResult:
 
 def _global_seed(seed: int, run: int) -> int:
     return int(stream(seed, run, _GLOBAL_STREAM).integers(2**32))
-
-
-@contextlib.contextmanager
-def _repeatable(seed: int, run: int) -> Iterator[None]:
-    """Users' code may draw from the global generators, and BLAS rounds by its number of threads."""
-    before = random.getstate(), np.random.get_state()  # noqa: NPY002
-    own = _global_seed(seed, run)
-    random.seed(own)
-    np.random.seed(own)  # noqa: NPY002
-    try:
-        with one_blas_thread:
-            yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])  # noqa: NPY002
 
 
 def comparison_spec(
