@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from log_families import FAMILIES, Case, icu_assets
+from log_families import FAMILIES, Case
 
 import posterity as po
+from posterity.environments.published import icu_sepsis_assets
 
 QUANTITIES = ("current", "learned", "gain", "optimal", "regret")
 
@@ -62,7 +63,7 @@ def main(logs: str = "200", part: str = "", seed: str = "0", draws: str = "") ->
     columns = ["Log", *QUANTITIES, "Gain's half-width", "True gain", "Says better"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for family in FAMILIES:
-        if part in family and ("ICU" not in family or icu_assets()):
+        if part in family and ("ICU" not in family or icu_sepsis_assets()):
             results = trials(family, int(logs), int(seed), draws=int(draws) if draws else None)
             means, given = results.mean(), results.count()
             cells = [

@@ -1,9 +1,7 @@
 """Kinds of log whose truth is known, for `calibration.py` and the tests."""
 
-import importlib.util
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 import posterity as po
+from posterity.environments.published import icu_sepsis_assets
 
 DISCOUNTED = po.Discounted(0.9)
 
@@ -152,19 +151,13 @@ def two_stage_case(rng: np.random.Generator, effect: float) -> Case:
     return Case(log, mdp, practice, po.Horizon(2), {"terminal_states": [3]})
 
 
-def icu_assets() -> Path | None:
-    """Where `pip install icu-sepsis` put its model (Choudhary, Gupta and Thomas 2024; MIT)."""
-    found = importlib.util.find_spec("icu_sepsis")
-    return found and Path(found.origin).parent / "envs" / "assets"
-
-
 @cache
 def icu_model(variant: str = "plain") -> tuple[po.MDP, np.ndarray]:
     """The model and the clinicians' policy. State 713 is death, and 714 survival."""
-    arrays = np.load(icu_assets() / "dynamics.npz")
+    arrays = np.load(icu_sepsis_assets() / "dynamics.npz")
     transitions, practice = arrays["tx_mat"], arrays["expert_policy"]
     if variant == "harmful":  # the rows that its authors filled with averages gain a 10% risk
-        lines = (icu_assets() / "admissible_actions.txt").read_text().splitlines()[1:]
+        lines = (icu_sepsis_assets() / "admissible_actions.txt").read_text().splitlines()[1:]
         filled = np.ones((716, 25), bool)
         for state, line in enumerate(lines):
             filled[state, list(map(int, line.split()))] = False

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
-from log_families import icu_assets, icu_case
+from log_families import icu_case
 from processes import measure_process
 
 import posterity as po
+from posterity.environments.published import icu_sepsis_assets
 
 FIT = ["-m", "posterity", "fit"]
 REGRET_DRAWS = """
@@ -83,7 +84,7 @@ def measured(arguments: list[str]) -> str:
 def main(part: str = "") -> None:
     print(f"| On {os.cpu_count()} cores | Elapsed | CPU | Peak memory |\n|---|---|---|---|")
     for name, (suffix, write, compiles) in CASES.items():
-        if part in name and ("ICU" not in name or icu_assets()):
+        if part in name and ("ICU" not in name or icu_sepsis_assets()):
             with tempfile.TemporaryDirectory() as folder:
                 arguments = write(Path(folder) / f"log.{suffix}")
                 if compiles:

@@ -7,7 +7,6 @@ Each figure is the best of three by the wall clock, but for the one first run of
 """
 
 import argparse
-import importlib.util
 import os
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import posterity as po
+from posterity.environments.published import icu_sepsis_assets
 
 Row = tuple[str, str, str]
 
@@ -70,7 +70,7 @@ def episodic_psrl(peer: str, scratch: Path) -> Iterator[Row]:
 def large_models() -> Iterator[Row]:
     """At a discount of .99, early in a run, when an agent plans most often."""
     models = {"Taxi": po.from_gymnasium("Taxi-v4")}
-    if importlib.util.find_spec("icu_sepsis"):
+    if icu_sepsis_assets():
         models["ICU-Sepsis"] = po.environment("icu-sepsis")
     for name, mdp in models.items():
         for agent, steps in LARGE_STEPS[name].items():

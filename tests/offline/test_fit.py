@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from calibration import trial, trials
-from log_families import FAMILIES, icu_assets, random_case
+from log_families import FAMILIES, random_case
 from scipy import sparse, stats
 
 import posterity as po
+from posterity.environments.published import icu_sepsis_assets
 from posterity.io.writing import to_json
 from posterity.offline.empirical import Chain
 from posterity.offline.simulated import example_clinic
@@ -101,7 +102,7 @@ def test_intervals_cover(families):
         assert results["better"][:100].mean() > 0.25
 
 
-@pytest.mark.skipif(not icu_assets(), reason="needs the icu-sepsis package")
+@pytest.mark.skipif(not icu_sepsis_assets(), reason="needs the icu-sepsis package")
 def test_icu_sepsis_where_untried_actions_do_harm():
     result = trial(FAMILIES["ICU-Sepsis, untried actions harmful"](np.random.default_rng(0)))
     assert result["true gain"] > 0.08

@@ -155,7 +155,9 @@ def icu_sepsis() -> MDP:
     Survival pays 1. The model is read from its authors' package, `icu-sepsis`. It is a benchmark,
     and no guide to treatment.
     """
-    with np.load(icu_sepsis_assets() / "dynamics.npz") as arrays:
+    if (assets := icu_sepsis_assets()) is None:
+        raise InputError("ICU-Sepsis is read from its own package. Run: pip install icu-sepsis")
+    with np.load(assets / "dynamics.npz") as arrays:
         transitions, start = arrays["tx_mat"], arrays["d_0"]
     matrix = sparse.csr_array(transitions.reshape(-1, len(start)))
     rewards = sparse.csr_array(matrix.astype(bool) * (np.arange(len(start)) == _SURVIVAL))
@@ -163,9 +165,7 @@ def icu_sepsis() -> MDP:
     return MDP(matrix, rewards.astype(float), start, terminal=terminal, objective=UntilTerminal())
 
 
-def icu_sepsis_assets() -> Path:
-    """Where its package keeps the model. Importing the package would import the old Gym."""
+def icu_sepsis_assets() -> Path | None:
+    """Where its package, if installed, keeps the model. Importing it would import the old Gym."""
     package = importlib.util.find_spec("icu_sepsis")
-    if package is None or package.origin is None:
-        raise InputError("ICU-Sepsis is read from its own package. Run: pip install icu-sepsis")
-    return Path(package.origin).parent / "envs" / "assets"
+    return Path(package.origin).parent / "envs" / "assets" if package and package.origin else None
