@@ -49,6 +49,10 @@ def test_psrl_draws_at_the_start_of_each_episode():
     assert watched("psrl", po.Horizon(7), cut_every=10)[0] == cut_short
 
 
+def test_a_number_is_the_steps_between_plans():
+    assert watched("psrl:schedule=45", po.Discounted(0.9), 10)[0] == list(range(1, STEPS + 1, 45))
+
+
 def test_without_episodes_psrl_draws_when_visits_double():
     draws, pairs = watched("psrl", po.AverageReward())
     assert draws == steps_where(lambda t, past: has_doubled(t, past[-1], pairs))

@@ -25,19 +25,23 @@ class EachEpisode(NamedTuple):
 
 
 class VisitGrowth(NamedTuple):
-    """When a pair's visits have grown by `factor` since the last plan, or it is first tried."""
+    """When a pair's visits have grown by `factor` since the last plan, or it is first tried.
+
+    They must then grow by `beyond` more.
+    """
 
     visits: np.ndarray
     limits: np.ndarray
     factor: float
     at_episode_ends: bool
+    beyond: int = 0
 
     def is_due(self, transition: Transition, episode_ended: bool) -> bool:
         has_grown = _count_visit(self.visits, self.limits, transition)
         return (episode_ended and self.at_episode_ends) or has_grown
 
     def restart(self) -> None:
-        _set_limits(self.visits, self.limits, self.factor, 0)
+        _set_limits(self.visits, self.limits, self.factor, self.beyond)
 
 
 class DynamicEpisodes(NamedTuple):
@@ -119,6 +123,12 @@ def _each_episode(task: Task) -> Schedule:
     if isinstance(task.objective, Horizon) and isinstance(task.space, FiniteSpace):
         return EachEpisode()
     return VisitGrowth(*_tallies(task), 2.0, at_episode_ends=True)
+
+
+def every(steps: int) -> Schedule:
+    """After each `steps` steps, whatever the episodes."""
+    count, limit = np.zeros((2, 1, 1), np.int64)
+    return VisitGrowth(count, limit, 1.0, at_episode_ends=False, beyond=steps)
 
 
 SCHEDULES: dict[str, Callable[[Task], Schedule]] = {

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from posterity._core.errors import InputError, one_of
+from posterity._core.errors import InputError, one_of, whole_number
 from posterity._core.users_code import why_interpreted
 from posterity.agents.exploration import Exploration, greedy_part
 from posterity.agents.learner import Learner, ModelLearner, Rule, Schedule, first_progress
-from posterity.agents.schedules import SCHEDULES, ReturnToStart
+from posterity.agents.schedules import SCHEDULES, ReturnToStart, every
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import checked_objective, horizon_of
@@ -101,11 +101,13 @@ class ModelBasedSpec(AgentSpec):
     be saved.
     """
 
-    schedule: str | Schedule = "episode"
+    schedule: str | int | Schedule = "episode"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not all(hasattr(self.schedule, method) for method in ("is_due", "restart")):
+        if isinstance(self.schedule, int | float | np.number):
+            whole_number("schedule", self.schedule, most=10**15)
+        elif not all(hasattr(self.schedule, method) for method in ("is_due", "restart")):
             one_of("schedule", self.schedule, SCHEDULES)
 
     @abstractmethod
@@ -123,6 +125,8 @@ class ModelBasedSpec(AgentSpec):
         """The schedule, horizon and progress of a new `ModelLearner`."""
         if isinstance(self.schedule, str):
             schedule = one_of("schedule", self.schedule, SCHEDULES)(task)
+        elif isinstance(self.schedule, int | float | np.number):
+            schedule = every(int(self.schedule))
         else:
             schedule = copy.deepcopy(self.schedule)
         if isinstance(schedule, ReturnToStart):
