@@ -25,6 +25,8 @@ _RADII = {
     "osband": lambda states, actions: (14.0, 2.0 * states * actions),
 }
 
+_WIDEST = 2.0  # the greatest L1 distance between distributions
+
 
 class Widths(NamedTuple):
     """After n visits by step t, with L = log(t/δ):
@@ -52,22 +54,29 @@ class ConfidenceSet(NamedTuple):
 
 
 @kernel
-def _refresh(plausible: ConfidenceSet) -> None:
+def _refresh(plausible: ConfidenceSet) -> bool:
+    """Return whether any pair's radius is small enough to rule a distribution out."""
     counts, widths, model = plausible
     estimates, states, actions = model.rows.estimates, len(counts.terminal), counts.actions
     log_time = math.log((counts.totals[STEPS] + 1) / widths.delta)
     radius = math.sqrt(widths.radius_scale * (log_time + math.log(widths.radius_count)))
     bonus = widths.reward_width * math.sqrt(3.5 * (log_time + math.log(2 * states * actions)))
     model.rows.reach[0] = states + counts.totals[CAN_END]
+    is_bounded = False
     for state in range(states):
         for action in range(actions):
             pair = state * actions + action
-            read_estimate(counts, pair, estimates)
             visits = counts.pairs[pair, VISITS]
             shrink = 1 / math.sqrt(max(visits, 1.0))
             model.rows.radii[pair] = radius * shrink
             mean = counts.pairs[pair, MEAN] if visits else widths.lowest_reward
             model.rewards[state, action] = mean + bonus * shrink
+            if radius * shrink < _WIDEST:
+                read_estimate(counts, pair, estimates)
+                is_bounded = True
+            else:
+                estimates.begin(pair)
+    return is_bounded
 
 
 class SolveOptimistically(NamedTuple):
@@ -86,10 +95,11 @@ class SolveOptimisticallyAhead(NamedTuple):
     discount: float
 
     def plan(self, posterior: ConfidenceSet, rng: np.random.Generator) -> None:
-        _refresh(posterior)
-        counts = posterior.counts
+        is_bounded, counts = _refresh(posterior), posterior.counts
         discount = planning_discount(self.discount, counts)
         accuracy = posterior.widths.reward_width / math.sqrt(counts.totals[STEPS] + 1)
+        if not is_bounded:  # any pair may lead to the best state, so only the rewards differ
+            accuracy = math.inf
         require_plan(extended_value_iteration(posterior.model, discount, accuracy, self.policy[0]))
 
 
