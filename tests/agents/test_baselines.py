@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
-from scipy import optimize, special, stats
+from scipy import integrate, optimize, special, stats
 
 import posterity as po
+from posterity.agents.baselines.dirichlet import _highest, opsrl_constants
+from posterity.agents.baselines.exact_quantile import upper_quantile
 from posterity.agents.baselines.imed_rl import least_divergence
 from posterity.agents.baselines.kl_ucrl import highest_mean
 from posterity.agents.baselines.ucrl3 import interval_end
 from posterity.agents.exploration import greedy_part
+from posterity.agents.tabular import count_arrays
 
 PLANNERS = ["ucbvi", "bayes-ucbvi", "opsrl", "rlsvi", "ucrl3", "kl-ucrl", "imed-rl"]
 LEARNERS = [*PLANNERS, "optimistic-q", "q-learning"]
@@ -35,6 +38,10 @@ def taught(name, seed=0, steps=600, objective=po.Horizon(HORIZON), **options):  
 
 def values_of(agent):
     return agent.learner.rule.table.values[:, :STATES]
+
+
+def noise_of(agent):
+    return agent.learner.rule.noise.reshape(HORIZON, ACTIONS, STATES).transpose(0, 2, 1)
 
 
 def induction(q_values):
@@ -80,7 +87,7 @@ def test_with_no_horizon_the_values_settle_on_those_of_the_model():
 
 def test_rlsvi_has_the_published_variance():
     agent, n, r, p = taught("rlsvi", constants="published", scale=0.01)
-    episode, noise = 600 / HORIZON + 1, agent.learner.rule.noise
+    episode, noise = 600 / HORIZON + 1, noise_of(agent)
     beta = STATES * HORIZON**3 * np.log(2 * HORIZON * STATES * ACTIONS * episode) / 2
     expected = induction(lambda h, v: r + p @ v + 0.01 * np.sqrt(beta / (n + 1)) * noise[h])
     assert values_of(agent) == pytest.approx(expected)
@@ -88,12 +95,19 @@ def test_rlsvi_has_the_published_variance():
 
 def test_rlsvi_adds_standard_normal_noise_of_the_practical_size():
     agent, n, r, p = taught("rlsvi")
-    noise = agent.learner.rule.noise
+    noise = noise_of(agent)
     spread = lambda stage: ((n + 1) ** -0.5 + (HORIZON - stage) / (n + 1)) / 2  # noqa: E731
     assert values_of(agent) == pytest.approx(
         induction(lambda h, v: r + p @ v + spread(h) * noise[h])
     )
+
+
+def test_the_noise_of_rlsvi_is_normal_and_independent():
+    agent = po.agent("rlsvi", objective=po.Horizon(10_000), **TASK)
+    agent.act(0)
+    noise = agent.learner.rule.noise.astype(float)
     assert stats.kstest(noise.ravel(), "norm").pvalue > 0.01
+    assert np.cov(noise.T) == pytest.approx(np.eye(STATES * ACTIONS), abs=0.05)
 
 
 @pytest.mark.slow
@@ -120,6 +134,94 @@ def test_opsrl_takes_the_highest_of_its_draws():
         agent.learner.rule.plan(agent.learner.posterior, agent.rng)
         highest.append(values_of(agent)[0, 0])
     assert stats.kstest(highest, lambda x: stats.beta.cdf(x, 3, 2) ** 8).pvalue > 0.01
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_draw_of_any_rank_is_found_among_ties(seed):
+    draws = np.random.default_rng(seed).integers(12, size=16) * 1.0
+    assert [_highest(draws, rank) for rank in range(1, 17)] == sorted(draws, reverse=True)
+
+
+@pytest.mark.parametrize("tail", [1e-6, 1e-12, 1e-30])
+@pytest.mark.parametrize("shapes", [(700, 5), (700, 1e6), (1, 40), (30, 20), (1e5, 1e5)])
+def test_a_far_quantile_of_two_outcomes_is_the_beta_distributions(shapes, tail):
+    found = upper_quantile(np.array(shapes, float), np.array([3.0, -1.0]), tail)
+    assert stats.beta.sf((found + 1) / 4, *shapes) == pytest.approx(tail, rel=0.1, abs=0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_far_quantile_of_three_outcomes_is_that_of_an_integral(seed):
+    rng = np.random.default_rng(seed)
+    shapes, middle = np.append(700.0, rng.integers(3, 3000, 2)), rng.random()
+    found = upper_quantile(shapes, np.array([1, middle, 0]), 1e-12)
+
+    def beyond(share):  # of the middle outcome, among the lower two
+        needed = (found - share * middle) / (1 - share * middle)
+        return stats.beta.pdf(share, *shapes[1:]) * stats.beta.sf(needed, 700, shapes[1:].sum())
+
+    shares = np.linspace(0, 1, 20_001)
+    assert integrate.simpson(beyond(shares), x=shares) == pytest.approx(1e-12, rel=0.02, abs=0)
+
+
+def teach_two_states(agent, n):
+    """State 0 pays 1 in a fifth of its visits, and then stays. State 1 pays 0, and stays."""
+    steps = np.array([[0, 0, n // 5], [0, 1, n - n // 5], [1, 1, n]])
+    rewards = np.array([0.2, 0.0])
+    counts = agent.learner.posterior.counts.with_batch(steps, rewards, n * rewards * (1 - rewards))
+    learner = agent.learner._replace(posterior=count_arrays(agent.task, counts, dense=False))
+    learner.rule.plan(learner.posterior, agent.rng)
+    return learner
+
+
+TWO_STATES = TASK | {"states": 2, "actions": 1, "objective": po.Horizon(2)}
+
+
+def test_bayes_ucbvi_has_the_published_quantile_and_prior():
+    """In state 1 both stages' quantiles are those of Beta distributions."""
+    n = 20_000
+    learner = teach_two_states(po.agent("bayes-ucbvi:constants=published", **TWO_STATES), n)
+    prior = np.ceil(698.4 + np.log(n + 1) / np.log(17 / 16))
+    tail = 0.05 / (5 * (np.e * np.pi) ** 3 * 4 * (2 * n + 1) ** 3 * (n + prior) ** 1.5)
+    last = stats.beta.isf(tail, 1, 1 + n)
+    first = last + last + (2 - last) * stats.beta.isf(tail, prior, n)
+    assert learner.rule.table.values[:2, 1] == pytest.approx([first, last], rel=2e-3)
+    expected = stats.beta.isf(tail, 1 + n / 5, 1 + n - n / 5)
+    assert learner.rule.table.values[1, 0] == pytest.approx(expected, rel=1e-4)
+
+
+def test_opsrl_has_the_published_constants():
+    n, episodes = 10**7, 10**7 + 1
+    inflation = 2 * (np.log(12 * 4 / 0.05) + 3 * np.log(np.e * np.pi * (2 * episodes + 1)))
+    prior = inflation * (15_331.3 + np.log(episodes) / np.log(17 / 16))
+    samples = np.ceil(np.log(2 * 4 * episodes / 0.05) / np.log(2 / (1 + stats.norm.cdf(1))))
+    expected = samples, 1, prior, 2, inflation
+    assert tuple(opsrl_constants(4, episodes, 0.05)) == pytest.approx(expected, rel=1e-4)
+
+    agent, highest = po.agent("opsrl:constants=published", **TWO_STATES), []
+    learner = teach_two_states(agent, n)
+    for _ in range(200):
+        learner.rule.plan(learner.posterior, agent.rng)
+        highest.append(learner.rule.table.values[:2, :2].copy())
+    rewards = stats.beta(1 + n / 5 / inflation, 1 + 4 * n / 5 / inflation)
+    last, first = np.array(highest)[:, 1, 0], np.array(highest)[:, 0, 1]
+    assert stats.kstest(last, lambda x: rewards.cdf(x) ** samples).pvalue > 0.01
+    best_weight = stats.beta.ppf(0.5 ** (1 / samples), prior / inflation, n / inflation)
+    assert np.median(first) == pytest.approx(2 * best_weight, rel=2e-3)
+
+
+@pytest.mark.slow
+def test_in_a_large_model_with_endings_opsrl_learns_as_well_from_fewer_plans():
+    rng, states = np.random.default_rng(0), 200
+    transitions = np.zeros((states + 1, 2, states + 1))
+    following = rng.integers(states, size=(states, 2))
+    transitions[np.arange(states)[:, None], [0, 1], following], transitions[..., -1] = 0.9, 0.1
+    transitions[-1, :, -1], start = 1, np.append(np.full(states, 1 / states), 0)
+    model = po.MDP(transitions, rng.random((states + 1, 2)), start, terminal=[states])
+    agents = ["opsrl", "opsrl:schedule=episode", "random"]
+    regret = po.compare(model, agents, po.Discounted(0.9), steps=20_000, runs=1).regret
+    fewer, full, uniform = (regret[agent][0] for agent in agents)
+    assert fewer != full
+    assert fewer < 1.1 * full < 0.75 * uniform
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -265,7 +367,12 @@ def test_optimistic_q_stays_optimistic_when_it_finds_that_costs_can_end():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "objective"),
-    [("ucbvi", po.UntilTerminal()), ("rlsvi", po.UntilTerminal()), ("imed-rl", po.Horizon(6))],
+    [
+        ("ucbvi", po.UntilTerminal()),
+        ("rlsvi", po.UntilTerminal()),
+        ("imed-rl", po.Horizon(6)),
+        ("imed-rl", po.UntilTerminal()),
+    ],
 )
 def test_it_explores_where_ending_matters_more_than_the_rewards_differ(name, objective):
     """Each step costs about 100, and the actions differ in their chance of ending the episode."""
@@ -352,6 +459,12 @@ def test_random_is_uniform_over_the_allowed_actions():
         "ucrl3:delta=1",
         "opsrl:samples=0",
         "bayes-ucbvi:quantile=2",
+        "bayes-ucbvi:quantile=0.9,constants=published",
+        "opsrl:samples=4,constants=published",
+        "opsrl:delta=0",
+        "ucbvi:schedule=0",
+        "ucbvi:schedule=2.5",
+        "ucbvi:schedule=true",
         "q-learning:step_size=2",
         "q-learning:initial=high",
         "optimistic-q:discount=1",

@@ -74,6 +74,19 @@ def _mean(counts: CountArrays, state: int, action: int, backup: Backup) -> float
     return (visits * seen + imagined) / (visits + 1)
 
 
+@portable
+def _penalty(table: ValueTable, counts: CountArrays, backup: Backup) -> float:
+    """The authors' term. Its span leaves out the 0 of an ending, or a cost would count in it."""
+    span = backup.span
+    if not table.horizon:
+        best, worst = -np.inf, np.inf
+        for state in range(len(counts.visits)):
+            if not counts.counts.terminal[state]:
+                best, worst = max(best, backup.values[state]), min(worst, backup.values[state])
+        span = backup.high - backup.low + backup.discount * (best - worst)
+    return math.log(max(span / backup.width, 1.0))
+
+
 @kernel
 def _score_actions(rule: IndexPlan, counts: CountArrays, stage: int, state: int) -> None:
     """Write minus each index, or for an action that cannot have the least, a lower score."""
@@ -84,7 +97,7 @@ def _score_actions(rule: IndexPlan, counts: CountArrays, stage: int, state: int)
         scores[action] = _mean(counts, state, action, backup) if is_allowed else -np.inf
         best = action if scores[action] > scores[best] else best
     target, least = scores[best], math.log(max(counts.visits[state, best], 1.0))
-    penalty = 0.0 if rule.is_published else math.log(max(backup.span / backup.width, 1.0))
+    penalty = 0.0 if rule.is_published else _penalty(rule.table, counts, backup)
     for action in range(len(scores)):
         if not counts.allowed[state, action]:
             continue
@@ -153,7 +166,7 @@ class IMEDRL(Baseline):
     """It plans at every step or, with a horizon, at each episode, unless `schedule` is another."""
 
     constants: str = "practical"
-    schedule: str | Schedule = "step"
+    schedule: str | int | Schedule = "step"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -85,7 +85,7 @@ class BonusUpdate(NamedTuple):
             log = math.log(counts.visits.size * steps_seen(counts) / self.widths.delta)
             bonus = self.width * math.sqrt(self.lookahead**3 * log / visits)
         else:
-            bonus = min(practical_bonus(visits, self.width, span), span)
+            bonus = min(practical_bonus(1 / math.sqrt(visits), self.width, span), span)
         target = _target(self.table, stage, transition) + self.widths.scale * bonus
         q[at] += (self.lookahead + 1) / (self.lookahead + visits) * (target - q[at])
 

@@ -5,78 +5,78 @@ ICML, in the tabular form of Russo (2019), "Worst-case regret bounds for explora
 value functions", NeurIPS. The published variance is Russo's: S H³ ln(2HSAk)/2(n + 1) in episode k.
 The practical deviation is half of UCBVI's practical bonus, which is in effect rlberry's. Values are
 clipped to those that there could be, and an untried action is tried first.
+
+Exact normal draws would take over half of the time, so each is one of 8,192 equally likely
+quantiles. None is beyond 3.84 standard deviations.
 """
 
 import math
 from dataclasses import dataclass
+from functools import cache
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
 from posterity._core.jit import kernel
+from posterity.agents.baselines.estimate import Estimate, plan_on_estimate
 from posterity.agents.baselines.shared import (
     Backup,
     ScaledBaseline,
     ValueTable,
     Widths,
-    expected,
-    first_untried,
+    practical_bonus,
     steps_seen,
-    value_iteration,
     value_table,
 )
 from posterity.agents.tabular import CountArrays, TabularTask
+
+_BITS = 13  # so that one uniform draw picks four quantiles
 
 
 class NoisyPlan(NamedTuple):
     table: ValueTable
     widths: Widths
-    noise: np.ndarray  # [stage, s, a], standard normal
-    roots: np.ndarray  # [s, a]: 1/√(n + 1)
-    factors: np.ndarray  # of a root and of its square, in the noise's standard deviation
+    noise: np.ndarray  # [stage, (a, s)], standard normal; rows are padded to a multiple of four
+    quantiles: np.ndarray
 
     def plan(self, counts: CountArrays, rng: np.random.Generator) -> None:
-        _draw_noise(self, counts, rng)
-        value_iteration(self, self.table, counts)
+        _draw_noise(self.noise.reshape(-1), self.quantiles, rng)
+        plan_on_estimate(self, counts, 1.0)
 
     def choose(self, counts: CountArrays, stage: int, state: int, rng: np.random.Generator) -> int:
         return self.table.policy[stage, state]
 
-    def begin_backup(self, counts: CountArrays, backup: Backup) -> None:
-        width = backup.width
-        first, second = width / 2, backup.span / 2
+    def write_rewards(
+        self, estimate: Estimate, counts: CountArrays, backup: Backup, rewards: np.ndarray
+    ) -> None:
+        width, span, noise = backup.width / 2, backup.span / 2, self.noise[backup.stage]
         if self.widths.is_published:
-            horizon = self.table.horizon or backup.span / width
+            horizon = self.table.horizon or backup.span / backup.width
             log = math.log(2 * counts.visits.size * (horizon + steps_seen(counts)))
-            first, second = width * math.sqrt(len(counts.visits) * horizon**3 * log / 2), 0.0
-        self.factors[0], self.factors[1] = self.widths.scale * first, self.widths.scale * second
-
-    def q_value(self, counts: CountArrays, state: int, action: int, backup: Backup) -> float:
-        if counts.support[state, action] == 0:
-            return np.inf
-        root = self.roots[state, action]
-        spread = (self.factors[0] + self.factors[1] * root) * root
-        reward = counts.rewards[state, action] + spread * self.noise[backup.stage, state, action]
-        later = backup.discount * expected(counts, state, action, backup.values)
-        return max(reward + later, backup.cap - backup.span)
+            width, span = backup.width * math.sqrt(len(counts.visits) * horizon**3 * log / 2), 0.0
+        for pair in range(len(rewards)):
+            spread = self.widths.scale * practical_bonus(estimate.roots[pair], width, span)
+            rewards[pair] = estimate.rewards[pair] + spread * noise[pair]
 
 
 @kernel
-def _draw_noise(rule: NoisyPlan, counts: CountArrays, rng: np.random.Generator) -> None:
-    visits = counts.visits
-    for state in range(visits.shape[0]):
-        if first_untried(counts, state) >= 0:
-            continue
-        for action in range(visits.shape[1]):
-            if visits[state, action] > 0:
-                rule.roots[state, action] = 1 / math.sqrt(visits[state, action] + 1)
-                for stage in range(len(rule.noise)):
-                    rule.noise[stage, state, action] = rng.standard_normal()
+def _draw_noise(noise: np.ndarray, quantiles: np.ndarray, rng: np.random.Generator) -> None:
+    for group in range(len(noise) // 4):
+        bits = int(rng.random() * 2.0 ** (4 * _BITS))
+        for k in range(4):
+            noise[4 * group + k] = quantiles[(bits >> (k * _BITS)) & ((1 << _BITS) - 1)]
+
+
+@cache
+def _normal_quantiles() -> np.ndarray:
+    levels = (np.arange(1 << _BITS) + 0.5) / (1 << _BITS)
+    return np.array([NormalDist().inv_cdf(level) for level in levels], np.float32)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RLSVI(ScaledBaseline):
     def rule(self, task: TabularTask) -> NoisyPlan:
-        table = value_table(task)
-        noise = np.zeros((task.stages, task.states, task.actions))
-        return NoisyPlan(table, self.widths(), noise, np.zeros(noise.shape[1:]), np.zeros(2))
+        table, pairs = value_table(task), task.allowed.size
+        noise = np.zeros((task.stages, pairs + -pairs % 4), np.float32)
+        return NoisyPlan(table, self.widths(), noise, _normal_quantiles().copy())

@@ -6,7 +6,7 @@ until they settle, as extended value iteration does (Jaksch, Ortner and Auer 201
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,25 +29,33 @@ class Baseline(TabularSpec):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ScaledBaseline(Baseline):
-    """One that explores by a bonus, a noise or a radius.
+class WithConstants(Baseline):
+    """One whose theorem has constants that are too cautious to be the default.
 
     Attributes:
         constants: "practical", or "published" for those of the paper's theorem.
-        scale: multiplies the bonus, the noise or the radius.
         delta: the probability with which the published bounds may fail.
     """
 
     constants: str = "practical"
-    scale: float = 1.0
     delta: float = 0.05
 
     def __post_init__(self) -> None:
         super().__post_init__()
         is_published(self.constants)
-        positive_number("scale", self.scale)
         if not 0 < finite_number("delta", self.delta) < 1:
             raise InputError(f"delta must be between 0 and 1, not {self.delta}.")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScaledBaseline(WithConstants):
+    """One that explores by a bonus, a noise or a radius, which `scale` multiplies."""
+
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        positive_number("scale", self.scale)
 
     def widths(self) -> "Widths":
         return Widths(is_published(self.constants), float(self.scale), float(self.delta))
@@ -64,12 +72,12 @@ def is_published(constants: str) -> bool:
 
 
 @portable
-def practical_bonus(visits: float, width: float, span: float) -> float:
+def practical_bonus(root: float, width: float, span: float) -> float:
     """Bernstein's bonus with no constants, as rlberry and Ménard et al. (2021) use it.
 
-    `width` is the range of one reward, and `span` that of a Q-value.
+    `root` is 1/√n, `width` is the range of one reward, and `span` is that of a Q-value.
     """
-    return (width * math.sqrt(visits) + span) * (1 / visits)
+    return (width + span * root) * root
 
 
 @portable
@@ -85,6 +93,13 @@ def expected(counts: CountArrays, state: int, action: int, values: np.ndarray) -
     for k in range(np.uint64(counts.support[pair])):
         total += tallies[k] * values[successors[k]]
     return total * (1 / max(counts.visits[pair], 1.0))
+
+
+@portable
+def successes(counts: CountArrays, state: int, action: int, low: float, high: float) -> float:
+    """How many of a pair's rewards were `high`, if the rest were `low`."""
+    share = (counts.rewards[state, action] - low) / (high - low)
+    return counts.visits[state, action] * min(max(share, 0.0), 1.0)
 
 
 @portable
@@ -111,9 +126,13 @@ def best_at_random(scores: np.ndarray, rng: np.random.Generator) -> int:
 
 
 class ValueTable(NamedTuple):
+    """Actions come before states, so that loops over the states vectorise."""
+
     policy: np.ndarray  # [stage, s]
     values: np.ndarray  # [stage, s], with one more stage, and one more state for terminating
-    q: np.ndarray  # [a], room for one state
+    q: np.ndarray  # [a, s], room for one stage; −∞ for an action that cannot be best
+    visits: np.ndarray  # [a, s], and ∞ where not allowed
+    fewest: np.ndarray  # [s], room for the visits of the best action so far
     untried: np.ndarray  # [s]: an action that is best because it is untried, or −1
     horizon: int
     discount: float
@@ -128,8 +147,16 @@ def value_table(
 ) -> ValueTable:
     policy = stage_policy(task.stages, task.states, task.actions)
     values = np.zeros((task.stages + 1, task.states + 1))
-    room, timing = (np.zeros(task.actions), np.full(task.states, -1)), (task.horizon, task.discount)
+    q, visits = np.zeros((2, task.actions, task.states))
+    room = q, visits, np.zeros(task.states), np.full(task.states, -1)
+    timing = task.horizon, task.discount
     return ValueTable(policy, values, *room, *timing, *task.reward_range, seeks_gain, is_optimistic)
+
+
+@portable
+def episodes_begun(table: ValueTable, counts: CountArrays) -> float:
+    """If each lasts the whole horizon. With no horizon, each step counts."""
+    return 1 + steps_seen(counts) / len(table.policy)
 
 
 class Backup(NamedTuple):
@@ -149,6 +176,19 @@ class Backup(NamedTuple):
     high: float
 
 
+@portable
+def possible_value(q: float, backup: Backup) -> float:
+    """The nearest to `q` of the values that there could be."""
+    return max(min(q, backup.cap), backup.cap - backup.span)
+
+
+@portable
+def pseudo_value(reward: float, backup: Backup) -> float:
+    """Of going to a state that always pays `reward`, where the range is from 0 to 1."""
+    spread = backup.span - (backup.high - backup.low)
+    return backup.discount * backup.ceiling + (reward - 1) * spread
+
+
 @compiled_protocol
 class QValues(Protocol):
     def q_value(self, counts: CountArrays, state: int, action: int, backup: Backup) -> float:
@@ -160,7 +200,21 @@ def begin_backup(q_values: QValues, counts: CountArrays, backup: Backup) -> None
     """Hear of new values before a sweep of `q_value`."""
 
 
-@kernel(inline=True)
+@method_or
+def write_q_values(q_values: Any, table: ValueTable, counts: CountArrays, backup: Backup) -> None:
+    """Fill `table.q`. An agent that has this method needs no `q_value`."""
+    begin_backup(q_values, counts, backup)
+    actions, states = table.q.shape
+    for state in range(states):
+        untried = table.untried[state]
+        for action in range(actions):
+            if counts.allowed[state, action] and (untried < 0 or untried == action):
+                table.q[action, state] = q_values.q_value(counts, state, action, backup)
+            else:
+                table.q[action, state] = -np.inf
+
+
+@kernel(inline=True, vectorise=True)
 def backup_at(table: ValueTable, counts: CountArrays, stage: int) -> Backup:
     values, states = table.values[stage + 1], len(counts.visits)
     can_end = counts.counts.totals[CAN_END] > 0
@@ -187,44 +241,42 @@ def backup_at(table: ValueTable, counts: CountArrays, stage: int) -> Backup:
 
 
 @kernel
-def _sweep(q_values: QValues, table: ValueTable, counts: CountArrays, stage: int) -> None:
+def _sweep(q_values: Any, table: ValueTable, counts: CountArrays, stage: int) -> None:
     """Write a stage's values and policy. Ties go to the action least tried.
 
-    Only the values are capped. Capped Q-values would all tie for as long as the bonuses are large.
+    Only the values are clipped. Capped Q-values would all tie for as long as the bonuses are large.
     """
-    backup, (states, actions) = backup_at(table, counts, stage), counts.visits.shape
-    begin_backup(q_values, counts, backup)
+    backup, (actions, states) = backup_at(table, counts, stage), table.q.shape
+    write_q_values(q_values, table, counts, backup)
+    best, policy, fewest = table.values[stage], table.policy[stage], table.fewest
     tie = _TIE * (abs(backup.cap) + backup.span)
     for state in range(states):
-        choice = table.untried[state]
-        if choice >= 0:  # the other actions need no Q-value
-            table.policy[stage, state] = choice
-            q = q_values.q_value(counts, state, choice, backup)
-            table.values[stage, state] = min(q, backup.cap)
-            continue
-        best, fewest = -np.inf, np.inf
-        for action in range(actions):
-            if counts.allowed[state, action]:
-                q = q_values.q_value(counts, state, action, backup)
-                table.q[action] = q
-                best = max(best, q)
-        for action in range(actions):  # apart, so that neither loop has a branch to mispredict
-            visits = counts.visits[state, action]
-            wins = (table.q[action] >= best - tie) & (visits < fewest)
-            wins &= counts.allowed[state, action]
-            fewest, choice = (visits if wins else fewest), (action if wins else choice)
-        table.policy[stage, state] = choice
-        table.values[stage, state] = min(best, backup.cap) if choice >= 0 else 0.0
+        best[state], fewest[state], policy[state] = -np.inf, np.inf, -1
+    for action in range(actions):
+        for state in range(states):
+            q, visits = table.q[action, state], table.visits[action, state]
+            ties = (q >= best[state] - tie) & (visits < fewest[state])
+            wins = (q > best[state] + tie) | ties
+            policy[state] = action if wins else policy[state]
+            fewest[state] = visits if wins else fewest[state]
+            best[state] = q if wins else best[state]
+    for state in range(states):
+        best[state] = possible_value(best[state], backup) if policy[state] >= 0 else 0.0
 
 
 @kernel(inline=True)
-def value_iteration(q_values: QValues, table: ValueTable, counts: CountArrays) -> None:
-    """Values that have not settled within the limit are taken further by the next plan."""
+def value_iteration(q_values: Any, table: ValueTable, counts: CountArrays) -> None:
+    """`q_values` has the method `q_value` or `write_q_values`.
+
+    Values that have not settled within the limit are taken further by the next plan.
+    """
     states, values = len(counts.visits), table.values
     accuracy = _ACCURACY * (table.high - table.low) / math.sqrt(steps_seen(counts) + 1)
-    if table.is_optimistic:
-        for state in range(states):
-            table.untried[state] = first_untried(counts, state)
+    for state in range(states):
+        table.untried[state] = first_untried(counts, state) if table.is_optimistic else -1
+        for action in range(len(table.visits)):
+            is_allowed = counts.allowed[state, action]
+            table.visits[action, state] = counts.visits[state, action] if is_allowed else np.inf
     for sweep in range(table.horizon or 1000 + 10 * states):
         _sweep(q_values, table, counts, max(table.horizon - 1 - sweep, 0))
         if not table.horizon:

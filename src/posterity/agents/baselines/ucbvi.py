@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from posterity._core.jit import portable
+from posterity.agents.baselines.estimate import Estimate, plan_on_estimate
 from posterity.agents.baselines.shared import (
     Backup,
     ScaledBaseline,
@@ -29,6 +29,24 @@ from posterity.agents.tabular import CountArrays, TabularTask
 
 class BonusPlan(NamedTuple):
     table: ValueTable
+    scale: float
+
+    def plan(self, counts: CountArrays, rng: np.random.Generator) -> None:
+        plan_on_estimate(self, counts, 0.0)
+
+    def choose(self, counts: CountArrays, stage: int, state: int, rng: np.random.Generator) -> int:
+        return self.table.policy[stage, state]
+
+    def write_rewards(
+        self, estimate: Estimate, counts: CountArrays, backup: Backup, rewards: np.ndarray
+    ) -> None:
+        for pair in range(len(rewards)):
+            bonus = practical_bonus(estimate.roots[pair], backup.width, backup.span)
+            rewards[pair] = estimate.rewards[pair] + self.scale * bonus
+
+
+class BernsteinPlan(NamedTuple):
+    table: ValueTable
     widths: Widths
 
     def plan(self, counts: CountArrays, rng: np.random.Generator) -> None:
@@ -38,32 +56,24 @@ class BonusPlan(NamedTuple):
         return self.table.policy[stage, state]
 
     def q_value(self, counts: CountArrays, state: int, action: int, backup: Backup) -> float:
-        visits = counts.visits[state, action]
+        visits, variance = counts.visits[state, action], 0.0
         if visits == 0:
             return np.inf
         later = expected(counts, state, action, backup.values)
-        if self.widths.is_published:
-            bonus = _bernstein(self, counts, state, action, backup, later)
-        else:
-            bonus = practical_bonus(visits, backup.width, backup.span)
+        for k in range(counts.support[state, action]):
+            deviation = backup.values[counts.successors[state, action, k]] - later
+            variance += counts.tallies[state, action, k] / visits * deviation**2
+        span = max(backup.span, self.table.horizon * (backup.high - backup.low))
+        log = math.log(5 * counts.visits.size * steps_seen(counts) / self.widths.delta)
+        bonus = math.sqrt(8 * log * variance / visits)
+        bonus += 14 * span * log / (3 * visits) + span * math.sqrt(8 / visits)
         return counts.rewards[state, action] + self.widths.scale * bonus + backup.discount * later
-
-
-@portable
-def _bernstein(
-    rule: BonusPlan, counts: CountArrays, state: int, action: int, backup: Backup, mean: float
-) -> float:
-    visits, variance = counts.visits[state, action], 0.0
-    for k in range(counts.support[state, action]):
-        deviation = backup.values[counts.successors[state, action, k]] - mean
-        variance += counts.tallies[state, action, k] / visits * deviation**2
-    span = max(backup.span, rule.table.horizon * (backup.high - backup.low))
-    log = math.log(5 * counts.visits.size * steps_seen(counts) / rule.widths.delta)
-    first = math.sqrt(8 * log * variance / visits)
-    return first + 14 * span * log / (3 * visits) + span * math.sqrt(8 / visits)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class UCBVI(ScaledBaseline):
-    def rule(self, task: TabularTask) -> BonusPlan:
-        return BonusPlan(value_table(task), self.widths())
+    def rule(self, task: TabularTask) -> BonusPlan | BernsteinPlan:
+        table, widths = value_table(task), self.widths()
+        return (
+            BernsteinPlan(table, widths) if widths.is_published else BonusPlan(table, widths.scale)
+        )
