@@ -9,7 +9,7 @@ import posterity as po
 from posterity.agents.registry import AGENTS, DEFAULT
 from posterity.cli.app import run
 from posterity.experiments import leaderboard
-from posterity.experiments.suite import GROUPS, Case
+from posterity.experiments.suite import Case
 
 SMALL = {"steps": 200, "runs": 8}
 
@@ -18,27 +18,37 @@ SMALL = {"steps": 200, "runs": 8}
 def small(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(leaderboard, "AGENTS", dict.fromkeys(["psrl", "ucrl2", DEFAULT, "oracle"]))
-    monkeypatch.setattr(leaderboard, "_GROUPS", ["main"])
-    monkeypatch.setitem(GROUPS, "main", [Case("riverswim"), Case("random")])
+    monkeypatch.setattr(leaderboard, "GROUPS", {"main": [Case("riverswim"), Case("random")]})
 
 
-def test_ratios_are_to_the_best_other_agent_and_losses_are_kept():
+def test_ratios_are_to_the_best_baseline_and_the_best_of_all_and_losses_are_kept():
     board = po.leaderboard("ucrl2", **SMALL)
-    agents = ["ucrl2", "psrl", "default"]
+    agents, page = ["ucrl2", "psrl", "default"], board.to_markdown()
     means = [po.compare(env, agents, **SMALL).summary().regret for env in ("riverswim", "random")]
-    ratios = [own["ucrl2"] / own.drop("ucrl2").min() for own in means]
-    assert board.to_frame()["ratio"].tolist() == pytest.approx(ratios)
-    assert board.to_dict()["geometric_mean"]["ratio"] == pytest.approx(stats.gmean(ratios))
-    assert f"loses on {np.greater(ratios, 1).sum()}" in board.to_markdown()
-    assert f"**{max(ratios):.2f} (" in board.to_markdown()
+    for rival, among in {"baseline": ["psrl"], "other": ["psrl", "default"]}.items():
+        ratios = [own["ucrl2"] / own[among].min() for own in means]
+        assert board.to_frame()[f"{rival}_ratio"].tolist() == pytest.approx(ratios)
+        overall = board.to_dict()["geometric_mean"][rival]["ratio"]
+        assert overall == pytest.approx(stats.gmean(ratios))
+        [line] = [line for line in page.splitlines() if line.startswith(f"- {overall:.2f} (")]
+        assert f"loses on {np.greater(ratios, 1).sum()}" in line
+        assert f"**{max(ratios):.2f} (" in page
 
 
-def test_an_agent_that_is_not_run_somewhere_is_no_rival_there(monkeypatch):
-    monkeypatch.setattr(leaderboard, "_TOO_SLOW", {"random": ("psrl", "default")})
+def test_the_former_default_has_a_column_but_is_no_baseline(monkeypatch):
+    monkeypatch.setattr(leaderboard, "AGENTS", dict.fromkeys(["ucrl2", "pooled-ucb"]))
+    board = po.leaderboard("psrl", **SMALL)
+    assert board.to_frame().loc[0, ["baseline", "other"]].tolist() == ["ucrl2", "pooled-ucb"]
+    assert "| `pooled-ucb` |" in board.to_markdown()
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_sepsis_has_shorter_runs_and_only_with_its_package(monkeypatch, is_installed):
+    monkeypatch.setitem(leaderboard.GROUPS, "sepsis", [Case("lake")])
+    monkeypatch.setattr(leaderboard, "icu_sepsis_assets", lambda: is_installed)
     board = po.leaderboard(**SMALL)
-    assert board.to_frame()["best_other"][1] == "ucrl2"
-    assert board.to_markdown().count("not run") == 1
-    assert np.isfinite([row["ratio"] for row in board.to_dict()["agents"]]).all()
+    assert board.to_frame()["steps"].tolist() == [200, 200] + [20] * is_installed
+    assert ("200 steps (20 on `lake`)" in board.to_markdown()) == is_installed
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Every agent on the suites, and one of them against the best of the others."""
+"""Every agent on the suites, and one of them against the best baseline and the best of all."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,7 @@ import numpy as np
 from posterity._core.errors import InputError, whole_number
 from posterity.agents.lineup import AgentLike
 from posterity.agents.registry import AGENTS, DEFAULT, agent_specs
+from posterity.environments.published import icu_sepsis_assets
 from posterity.experiments.compare import ClientLike, run_comparisons
 from posterity.experiments.comparison import Comparison
 from posterity.experiments.provenance import versions
@@ -25,9 +26,8 @@ from posterity.report.terminal import printable
 if TYPE_CHECKING:
     import pandas as pd
 
-_GROUPS = [group for group in GROUPS if group != "sepsis"]  # which takes hours
-# On Blackjack each of these takes as long as all the agents together on any other environment.
-_TOO_SLOW = {"blackjack": ("epsilon-ts", "tsmdp", "ucrl2", "bayes-ucbvi")}
+_OURS = "default", DEFAULT, "pooled-ucb"  # today's default and the last, which are no baselines
+_SEPSIS_SHARE = 10  # its runs are this many times shorter, since a plan there takes milliseconds
 _MARKERS = re.compile(rb"(?<=<!-- leaderboard -->).*?(?=<!-- end -->)", re.DOTALL)
 
 
@@ -45,7 +45,7 @@ class Leaderboard(Shown):
     cases: list[Case]
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each environment: the first agent's regret, the best other's, and the ratio."""
+        """A row for each environment: the first agent beside the best baseline and other agent."""
         import pandas as pd
 
         return pd.DataFrame(self._ratios)
@@ -54,7 +54,10 @@ class Leaderboard(Shown):
         """The document that `posterity leaderboard --json` prints."""
         first = self._results[0]
         settings = {"steps": first.steps, "runs": first.runs, "seed": first.seed}
-        overall = dict(zip(("ratio", "low", "high"), self._overall, strict=True))
+        overall = {
+            rival: dict(zip(("ratio", "low", "high"), ratio, strict=True))
+            for rival, ratio in self._overall.items()
+        }
         return {"agent": first.agents[0], **settings, "geometric_mean": overall} | {
             "environments": self._ratios,
             "agents": self._ranking,
@@ -63,24 +66,24 @@ class Leaderboard(Shown):
     def to_markdown(self) -> str:
         """The ratios, the ranking, and then every mean with its standard error."""
         first, ratios = self._results[0], self._ratios
-        agent, worst = _code(first.agents[0]), max(ratios, key=lambda row: row["ratio"])
-        losses = sum(row["ratio"] > 1 for row in ratios)
+        agent = _code(first.agents[0])
+        shorter = "".join(
+            f" ({result.steps:,} on {_code(result.environment)})"
+            for result in self._results
+            if result.steps != first.steps
+        )
+        header = ["Environment", "Best baseline", "Its regret", agent, "Ratio (95% interval)"]
         parts = [
-            f"Mean regret after {first.steps:,} steps, over {first.runs:,} runs with seed "
-            f"{first.seed}. In geometric mean over {len(ratios)} environments, {agent} has "
-            f"{_ratio_text(*self._overall)} of the regret of the best other agent on each. It "
-            f"loses on {losses}, and its highest ratio is {worst['ratio']:.2f}, on "
-            f"{_code(worst['environment'])}.",
-            f"## {agent} against the best other agent",
-            "A ratio in bold is a loss.",
-            _table(
-                ["Environment", "Best other", "Its regret", agent, "Ratio (95% interval)"],
-                map(_ratio_cells, ratios),
-                texts=2,
-            ),
+            f"Mean regret after {first.steps:,} steps{shorter}, over {first.runs:,} runs with seed "
+            f"{first.seed}. In geometric mean over {len(ratios)} environments, {agent} has:",
+            f"- {self._headline('baseline', 'the best baseline')}\n"
+            f"- {self._headline('other', 'the best of all the other agents')}",
+            f"## {agent} against the best of the rest",
+            "A ratio in bold is a loss. The last column is filled where one of our own agents "
+            "beats every baseline.",
+            _table([*header, "Ratio to the best other agent"], map(_ratio_cells, ratios), texts=2),
             "## Ranking",
-            "A ratio is to the lowest regret of any agent, in geometric mean over the environments "
-            "on which all were run.",
+            "A ratio is to the lowest regret of any agent, in geometric mean.",
             _table(
                 ["Agent", "Ratio", "Lowest on", "Stuck runs"],
                 (
@@ -111,54 +114,57 @@ class Leaderboard(Shown):
 
     @cached_property
     def _regret(self) -> np.ndarray:
-        """`[run, environment, agent]`, which is infinite where an agent was not run."""
-        first = self._results[0]
-        not_run = np.full(first.runs, np.inf)
-        totals = [
-            [own.totals.get(agent, not_run) for agent in first.agents] for own in self._results
-        ]
-        return np.transpose(totals, (2, 0, 1))
-
-    def _ratio(self, regret: np.ndarray) -> Summary:
-        """The best other agent is chosen again in each resample, since it too is uncertain."""
-
-        def of_runs(chosen: np.ndarray) -> np.ndarray:
-            means = regret[chosen].mean(axis=1)
-            with np.errstate(divide="ignore", invalid="ignore"):  # a regret may be 0
-                return np.exp(np.log(means[..., 0] / means[..., 1:].min(axis=-1)).mean(axis=1))
-
-        return bootstrap(of_runs, len(regret), regret.size)
+        """`[run, environment, agent]`."""
+        return np.transpose(
+            [[own.totals[a] for a in own.agents] for own in self._results], (2, 0, 1)
+        )
 
     @cached_property
-    def _overall(self) -> Summary:
-        return self._ratio(self._regret)
+    def _rivals(self) -> dict[str, list[int]]:
+        """The positions of the baselines, and of all the other agents."""
+        agents = self._results[0].agents
+        others = list(range(1, len(agents)))
+        return {"baseline": [at for at in others if agents[at] not in _OURS], "other": others}
+
+    @cached_property
+    def _overall(self) -> dict[str, Summary]:
+        return {rival: _ratio(self._regret, among) for rival, among in self._rivals.items()}
+
+    def _headline(self, rival: str, named: str) -> str:
+        ratios = {row["environment"]: row[f"{rival}_ratio"] for row in self._ratios}
+        worst, losses = max(ratios, key=ratios.__getitem__), sum(r > 1 for r in ratios.values())
+        return (
+            f"{_ratio_text(*self._overall[rival])} of the regret of {named} on each. It loses on "
+            f"{losses}, and its highest ratio is {ratios[worst]:.2f}, on {_code(worst)}."
+        )
 
     @cached_property
     def _ratios(self) -> list[dict[str, Any]]:
         rows, groups = [], [name for name, own in self.groups.items() for _ in own]
         for at, (group, result) in enumerate(zip(groups, self._results, strict=True)):
             means, errors, _, _ = mean_over_runs(self._regret[:, at])
-            best = 1 + int(means[1:].argmin())
-            ratio, low, high = self._ratio(self._regret[:, [at]])
-            rows.append(
-                {"group": group, "environment": result.environment}
-                | {"regret": means[0], "se": errors[0], "best_other": self._results[0].agents[best]}
-                | {"best_other_regret": means[best], "best_other_se": errors[best]}
-                | {"ratio": ratio, "low": low, "high": high}
-            )
+            row = {"group": group, "environment": result.environment, "steps": result.steps}
+            row |= {"regret": means[0], "se": errors[0]}
+            for rival, among in self._rivals.items():
+                best = among[means[among].argmin()]
+                ratio, low, high = _ratio(self._regret[:, [at]], among)
+                found = {"regret": means[best], "se": errors[best]}
+                found |= {"ratio": ratio, "low": low, "high": high}
+                row[rival] = result.agents[best]
+                row |= {f"{rival}_{key}": value for key, value in found.items()}
+            rows.append(row)
         return rows
 
     @cached_property
     def _ranking(self) -> list[dict[str, Any]]:
         means = self._regret.mean(axis=0)
-        lowest, is_common = means.min(axis=1, keepdims=True), np.isfinite(means).all(axis=1)
+        lowest = means.min(axis=1, keepdims=True)
         with np.errstate(divide="ignore", invalid="ignore"):
-            logs = np.log(np.where(means == lowest, 1, means / lowest))
-        ratios = np.exp(logs[is_common].mean(axis=0))
+            ratios = np.exp(np.log(np.where(means == lowest, 1, means / lowest)).mean(axis=0))
         stuck = [case.stuck(result) for case, result in zip(self.cases, self._results, strict=True)]
         rows = [
             {"agent": agent, "ratio": ratios[at], "lowest": int((means == lowest)[:, at].sum())}
-            | {"stuck": sum(counts.get(agent, 0) for counts in stuck)}
+            | {"stuck": sum(counts[agent] for counts in stuck)}
             for at, agent in enumerate(self._results[0].agents)
         ]
         return sorted(rows, key=lambda row: row["ratio"])
@@ -181,6 +187,8 @@ def leaderboard(
 ) -> Leaderboard:
     """Run every named agent but the oracle on the suites, with its default options.
 
+    ICU-Sepsis is among them if its package is installed, for a tenth of the steps.
+
     Args:
         agent: the one to set against the best of the others. It may be your own.
         out: a folder for the runs, so that the same call resumes. Each version of posterity has a
@@ -193,12 +201,13 @@ def leaderboard(
     specs = agent_specs([agent])
     others = ["default" if name == DEFAULT else name for name in AGENTS if name != "oracle"]
     specs |= agent_specs([name for name in others if name not in specs])
-    cases, steps = [case for g in _GROUPS for case in GROUPS[g]], whole_number("steps", steps, 5)
-    wanted = []
-    for case in cases:
-        left_out = set(_TOO_SLOW.get(case.environment, ())) - {next(iter(specs))}
-        run_here = {name: spec for name, spec in specs.items() if name not in left_out}
-        wanted.append(case.spec(run_here, steps, runs, seed))
+    steps = whole_number("steps", steps, 5)
+    groups = {name: own for name, own in GROUPS.items() if name != "sepsis" or icu_sepsis_assets()}
+    wanted = [
+        case.spec(specs, max(steps // _SEPSIS_SHARE, 5) if name == "sepsis" else steps, runs, seed)
+        for name, own in groups.items()
+        for case in own
+    ]
     results = iter(
         run_comparisons(
             "experiment",
@@ -210,7 +219,8 @@ def leaderboard(
             progress=progress,
         )
     )
-    return Leaderboard({g: [next(results) for _ in GROUPS[g]] for g in _GROUPS}, cases)
+    by_group = {name: [next(results) for _ in own] for name, own in groups.items()}
+    return Leaderboard(by_group, [case for own in groups.values() for case in own])
 
 
 def marked_page(page: PathLike) -> bytes:
@@ -221,6 +231,17 @@ def marked_page(page: PathLike) -> bytes:
             "<!-- end -->, and only what is between them will be replaced."
         )
     return text
+
+
+def _ratio(regret: np.ndarray, among: list[int]) -> Summary:
+    """The first agent's to the best `among` some, who is chosen again in each resample."""
+
+    def of_runs(chosen: np.ndarray) -> np.ndarray:
+        means = regret[chosen].mean(axis=1)
+        with np.errstate(divide="ignore", invalid="ignore"):  # a regret may be 0
+            return np.exp(np.log(means[..., 0] / means[..., among].min(axis=-1)).mean(axis=1))
+
+    return bootstrap(of_runs, len(regret), regret.size)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], texts: int = 1) -> str:
@@ -235,13 +256,17 @@ def _code(name: str) -> str:
 
 
 def _ratio_cells(row: dict[str, Any]) -> list[str]:
-    ratio = _ratio_text(row["ratio"], row["low"], row["high"])
+    def ratio(rival: str) -> str:
+        text = _ratio_text(*(row[f"{rival}_{key}"] for key in ("ratio", "low", "high")))
+        return f"**{text}**" if row[f"{rival}_ratio"] > 1 else text
+
     return [
         _code(row["environment"]),
-        _code(row["best_other"]),
-        _mean_text(row["best_other_regret"], row["best_other_se"]),
+        _code(row["baseline"]),
+        _mean_text(row["baseline_regret"], row["baseline_se"]),
         _mean_text(row["regret"], row["se"]),
-        f"**{ratio}**" if row["ratio"] > 1 else ratio,
+        ratio("baseline"),
+        "" if row["other"] == row["baseline"] else f"{_code(row['other'])}: {ratio('other')}",
     ]
 
 
@@ -250,7 +275,7 @@ def _mean_cells(result: Comparison, agents: list[str]) -> list[str]:
     lowest = min(float(found.mean) for found in means.values())
     cells = {agent: _mean_text(float(m.mean), float(m.se)) for agent, m in means.items()}
     cells |= {agent: f"**{cells[agent]}**" for agent in means if means[agent].mean == lowest}
-    return [cells.get(agent, "not run") for agent in agents]
+    return [cells[agent] for agent in agents]
 
 
 def _mean_text(mean: float, se: float) -> str:
