@@ -32,6 +32,7 @@ from posterity.solvers.games.logit_equations import (
 _TEMPERATURES = [*np.exp(-np.arange(0.5, 10.5, 0.5)).tolist(), 0.0]
 _STEPS_AT_A_TEMPERATURE, _NEAR_ENOUGH = 8, 0.03  # the second is a residual, over the temperature
 _ROUNDS, _STEPS_IN_A_ROUND = 200, 20  # at temperature 0
+_FIRST_ROUNDS, _FAR, _MANY = 3, 0.01, 0.1  # the second is a residual, and the last a share
 _OWN_DAMPING, _COMMON_DAMPING = 3.0, 10.0  # times a state's residual, and their root mean square
 _LONGEST_MOVE = 0.5  # of a probability
 _WILD_MOVE = 2.5  # after a longer one, the other states' moves are not to be trusted either
@@ -60,9 +61,11 @@ class Annealing:
                     break
                 self._step()
             report(done / len(_TEMPERATURES) / 2)
-        return self._settled(report)
+        return self.go_on(report, is_patient=False)
 
-    def from_guess(self, policy: np.ndarray, values: np.ndarray, report: Report) -> np.ndarray:
+    def from_guess(
+        self, policy: np.ndarray, values: np.ndarray, report: Report, rounds: int = _ROUNDS
+    ) -> np.ndarray:
         """The same, from a policy and its values `[k, s]`."""
         self._point[:] = guessed_point(policy, values, 0.0)
         normalise(self._equations, self._point)
@@ -70,7 +73,24 @@ class Annealing:
         jacobian = self._equations.jacobian
         advantages = jacobian.entries[: jacobian.own, jacobian.offsets[1:] - 1].T
         self._z[policy == 0] = np.minimum(advantages, 0)[policy == 0]
-        return self._settled(report)
+        return self.go_on(report, rounds, is_patient=False)
+
+    def go_on(self, report: Report, rounds: int = _ROUNDS, *, is_patient: bool) -> np.ndarray:
+        """At temperature 0. Unless it is patient, it stops while many states are far from rest."""
+        for done in range(rounds):
+            lately = np.zeros(len(self._z))
+            for _ in range(_STEPS_IN_A_ROUND):
+                error = linearise(self._equations, self._point)
+                if is_settled(self._equations, self._point, error):
+                    return last_policy(self._equations)
+                lately = _MEMORY * lately + (errors := self._step())
+            if not is_patient and done >= _FIRST_ROUNDS and np.mean(errors > _FAR) > _MANY:
+                break
+            if error > 1e-9:
+                self._solve_subgames(lately)
+            report(1 - 5 / (10 + done))
+        normalise(self._equations, self._point)
+        return last_policy(self._equations)
 
     def _cool_to(self, temperature: float) -> None:
         """Likely actions keep their probabilities, and the others their shortfalls."""
@@ -80,20 +100,6 @@ class Annealing:
         z[:] = np.where(probabilities > before, cooled, z)
         self._point[-1] = -math.log(temperature) if temperature else math.inf
         normalise(self._equations, self._point)
-
-    def _settled(self, report: Report) -> np.ndarray:
-        for done in range(_ROUNDS):
-            lately = np.zeros(len(self._z))
-            for _ in range(_STEPS_IN_A_ROUND):
-                error = linearise(self._equations, self._point)
-                if is_settled(self._equations, self._point, error):
-                    return last_policy(self._equations)
-                lately = _MEMORY * lately + self._step()
-            if error > 1e-9:
-                self._solve_subgames(lately)
-            report(1 - 5 / (10 + done))
-        normalise(self._equations, self._point)
-        return last_policy(self._equations)
 
     def _step(self) -> np.ndarray:
         """From the equations as they were last linearised. Return each state's largest residual."""

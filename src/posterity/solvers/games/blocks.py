@@ -103,7 +103,7 @@ def _solve_dense(blocks: Blocks, border: np.ndarray, shared: np.ndarray) -> bool
         return False
     _gather(blocks, border, shared)
     size, first = len(shared), blocks.solved.shape[1] - len(shared)
-    if not _eliminate(shared, size, size, 0, size + 2):
+    if not eliminate(shared, size, size, 0, size + 2):
         return False
     for side in range(2):
         for row in range(size - 1, -1, -1):
@@ -137,13 +137,13 @@ def _eliminate_own(blocks: Blocks, border: np.ndarray) -> bool:
         start, stop = blocks.offsets[state], blocks.offsets[state + 1]
         for slot in range(own):
             entries[-1, start + slot] = border[state * own + slot]
-        if not _eliminate(entries, own, len(entries) - 1, start, stop):
+        if not eliminate(entries, own, len(entries) - 1, start, stop):
             return False
     return True
 
 
 @kernel
-def _eliminate(entries: np.ndarray, pivots: int, candidates: int, start: int, stop: int) -> bool:
+def eliminate(entries: np.ndarray, pivots: int, candidates: int, start: int, stop: int) -> bool:
     """With partial pivoting among the first `candidates` rows, in a range of columns."""
     for pivot in range(pivots):
         at, best = start + pivot, pivot
@@ -253,7 +253,7 @@ def _triangulate(blocks: Blocks) -> None:
     remaining, offsets = blocks.entries[blocks.own : -1], blocks.offsets
     for state in range(len(offsets) - 1):
         start = offsets[state] + blocks.own
-        _eliminate(remaining, len(remaining), len(remaining), start, offsets[state + 1])
+        eliminate(remaining, len(remaining), len(remaining), start, offsets[state + 1])
 
 
 @kernel(vectorise=True)

@@ -19,6 +19,7 @@ from posterity.mdp.objectives import Discounted, Horizon, Objective, horizon_of
 from posterity.mdp.policies import Policies, players_policies
 from posterity.mdp.tabular import Tabular, as_rows
 from posterity.solvers.bellman import MAX_STAGE_PAIRS
+from posterity.solvers.games import nash_iteration
 from posterity.solvers.games.annealing import Annealing
 from posterity.solvers.games.logit import LogitPath, Report
 from posterity.solvers.games.profile import Coalition, Equilibrium, Profile, backup, planned
@@ -26,6 +27,7 @@ from posterity.solvers.games.zero_sum import minimax
 
 MAX_UNKNOWNS = 20_000
 _ANNEALED_FROM = 50  # states
+_GUESSES = 40  # from value iteration
 _LAST_RESORT = 30_000_000  # states² × steps along the path, where annealing has failed
 _LAST_RESORT_UP_TO = 500  # states. Beyond, those steps are too few, and each can take seconds
 _FROM_UNIFORM = "the end of the logit path from uniform play"
@@ -33,6 +35,7 @@ _FROM_ELSEWHERE = "the end of a logit path from fixed, uneven play"
 _NEAR = "Newton's method from the given equilibrium"
 _FROM_NEAR = "the end of the logit path from the given equilibrium"
 _ANNEALED = "logit annealing from uniform play"
+_ITERATED = "value iteration over each state's equilibria, where annealing did not settle"
 _DAMPED_NEAR = "damped Newton steps from the given equilibrium"
 _BACKWARD = "backward induction: each stage game's equilibrium near that of the step after"
 _BACKWARD_NEAR = "backward induction: each stage game's equilibrium near the given one"
@@ -170,12 +173,7 @@ def _search(
     if shape[0] >= _ANNEALED_FROM:
         if guess is not None and values is not None:
             yield Annealing(*problem).from_guess(guess, values / spans, report), _DAMPED_NEAR
-        yield Annealing(*problem).from_uniform(report), _ANNEALED
-        if shape[0] > _LAST_RESORT_UP_TO:
-            return
-        steps = 1 + _LAST_RESORT // shape[0] ** 2
-        if (policy := LogitPath(*problem).follow(np.ones(shape), 1, report, steps)) is not None:
-            yield policy, _FROM_UNIFORM
+        yield from _search_large(problem, shape, report)
         return
     path = LogitPath(*problem)
     if guess is not None and values is not None:
@@ -191,6 +189,21 @@ def _search(
         weights = stream(0, attempt).uniform(0.2, 1, shape)
         if (policy := path.follow(weights, 1 + attempt, report)) is not None:
             yield policy, _FROM_ELSEWHERE
+
+
+def _search_large(
+    problem: tuple[Any, np.ndarray, float, list[np.ndarray]], shape: tuple[int, int], report: Report
+) -> Iterator[tuple[np.ndarray, str]]:
+    annealing, counts = Annealing(*problem), [mask.shape[1] for mask in problem[-1]]
+    yield annealing.from_uniform(report), _ANNEALED
+    if len(counts) == 2 and max(counts) <= nash_iteration.MOST_ACTIONS:
+        for guess in itertools.islice(nash_iteration.guesses(*problem), _GUESSES):
+            yield Annealing(*problem).from_guess(*guess, report, rounds=1), _ITERATED
+    yield annealing.go_on(report, is_patient=True), _ANNEALED
+    if shape[0] <= _LAST_RESORT_UP_TO:
+        steps = 1 + _LAST_RESORT // shape[0] ** 2
+        if (policy := LogitPath(*problem).follow(np.ones(shape), 1, report, steps)) is not None:
+            yield policy, _FROM_UNIFORM
 
 
 def _backward(
