@@ -10,6 +10,7 @@ from scipy import optimize, sparse
 
 import posterity as po
 from posterity.solvers.games import annealing, equilibria, logit
+from posterity.solvers.games.profile import is_plainly_nash
 
 KNOWN = json.loads(Path(__file__).with_name("known_games.json").read_text())
 quick = settings(max_examples=40, deadline=None, derandomize=True)
@@ -162,8 +163,13 @@ def test_a_large_game_is_annealed(counts, ties):
     game = sparse_game(80, counts, 0, ties)
     found = po.solve(game)
     assert "annealing" in found.selection
+    assert_no_one_gains_in_a_step(found)
+
+
+def assert_no_one_gains_in_a_step(found):
+    game, counts = found.game, found.game.space.action_counts
     transitions = game.matrix.toarray().reshape(80, *counts, 80)
-    for player, own in enumerate(game.space.own):  # no one gains by deviating for one step
+    for player, own in enumerate(game.space.own):
         q = game.rewards[player] + 0.9 * transitions @ found.values[player]
         for other in reversed(range(len(counts))):
             if other != player:
@@ -183,15 +189,47 @@ def test_a_large_games_equilibrium_is_followed():
     np.testing.assert_allclose(after.values, before.values, atol=0.01)
 
 
-def test_the_path_is_followed_where_annealing_fails(monkeypatch):
+def without_annealing(monkeypatch):
     monkeypatch.setattr(annealing, "_TEMPERATURES", [0.0])
     monkeypatch.setattr(annealing, "_ROUNDS", 0)
+
+
+@pytest.mark.parametrize(("counts", "ties"), [((3, 4), False), ((3, 3), True), ((8, 1), False)])
+def test_value_iteration_takes_over_from_annealing(monkeypatch, counts, ties):
+    without_annealing(monkeypatch)
+    found = po.solve(sparse_game(80, counts, 2, ties))
+    assert "value iteration" in found.selection
+    assert_no_one_gains_in_a_step(found)
+
+
+@pytest.mark.slow
+def test_a_game_of_soccers_size_whose_moves_are_scattered():
+    rng, pairs = np.random.default_rng(112), 760 * 25
+    places = np.arange(pairs).repeat(2), rng.integers(760, size=2 * pairs)
+    matrix = sparse.csr_array((rng.dirichlet([1, 1], pairs).ravel(), places))
+    found = po.solve(po.Game(matrix, rng.random((2, 760, 5, 5))), po.Discounted(0.9))
+    assert found.exploitability < 1e-9
+
+
+@quick
+@given(st.integers(0, 2**32), st.floats(-14, -6))
+def test_the_quick_certificate_passes_only_what_best_responses_do(seed, exponent):
+    game = po.random_game(3, 2, 2 + seed % 2, seed=seed)
+    found, slip = po.solve(game), 10**exponent
+    assert is_plainly_nash(found)
+    near = po.evaluate(game, [(1 - slip) * policy + slip / 2 for policy in found.policies])
+    assert near.nash or not is_plainly_nash(near)
+
+
+def test_the_path_is_followed_where_annealing_fails(monkeypatch):
+    without_annealing(monkeypatch)
+    monkeypatch.setattr(equilibria, "_GUESSES", 0)
     assert "logit path" in po.solve(po.random_game(50, 2, seed=1)).selection
 
 
 def test_a_game_too_large_for_the_path_is_an_error_if_annealing_fails(monkeypatch):
-    monkeypatch.setattr(annealing, "_TEMPERATURES", [0.0])
-    monkeypatch.setattr(annealing, "_ROUNDS", 0)
+    without_annealing(monkeypatch)
+    monkeypatch.setattr(equilibria, "_GUESSES", 0)
     monkeypatch.setattr(equilibria, "_LAST_RESORT_UP_TO", 49)
     with pytest.raises(po.ConvergenceError, match=r"can be exploited by .* Use a horizon"):
         po.solve(po.random_game(50, 2, seed=1))

@@ -14,10 +14,9 @@ from typing import Any, Protocol, Self, TypeAlias
 import numpy as np
 
 from posterity._core.errors import InputError, one_of
-from posterity._core.loops import search
 from posterity._core.randomness import stream
 from posterity._core.types import PolicyLike
-from posterity.agents.players import GameLearner, SolveGameDraw
+from posterity.agents.players import GameLearner, SolveGameDraw, drawn_action
 from posterity.agents.registry import as_spec, spec_for
 from posterity.agents.sampling import PosteriorSampling
 from posterity.agents.spec import AgentSpec
@@ -171,11 +170,10 @@ class LineupLearner:
 
 class _Fixed:
     def __init__(self, policy: np.ndarray) -> None:
-        self._policy, self._totals = policy, policy.cumsum(axis=2)
+        self._policy = policy
 
     def act(self, player: int, stage: int, state: int, rng: np.random.Generator) -> int:
-        totals = self._totals[min(stage, len(self._totals) - 1), state]
-        return search(totals, 0, len(totals), rng.random() * totals[-1])
+        return drawn_action(self._policy[min(stage, len(self._policy) - 1), state], rng)
 
     def observe(self, stage: int, transition: Transition) -> None:
         pass

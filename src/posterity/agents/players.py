@@ -4,7 +4,9 @@ Everyone sees the joint action and the rewards, so the players hold the same pos
 in their draws from it, unless they share one, and in when they explore.
 """
 
+import bisect
 import copy
+import itertools
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -12,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from posterity._core.errors import ConvergenceError
-from posterity._core.loops import search
 from posterity._core.randomness import stream
 from posterity.agents.exploration import NO_EXPLORATION, Exploration
 from posterity.agents.learner import IS_STALE, STAGE, ModelLearner
@@ -25,6 +26,12 @@ from posterity.solvers.games.equilibria import solve_game
 from posterity.solvers.games.profile import Equilibrium, facing
 
 _REDRAWS = 3
+
+
+def drawn_action(probabilities: np.ndarray, rng: np.random.Generator) -> int:
+    """In plain Python, which for a few actions is quicker than NumPy."""
+    totals = list(itertools.accumulate(probabilities.tolist()))
+    return bisect.bisect_right(totals, rng.random() * totals[-1], hi=len(totals) - 1)
 
 
 class Players(NamedTuple):
@@ -67,8 +74,7 @@ class _Player(NamedTuple):
 
     def act(self, state: int, rng: np.random.Generator) -> int:
         self.shared.policy(self.player, rng)
-        totals = self.probabilities(state, None).cumsum()
-        return search(totals, 0, len(totals), rng.random() * totals[-1])
+        return drawn_action(self.probabilities(state, None), rng)
 
     def observe(self, transition: Transition) -> bool:
         return False

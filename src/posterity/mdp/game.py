@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -75,13 +75,17 @@ class Game:
                 f"action of the last]; their shape is {rewards.shape}."
             )
         _, size, *counts = rewards.shape
-        self.space = GameSpace.of(
-            size if states is None else states,
-            counts if actions is None else actions,
-            terminal,
-            allowed,
-            players,
-        )
+        is_plain = all(given is None for given in (states, actions, allowed, players))
+        if is_plain and isinstance(terminal, tuple) and not terminal:
+            self.space = _numbered_space(size, *counts)
+        else:
+            self.space = GameSpace.of(
+                size if states is None else states,
+                counts if actions is None else actions,
+                terminal,
+                allowed,
+                players,
+            )
         self.payoffs = checked_payoffs(rewards, self.space)
         self.matrix = _checked_matrix(transitions, self.space)
         self.start = validation.start_distribution(start, self.space)
@@ -227,6 +231,12 @@ def game_from_outcomes(
         actions=actions,
         objective=objective,
     )
+
+
+@lru_cache(maxsize=4)
+def _numbered_space(states: int, *actions: int) -> GameSpace:
+    """Games often come many of one shape, and this is most of the work of making a small one."""
+    return GameSpace.of(states, actions)
 
 
 def _refuse_costs(costs: bool) -> None:

@@ -64,7 +64,7 @@ class Annealing:
         return self.go_on(report, is_patient=False)
 
     def from_guess(
-        self, policy: np.ndarray, values: np.ndarray, report: Report, rounds: int = _ROUNDS
+        self, policy: np.ndarray, values: np.ndarray, report: Report, rounds: int | None = None
     ) -> np.ndarray:
         """The same, from a policy and its values `[k, s]`."""
         self._point[:] = guessed_point(policy, values, 0.0)
@@ -75,9 +75,9 @@ class Annealing:
         self._z[policy == 0] = np.minimum(advantages, 0)[policy == 0]
         return self.go_on(report, rounds, is_patient=False)
 
-    def go_on(self, report: Report, rounds: int = _ROUNDS, *, is_patient: bool) -> np.ndarray:
+    def go_on(self, report: Report, rounds: int | None = None, *, is_patient: bool) -> np.ndarray:
         """At temperature 0. Unless it is patient, it stops while many states are far from rest."""
-        for done in range(rounds):
+        for done in range(rounds or _ROUNDS):
             lately = np.zeros(len(self._z))
             for _ in range(_STEPS_IN_A_ROUND):
                 error = linearise(self._equations, self._point)

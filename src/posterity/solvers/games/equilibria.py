@@ -22,7 +22,15 @@ from posterity.solvers.bellman import MAX_STAGE_PAIRS
 from posterity.solvers.games import nash_iteration
 from posterity.solvers.games.annealing import Annealing
 from posterity.solvers.games.logit import LogitPath, Report
-from posterity.solvers.games.profile import Coalition, Equilibrium, Profile, backup, planned
+from posterity.solvers.games.profile import (
+    Coalition,
+    Equilibrium,
+    Profile,
+    backup,
+    is_plainly_nash,
+    one_step_gains,
+    planned,
+)
 from posterity.solvers.games.zero_sum import minimax
 
 MAX_UNKNOWNS = 20_000
@@ -87,7 +95,7 @@ def _certified(
     least = np.inf
     for policies, selection in _candidates(game, objective, near, report):
         equilibrium = Equilibrium(game, objective, policies, selection)
-        if equilibrium.nash:
+        if is_plainly_nash(equilibrium) or equilibrium.nash:
             return equilibrium
         least = min(least, equilibrium.exploitability)
     best = f": the best policies found can be exploited by {least:.3g}" if least < np.inf else ""
@@ -225,7 +233,10 @@ def _backward(
                 plan[stage + 1] if guesses is None else guesses[min(stage, len(guesses) - 1)]
             )
         values = values_of(q, stage)
-        unsettled = _can_gain(game, policies, stage, q, values) if has_guess else ~space.terminal
+        unsettled = ~space.terminal
+        if has_guess:
+            rounding = 1e-14 * np.abs(q).max(axis=(1, 2))[:, None]
+            unsettled = (one_step_gains(space, plan[stage], q, values) > rounding).any(axis=0)
         for state in np.flatnonzero(unsettled):
             at = slice(state, state + 1)
             allowed = [own.allowed[at] for own in space.own]
@@ -234,20 +245,6 @@ def _backward(
             report((horizon - 1 - stage + state / len(game.states)) / horizon)
         values = values_of(q, stage)
     return policies
-
-
-def _can_gain(
-    game: Game, policies: Policies, stage: int, q: np.ndarray, values: np.ndarray
-) -> np.ndarray:
-    """`[s]`: whether some player would change their action in the stage games `q`."""
-    gains = np.zeros(len(game.states), bool)
-    for player in range(len(q)):
-        alone = Coalition(game.space, [player])
-        excess = (
-            alone.expect(alone.probabilities(policies, stage), q[player]) - values[player, :, None]
-        )
-        gains |= (alone.allowed & (excess > 1e-14 * np.abs(q[player]).max())).any(axis=1)
-    return gains
 
 
 def _stage_equilibrium(

@@ -40,6 +40,7 @@ _NEARLY_END, _END = 21.0, 28.0  # u at which rounding may lose the path, and at 
 _LONGEST_FINISH = 0.05  # the most that a probability may then change
 _CORRECTIONS = 5
 _NEAR_STEPS, _FAR_STEPS, _DAMPED_STEPS = 10, 30, 40  # of Newton's method at temperature 0
+_STALLED = 2  # damped steps that have not halved the error
 _OVERSHOOT, _DIVERGED = 1.3, 1e12
 _SHORTEST_STEP = 1e-9
 _U_WEIGHT = 0.05  # in the squared length of a step, where a z has at most 1
@@ -123,10 +124,13 @@ class LogitPath:
         """Where ties leave many equilibria, Levenberg and Marquardt's steps keep to the nearest."""
         point, blocks, dense = _frozen(point), self._equations.jacobian, self._size <= _DAMPED_DENSE
         identity = (np.eye if dense else sparse.eye_array)(self._size - 1)
+        errors = [math.inf] * _STALLED
         for _ in range(_DAMPED_STEPS):
-            error = linearise(self._equations, point)
+            errors.append(error := linearise(self._equations, point))
             if is_settled(self._equations, point, error):
                 return self._policy_at(point)
+            if error > errors[-1 - _STALLED] / 2:  # the tie is not exact, so the path must go on
+                break
             system = assembled(blocks, range(len(blocks.entries) - 1), dense=dense)
             products = system[:, :-2].T @ system
             slopes = products @ (np.arange(self._size + 1) == self._size)

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from posterity._core.arrays import thawed
 from posterity._core.errors import ConvergenceError, InputError, whole_number
+from posterity._core.jit import kernel
 from posterity._core.types import Label, Seed
 from posterity.mdp.finite import MDP
 from posterity.mdp.game import Game, GameObjective
@@ -361,6 +362,46 @@ def best_values(
     rows = as_rows(coalition.matrix(probabilities, game.matrix))
     models = (Tabular(rows, r, coalition.allowed) for r in coalition.expect(probabilities, payoffs))
     return np.array([planned(model, objective).values[0] for model in models])
+
+
+def is_plainly_nash(profile: Profile) -> bool:
+    """A quick proof of `nash`: no best response adds more than 1 / (1 − γ) gains of one step."""
+    game, objective = profile.game, profile.objective
+    if isinstance(objective, Horizon):
+        return False
+    q = backup(game, game.payoffs, objective.discount * profile.values)
+    gains = one_step_gains(game.space, np.concatenate(profile.staged, axis=2)[0], q, profile.values)
+    largest = np.abs(game.payoffs).max(axis=(1, 2))
+    return bool((gains <= _TOLERANCE / 2 * largest[:, None]).all())
+
+
+def one_step_gains(
+    space: GameSpace, policy: np.ndarray, q: np.ndarray, values: np.ndarray
+) -> np.ndarray:
+    """`[k, s]`: the most that a player gains over `values` by another action in the games `q`.
+
+    `policy[s, slot]` has the players' probabilities side by side.
+    """
+    firsts = np.array([0, *itertools.accumulate(space.action_counts[:-1])])
+    gains = np.zeros((*values.shape, max(space.action_counts)))
+    excess = np.ascontiguousarray((q - values[..., None]) * space.allowed)
+    _add_gains(excess, space.choices, firsts, np.ascontiguousarray(policy), gains)
+    return gains.max(axis=2)
+
+
+@kernel
+def _add_gains(
+    excess: np.ndarray, parts: np.ndarray, firsts: np.ndarray, policy: np.ndarray, gains: np.ndarray
+) -> None:
+    players, states, joint_actions = excess.shape
+    for player in range(players):
+        for state in range(states):
+            for joint in range(joint_actions):
+                gain = excess[player, state, joint]
+                for other in range(players):
+                    if other != player:
+                        gain *= policy[state, firsts[other] + parts[other, joint]]
+                gains[player, state, parts[player, joint]] += gain
 
 
 def facing(game: Game, policies: Policies, free: Sequence[int]) -> Game:
