@@ -52,6 +52,7 @@ from .mdp.objectives import AverageReward as AverageReward
 from .mdp.objectives import Discounted as Discounted
 from .mdp.objectives import Horizon as Horizon
 from .mdp.objectives import UntilTerminal as UntilTerminal
+from .mdp.paths import SimulatedValue as SimulatedValue
 from .mdp.paths import simulate_log as simulate_log
 from .mdp.trajectories import Trajectories as Trajectories
 from .offline.covariates.estimator import DoublyRobust as DoublyRobust

@@ -217,7 +217,7 @@ def test_a_damaged_plan_is_refused():
         (lambda: po.compare("Pendulum-v1", objective=po.Horizon(9)), "as a grid"),
         (lambda: po.compare("Pendulum-v1", None, po.Horizon(9), actions=[3]), "not in the env"),
         (lambda: po.solve(GLUCOSE), "plan"),
-        (lambda: po.to_gymnasium(GLUCOSE), "table of transitions"),
+        (lambda: po.write_model(GLUCOSE, "unwritten.npz"), "table of transitions"),
     ],
 )
 def test_what_makes_no_sense_is_refused(make, message):

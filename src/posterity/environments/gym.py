@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -13,11 +15,14 @@ from gymnasium.utils import EzPickle
 
 from posterity._core.errors import InputError
 from posterity.environments.stepping import model_environment
+from posterity.mdp.columns import LARGEST
+from posterity.mdp.continuous import Simulator
 from posterity.mdp.finite import MDP, Outcomes, checked_model, mdp_from_outcomes
 from posterity.mdp.game import Game
 from posterity.mdp.labels import Labels
-from posterity.mdp.objectives import Objective
+from posterity.mdp.objectives import Objective, horizon_of
 
+_RESET_FIRST = "Call reset() before the first step of an episode."
 _HARMLESS_WRAPPERS = (
     wrappers.OrderEnforcing,
     wrappers.PassiveEnvChecker,
@@ -36,11 +41,7 @@ class ModelEnv(gymnasium.Env[int, int]):
         self.observation_space: Any = spaces.Discrete(len(mdp.states))
         self.action_space: Any = spaces.Discrete(len(mdp.actions))
         self._actions = Labels("action", len(mdp.actions))
-        self.spec = EnvSpec(
-            "posterity/Model-v0",
-            entry_point=lambda **_: ModelEnv(checked_model(mdp), objective),
-            order_enforce=False,
-        )
+        self.spec = _spec(partial(ModelEnv, mdp, objective))
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -52,7 +53,7 @@ class ModelEnv(gymnasium.Env[int, int]):
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
         if self._needs_reset:
-            raise gymnasium.error.ResetNeeded("Call reset() before the first step of an episode.")
+            raise gymnasium.error.ResetNeeded(_RESET_FIRST)
         state, action = self._environment.current_state(), self._actions.find(action)
         if not self.mdp.allowed[state, action]:
             pair = self.mdp.space.name_pair(state * len(self._actions) + action)
@@ -67,15 +68,54 @@ class ModelEnv(gymnasium.Env[int, int]):
         return state, {"action_mask": self.mdp.allowed[state].astype(np.int8)}
 
 
-def to_gymnasium(mdp: MDP, objective: Objective | None = None) -> ModelEnv:
+class SimulatorEnv(gymnasium.Env[np.ndarray, int]):
+    """One subject of a continuous model. Observations are states, and actions are indices."""
+
+    def __init__(self, model: Simulator, objective: Objective | None = None) -> None:
+        objective, space = objective or getattr(model, "objective", None), model.space
+        self._model, self._horizon = model, horizon_of(objective) if objective else 0
+        self._states: np.ndarray | None = None
+        lags, codes = space.variables.lags, [[space.codes.min()], [space.codes.max()]]
+        bounds = np.hstack([space.bounds] * (lags + 1) + [np.array(codes)] * lags)
+        low, high = np.where(np.abs(bounds) < LARGEST, bounds, [[-np.inf], [np.inf]])
+        self.observation_space: Any = spaces.Box(low, high, dtype=np.float64)
+        self.action_space: Any = spaces.Discrete(len(space.actions))
+        self._actions = Labels("action", len(space.actions))
+        self.spec = _spec(partial(SimulatorEnv, model, objective))
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._states, self._stage = self._model.first_states(1, self.np_random), 0
+        return self._states[0].copy(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if self._states is None:
+            raise gymnasium.error.ResetNeeded(_RESET_FIRST)
+        actions = np.array([self._actions.find(action)])
+        step, self._stage = self._model.step(self._states, actions, self.np_random), self._stage + 1
+        ends, is_cut = bool(step.terminated[0]), self._stage == self._horizon
+        self._states = None if ends or is_cut else step.next_states
+        return step.next_states[0].copy(), float(step.rewards[0]), ends, is_cut, {}
+
+
+def _spec(make: Callable[[], gymnasium.Env[Any, Any]]) -> EnvSpec:
+    return EnvSpec("posterity/Model-v0", entry_point=lambda **_: make(), order_enforce=False)
+
+
+def to_gymnasium(
+    mdp: MDP | Simulator, objective: Objective | None = None
+) -> gymnasium.Env[Any, int]:
     """Step a model through Gymnasium's interface.
 
     Args:
-        mdp: the model. Observations and actions are the indices of its states and actions.
+        mdp: the model. Observations and actions are the indices of its states and actions. With
+            continuous states, an observation is a state as an array.
         objective: a horizon truncates each episode. By default, the model's own objective.
 
     Returns:
-        A Gymnasium environment. Its `info["action_mask"]` marks the allowed actions.
+        A Gymnasium environment. With finite states, `info["action_mask"]` marks allowed actions.
 
     Example:
         >>> import posterity as po
@@ -85,6 +125,8 @@ def to_gymnasium(mdp: MDP, objective: Objective | None = None) -> ModelEnv:
     """
     if isinstance(mdp, Game):
         raise InputError("Gymnasium has one player. Use play, or game.mdp() for joint actions.")
+    if isinstance(mdp, Simulator):
+        return SimulatorEnv(mdp, objective)
     return ModelEnv(checked_model(mdp), objective)
 
 

@@ -14,8 +14,9 @@ from posterity._core.randomness import stream
 from posterity._core.work import tracked_job
 from posterity.inference.draws import Draws
 from posterity.inference.result import Inference, value_by_repeating
-from posterity.inference.rollouts import DRAWS, rollout_steps
+from posterity.inference.rollouts import DRAWS
 from posterity.inference.trust import too_few_uses
+from posterity.mdp.continuous import rollout_steps
 from posterity.mdp.objectives import Objective, discount_of
 from posterity.posteriors.mixed.prior import MixedPosterior
 

@@ -19,8 +19,15 @@ from posterity.inference.distance import (
 )
 from posterity.inference.games import regrets
 from posterity.inference.result import GAME_REGRETS
-from posterity.inference.rollouts import PATHS, rollout_steps
-from posterity.mdp.continuous import Chooser, ContinuousMDP, chooser, continuing_rollout, returns
+from posterity.inference.rollouts import PATHS
+from posterity.mdp.continuous import (
+    Chooser,
+    ContinuousMDP,
+    chooser,
+    continuing_rollout,
+    returns,
+    rollout_steps,
+)
 from posterity.mdp.finite import MDP, model_over
 from posterity.mdp.game import Game
 from posterity.mdp.objectives import Objective, discount_of

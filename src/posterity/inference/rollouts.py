@@ -14,28 +14,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from posterity._core.blas import one_blas_thread
-from posterity._core.errors import InputError, whole_number
+from posterity._core.errors import whole_number
 from posterity._core.randomness import stream
 from posterity._core.work import tracked_job
 from posterity.agents.cohort import planned_draws
 from posterity.inference.draws import Draws
 from posterity.inference.misfit import misfit
 from posterity.inference.result import Inference, value_by_repeating
+from posterity.inference.ties import BIAS_PER_GAP
 from posterity.inference.trust import too_few_uses
-from posterity.mdp.continuous import Chooser, Policy, Simulator, chooser, returns
-from posterity.mdp.objectives import Discounted, Horizon, Objective, discount_of, steps_that_matter
+from posterity.mdp.continuous import Chooser, Policy, Simulator, chooser, returns, rollout_steps
+from posterity.mdp.objectives import Objective, discount_of
 from posterity.posteriors.gaussian_process import GaussianProcess
+from posterity.posteriors.posterior import Prior
 from posterity.posteriors.regression import RegressionPosterior
 from posterity.posteriors.widened import widened
 from posterity.solvers.approximate import checked_planner
 
 DRAWS = 200
 PATHS = 400
-MAX_STEPS = 10_000
 MAX_KEPT = 100_000_000  # draws × paths
 _MORE_PATHS = 50  # times as many, in the mean model
-# Of a plan that the same data chose, over its expected regret, where two actions are equally good.
-_SELECTION_BIAS = 1 + 2**0.5
 _COMMON_SEEDS = 20  # which the draws take in turn, so that their errors do not all lean one way
 
 Choosers = Mapping[str, Callable[[int], Chooser]]  # by name, and then by draw; −1 is the mean's
@@ -54,6 +53,15 @@ class Simulated(NamedTuple):
     @property
     def draws(self) -> Draws:
         return Draws(self.central.mean() + self.changes.mean(axis=1) + self.shifts)
+
+    def value_under(self, prior: Prior) -> Draws:
+        """Errors in a flexible function shift a value on average, where it is curved in them.
+
+        The mean model has that bias once and a draw has it twice, as in the basic bootstrap.
+        """
+        if not isinstance(prior, GaussianProcess):
+            return self.draws
+        return Biased(self.draws.draws, self.draws.draws - 2 * self.changes.mean())
 
     @property
     def error(self) -> float:
@@ -82,18 +90,16 @@ class Valued(NamedTuple):
         best = np.max([simulated.draws.draws for simulated in self.by_name.values()], axis=0)
         return Draws(best), Draws(best - self.by_name[name].draws.draws)
 
+    def optimum(self, name: str) -> tuple[Draws, Draws]:
+        """`shortfall`, with intervals whose lower limits come from one plan.
 
-def rollout_steps(objective: Objective) -> int:
-    if not isinstance(objective, Horizon | Discounted):
-        raise InputError(
-            "With continuous states, values come from rollouts, which need a horizon or a discount."
-        )
-    steps = steps_that_matter(objective, 1e-3, MAX_STEPS + 1)
-    if steps > MAX_STEPS:
-        raise InputError(
-            f"With {objective}, a rollout takes over {MAX_STEPS:,} steps. Look less far."
-        )
-    return steps
+        Every draw finds states in which another action seems better, even if in truth none is.
+        """
+        optimal, regret = self.shortfall(name)
+        bias = BIAS_PER_GAP * self.shortfall("learned")[1].mean
+        achieved = self.by_name["learned"].draws.draws - bias
+        least = np.maximum(achieved - self.by_name[name].draws.draws, 0)
+        return Biased(optimal.draws, achieved), Biased(regret.draws, least)
 
 
 def simulate_values(
@@ -151,16 +157,6 @@ def _bootstrap_starts(
     return np.transpose([totals @ w / w.sum() - totals.mean(axis=1) for w in weights])
 
 
-def _value(given: Simulated, posterior: RegressionPosterior) -> Draws:
-    """Errors in a flexible function shift a value on average, where it is curved in them.
-
-    The mean model has that bias once and a draw has it twice, as in the basic bootstrap.
-    """
-    if not isinstance(posterior.prior, GaussianProcess):
-        return given.draws
-    return Biased(given.draws.draws, given.draws.draws - 2 * given.changes.mean())
-
-
 @one_blas_thread
 def infer_by_rollouts(
     posterior: RegressionPosterior, objective: Objective, policy: Any, start: Any, **options: Any
@@ -177,15 +173,9 @@ def infer_by_rollouts(
         **options,
     )
     best, given = valued.by_name["replanned"], valued.by_name.get("given")
-    optimal, regret = valued.shortfall("learned" if given is None else "given")
-    # Every draw finds states in which another action seems better, even if in truth none is. So
-    # the lower limits of a maximum come from one plan.
-    bias = _SELECTION_BIAS * valued.shortfall("learned")[1].mean
-    achieved = valued.by_name["learned"].draws.draws - bias
-    optimal = Biased(optimal.draws, achieved)
+    optimal, regret = valued.optimum("learned" if given is None else "given")
     errors = {"optimal_value": best.error}
     if given is not None:
-        regret = Biased(regret.draws, np.maximum(achieved - given.draws.draws, 0))
         errors |= {"value": given.error, "regret": best.minus(given).error}
     reason = too_few_uses(posterior) or misfit(posterior)
     again = partial(infer_by_rollouts, posterior, objective, start=start, **options)
@@ -195,7 +185,7 @@ def infer_by_rollouts(
         dict.fromkeys(errors, reason) if reason else {},
         partial(value_by_repeating, again),
         optimal_value=optimal,
-        value=None if given is None else _value(given, posterior),
+        value=None if given is None else given.value_under(posterior.prior),
         regret=None if given is None else regret,
         plan=valued.plan,
         monte_carlo_error=errors,

@@ -11,11 +11,18 @@ from numpy.typing import ArrayLike
 from posterity._core.errors import InputError, whole_number
 from posterity._core.types import LabelSet, Range, State
 from posterity.mdp.columns import ColumnSpace, StateSet
-from posterity.mdp.objectives import Objective, checked_objective
+from posterity.mdp.objectives import (
+    Discounted,
+    Horizon,
+    Objective,
+    checked_objective,
+    steps_that_matter,
+)
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
 
 MAX_SUBJECTS = 1_000_000
+MAX_ROLLOUT = 10_000  # steps
 
 Dynamics = Callable[[np.ndarray, np.ndarray, np.random.Generator], Any]
 Reward = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
@@ -230,6 +237,19 @@ def chosen_actions(space: ColumnSpace, labels: Any, count: int) -> np.ndarray:
         labels = np.asarray(labels)
         labels = labels.astype(int) if labels.dtype == bool else labels
     return space.actions.find_all(labels)
+
+
+def rollout_steps(objective: Objective) -> int:
+    if not isinstance(objective, Horizon | Discounted):
+        raise InputError(
+            "With continuous states, values come from rollouts, which need a horizon or a discount."
+        )
+    steps = steps_that_matter(objective, 1e-3, MAX_ROLLOUT + 1)
+    if steps > MAX_ROLLOUT:
+        raise InputError(
+            f"With {objective}, a rollout takes over {MAX_ROLLOUT:,} steps. Look less far."
+        )
+    return steps
 
 
 def returns(

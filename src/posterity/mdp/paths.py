@@ -1,6 +1,7 @@
-"""Where a fixed policy leads in a finite model: simulated paths, and the long-run distribution."""
+"""Where a fixed policy leads: simulated paths, their mean, and the long-run distribution."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -8,9 +9,18 @@ from scipy import sparse
 from posterity._core.errors import ConvergenceError, InputError, whole_number
 from posterity._core.randomness import generator
 from posterity._core.types import PolicyLike, Seed
+from posterity.mdp.continuous import (
+    Simulator,
+    chooser,
+    returns,
+    rollout,
+    rollout_steps,
+)
 from posterity.mdp.finite import MDP, checked_model
 from posterity.mdp.game import Game
+from posterity.mdp.objectives import Objective, checked_objective, discount_of
 from posterity.mdp.policies import policy_probabilities
+from posterity.mdp.trajectories import Trajectories
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,20 +28,78 @@ if TYPE_CHECKING:
 _ALWAYS_DIRECT = 2000  # states
 _MOST_SWEEPS = 2000
 _SETTLED = 1e-15  # the total change in a sweep
+_PATHS = 20_000
+
+
+class SimulatedValue(NamedTuple):
+    """What `evaluate` returns with continuous states: the mean over 20,000 paths from the start.
+
+    Every policy meets the same random numbers, so the error of a difference is often less.
+
+    Attributes:
+        value: the mean of the objective.
+        standard_error: of that mean.
+    """
+
+    value: float
+    standard_error: float
+
+
+def simulated_value(
+    model: Simulator, policy: object, objective: Objective | None
+) -> SimulatedValue:
+    objective = checked_objective(objective or getattr(model, "objective", None))
+    choose, steps = chooser(model.space, policy), rollout_steps(objective)
+    totals = returns(model, choose, _PATHS, steps, discount_of(objective), 0)
+    return SimulatedValue(float(totals.mean()), float(totals.std(ddof=1) / _PATHS**0.5))
 
 
 def simulate_log(
-    mdp: MDP, policy: PolicyLike, subjects: int, steps: int, rng: Seed = 0
+    mdp: MDP | Simulator,
+    policy: PolicyLike,
+    subjects: int,
+    steps: int,
+    rng: Seed = 0,
 ) -> "pd.DataFrame":
     """Follow each subject for `steps` steps or until a terminal state, under one fixed policy.
 
     The columns are subject, time, state, action, reward (or cost), next_state and terminated.
+    With continuous states, each variable NAME has the columns NAME and next_NAME in their place.
     """
+    if isinstance(mdp, Simulator):
+        return _continuous_log(mdp, policy, subjects, steps, rng)
     if isinstance(mdp, Game):
         raise InputError("For a game's log, use play(game, policies).to_frame().")
     if checked_model(mdp).batch_size is not None:
         raise InputError("A log comes from one model, not a batch. Give mdp[k].")
     return simulated_paths(mdp, policy_probabilities(policy, mdp.space), subjects, steps, rng)
+
+
+def _continuous_log(
+    model: Simulator, policy: PolicyLike, subjects: int, steps: int, rng: Seed
+) -> "pd.DataFrame":
+    import pandas as pd
+
+    subjects, steps = whole_number("subjects", subjects), whole_number("steps", steps)
+    space, names = model.space, model.space.variables.names
+    afterwards = [f"next_{name}" for name in names]
+    if taken := {"subject", "time", "reward", "terminated", *afterwards} & set(names):
+        raise InputError(f"A log has its own column {min(taken)!r}, so rename that variable.")
+    paths = rollout(model, chooser(space, policy), subjects, steps, generator(rng))
+    batches, are_live = zip(*paths, strict=True)
+    subject, time = np.transpose(are_live).nonzero()
+    rows = Trajectories.joined(batches).rows(time * subjects + subject)
+
+    def labelled(names: Sequence[str], states: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            name: space.levels[at].take(column.astype(int)) if at in space.levels else column
+            for at, (name, column) in enumerate(zip(names, states.T, strict=False))
+        }
+
+    columns = {"subject": subject, "time": time} | labelled(names, rows.states)
+    columns |= {"action": space.actions.take(rows.actions), "reward": rows.rewards}
+    columns |= labelled(afterwards, rows.next_states) | {"terminated": rows.terminated}
+    return pd.DataFrame(columns).infer_objects()
 
 
 def simulated_paths(

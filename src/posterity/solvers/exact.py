@@ -14,9 +14,11 @@ from posterity._core.jit import kernel
 from posterity._core.loops import copy_rows
 from posterity._core.types import PolicyLike
 from posterity._core.work import Job, job_count, tracked_job
+from posterity.mdp.continuous import Simulator
 from posterity.mdp.finite import MDP, checked_model
 from posterity.mdp.game import Game
 from posterity.mdp.objectives import Discounted, Horizon, Objective, horizon_of
+from posterity.mdp.paths import SimulatedValue, simulated_value
 from posterity.mdp.policies import policy_probabilities
 from posterity.mdp.tabular import DenseRows, Tabular, rows_of
 from posterity.solvers.games.equilibria import evaluate_game, solve_game
@@ -119,21 +121,28 @@ def evaluate(mdp: MDP, policy: PolicyLike, objective: Objective | None = None) -
 def evaluate(
     mdp: Game, policy: PolicyLike | Sequence[PolicyLike], objective: Objective | None = None
 ) -> Profile: ...
+@overload
 def evaluate(
-    mdp: MDP | Game, policy: PolicyLike | Sequence[PolicyLike], objective: Objective | None = None
-) -> Evaluation | Profile:
-    """Find the values of one policy, exactly up to rounding.
+    mdp: Simulator, policy: PolicyLike, objective: Objective | None = None
+) -> SimulatedValue: ...
+def evaluate(
+    mdp: MDP | Game | Simulator,
+    policy: PolicyLike | Sequence[PolicyLike],
+    objective: Objective | None = None,
+) -> Evaluation | Profile | SimulatedValue:
+    """Find the values of one policy: exactly up to rounding or, with continuous states, by paths.
 
     Args:
-        mdp: a model, a batch of models, or a game.
+        mdp: a model, a batch of models, a game, or a continuous model.
         policy: action indices `[s]`, probabilities `[s, a]`, either of those for each step of a
             horizon, or a dict from each state to an action or to `{action: probability}`. For a
-            game, one for each player, in a list or a dict.
+            game, one for each player, in a list or a dict. With continuous states, a plan, a
+            function of a row for each subject, or one action.
         objective: by default, the model's own.
 
     Returns:
-        An `Evaluation`, or for a game a `Profile`. Until a terminal state, a policy that gains or
-        loses for ever is worth ±∞.
+        An `Evaluation`, for a game a `Profile`, or with continuous states a `SimulatedValue`. Until
+        a terminal state, a policy that gains or loses for ever is worth ±∞.
 
     Example:
         >>> import posterity as po
@@ -146,6 +155,8 @@ def evaluate(
     """
     if isinstance(mdp, Game):
         return evaluate_game(mdp, policy, objective)
+    if not isinstance(mdp, MDP) and isinstance(mdp, Simulator):
+        return simulated_value(mdp, policy, objective)
     objective = checked_model(mdp).objective_or_own(objective)
     probabilities = policy_probabilities(policy, mdp.space, horizon_of(objective))
     matrix = None if isinstance(objective, Horizon) else _large_sparse_matrix(mdp, objective)
