@@ -1,11 +1,12 @@
-"""Do `infer`'s 95% intervals cover with continuous states, on data that Algorithm 1 collects?
+"""Do the 95% intervals of `infer` and `fit` cover with continuous states?
 
-Run `python benchmarks/continuous_coverage.py [RUNS [FIRST_SEED [CASE ...]]]`. The whole takes about
-12 minutes on one core. The intervals were designed on seeds from 1,000.
+Run `python benchmarks/continuous_coverage.py infer|fit [RUNS [FIRST_SEED [CASE ...]]]`. Each takes
+about 20 minutes on one core. The intervals were designed on seeds from 1,000.
 
-In each run, epsilon-ts treats a cohort for 3 episodes of 5 steps. The policy in question acts
-below a level that is drawn afresh, so its regret runs from almost 0 to large. The truth comes from
-dynamic programming on a grid.
+In each run a cohort is treated for 3 episodes of 5 steps. For `infer`, epsilon-ts treats it, and
+the policy in question acts below a level that is drawn afresh, so its regret runs from almost 0 to
+large. For `fit`, current practice treats it, and is more likely to act at a low level. The true
+optimum comes from dynamic programming on a grid, and other values from 20,000 simulated paths.
 """
 
 import os
@@ -27,7 +28,13 @@ Array = np.ndarray
 
 HORIZON, EPISODES = 5, 3
 START = stats.norm(4, 1)
-QUANTITIES = ("value", "regret", "optimal_value")
+SEVERAL = po.Variables(
+    ["level", "load", "spare", "weather"], categories={"weather": ["calm", "rain", "storm"]}
+)
+WEATHER = np.array([[0.7, 0.2, 0.1], [0.3, 0.4, 0.3], [0.2, 0.3, 0.5]])  # from each, to each
+MEMORY, SHOCK = 0.6, 0.8  # of load and spare, whose sd is thus 1
+WITHHELD = np.nan, np.nan
+SHARES = (np.arange(400) + 0.5) / 400
 
 
 def straight(level: Array, action: Array) -> Array:
@@ -50,6 +57,15 @@ def idle(level: Array, action: Array) -> Array:
     return straight(level, 0.5 + 0 * action)
 
 
+def idle_and_bent(level: Array, action: Array) -> Array:
+    return bent(level, 0.5 + 0 * action, by=0.06)
+
+
+def pushed(load: Array, weather: Array, action: Array) -> Array:
+    """What the other variables add to the next level. The weather's effect has no order."""
+    return 0.3 * load + 0.4 * (weather == 1) - (weather == 2) * 0.6 * action
+
+
 def normal(level: Array, share: Array) -> Array:
     return 0.5 * special.ndtri(share)
 
@@ -70,6 +86,7 @@ class Case(NamedTuple):
     subjects: int = 20
     told: Callable[[Array, Array, Array], Array] | None = reward
     first_seed: int = 0
+    has_several: bool = False  # variables
 
 
 CASES = {
@@ -80,58 +97,119 @@ CASES = {
     "gp-kinked": Case("gp", kinked, skewed, first_seed=200),
     "gp-no-effect": Case("gp", idle, normal),
     "gp-untold": Case("gp", wavy, normal, told=None),
+    "linear-no-effect": Case("linear", idle_and_bent, skewed),
+    "linear-several": Case("linear", partial(bent, by=0.04), skewed, has_several=True),
+    "gp-several": Case("gp", wavy, normal, has_several=True),
 }
 
 
-def true_value(case: Case, threshold: float | None) -> float:
-    """Of acting below `threshold`, or with None of the best policy."""
-    grid, shares = np.linspace(-3, 13, 801), (np.arange(400) + 0.5) / 400
-    after = case.mean(grid[:, None], np.arange(2)[:, None, None]) + case.noise(
-        grid[:, None], shares
-    )
-    values = np.zeros(len(grid))
+def true_model(case: Case) -> po.ContinuousMDP:
+    def start(count: int, rng: np.random.Generator) -> Array:
+        levels = START.rvs((count, 1), random_state=rng)
+        if not case.has_several:
+            return levels
+        return np.column_stack([levels, rng.normal(size=(count, 2)), rng.integers(3, size=count)])
+
+    def dynamics(states: Array, actions: Array, rng: np.random.Generator) -> Array:
+        level = states[:, 0]
+        level = case.mean(level, actions) + case.noise(level, rng.random(len(level)))
+        if not case.has_several:
+            return level
+        load, weather = states[:, 1], states[:, 3].astype(int)
+        others = rng.normal(MEMORY * states[:, 1:3], SHOCK)
+        later = (WEATHER.cumsum(axis=1)[weather, :-1] < rng.random((len(level), 1))).sum(axis=1)
+        return np.column_stack([level + pushed(load, weather, actions), others, later])
+
+    variables = SEVERAL if case.has_several else po.Variables("level")
+    return po.ContinuousMDP(variables, 2, dynamics, reward, start, objective=po.Horizon(HORIZON))
+
+
+def true_optimum(case: Case) -> float:
+    levels, actions = np.linspace(-3, 13, 321), np.arange(2)[:, None, None]
+    after = case.mean(levels[:, None], actions) + case.noise(levels[:, None], SHARES)
+    loads, weathers = (np.linspace(-4, 4, 17), range(3)) if case.has_several else (np.zeros(1), [0])
+    others = [(load, weather) for load in loads for weather in weathers]
+    by_load = stats.norm(MEMORY * loads[:, None], SHOCK).pdf(loads)
+    moves = np.kron(by_load, WEATHER[np.ix_(weathers, weathers)])
+    values = np.zeros((len(others), len(levels)))
     for _ in range(HORIZON):
-        q = (-((after - 5) ** 2) + np.interp(after, grid, values)).mean(axis=2)
-        values = q.max(axis=0) if threshold is None else np.where(grid < threshold, q[1], q[0])
-    return float(np.interp(START.ppf(shares), grid, values).mean())
+        later = moves @ values / moves.sum(axis=1, keepdims=True)
+        for at, (load, weather) in enumerate(others):
+            reached = after + pushed(load, weather, actions)
+            q = -((reached - 5) ** 2) + np.interp(reached, levels, later[at])
+            values[at] = q.mean(axis=2).max(axis=0)
+    first = np.average(values, axis=0, weights=stats.norm.pdf(loads).repeat(len(weathers)))
+    return float(np.interp(START.ppf(SHARES), levels, first).mean())
 
 
-def collected(case: Case, rng: np.random.Generator) -> po.Posterior:
-    told = {"states": po.Variables("level"), "actions": 2, "objective": po.Horizon(HORIZON)}
-    agent = po.agent("epsilon-ts", prior=case.prior, rewards=case.told, rng=rng, **told)
-    for _ in range(EPISODES):
-        states = START.rvs((case.subjects, 1), random_state=rng)
-        for _ in range(HORIZON):
-            actions = agent.act(states)
-            after = case.mean(states, actions[:, None]) + case.noise(
-                states, rng.random(states.shape)
+class Trial:
+    """Each method makes one run, and gives the truth and the interval of each quantity."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self.model, self.optimum = case, true_model(case), true_optimum(case)
+        self.is_idle, self.called_better = case.mean in (idle, idle_and_bent), 0
+        self.current = po.evaluate(self.model, practice(np.random.default_rng(1))).value
+
+    def infer(self, seed: int) -> dict[str, tuple[float, ...]]:
+        case, model, rng = self.case, self.model, np.random.default_rng(seed)
+        threshold = rng.uniform(3.5, 6.5)
+        told = {"states": model.states, "actions": 2, "objective": model.objective}
+        agent = po.agent("epsilon-ts", prior=case.prior, rewards=case.told, rng=rng, **told)
+        for _ in range(EPISODES):
+            states = model.first_states(case.subjects, rng)
+            for _ in range(HORIZON):
+                step = model.step(states, actions := agent.act(states), rng)
+                agent.observe(states, actions, step.rewards, step.next_states)
+                states = step.next_states
+
+        def policy(states: Array) -> Array:
+            return states[:, 0] < threshold
+
+        options = {"draws": 100, "paths": 100, "seed": seed, "progress": False}
+        found = po.infer(agent.posterior, policy=policy, **options)
+        value = po.evaluate(model, policy).value
+        truths = {"value": value, "regret": self._regret(value), "optimal_value": self.optimum}
+        return {
+            name: (
+                truth,
+                *(WITHHELD if name in found.withheld else getattr(found, name).interval()),
             )
-            agent.observe(states, actions, reward(states, actions, after), after)
-            states = after
-    return agent.posterior
+            for name, truth in truths.items()
+        }
+
+    def fit(self, seed: int) -> dict[str, tuple[float, ...]]:
+        case, model, rng = self.case, self.model, np.random.default_rng(seed)
+        log = po.simulate_log(model, practice(rng), EPISODES * case.subjects, HORIZON, rng)
+        names = model.space.variables.names
+        columns = {"state": names, "next_state": [f"next_{name}" for name in names]}
+        columns["reward"] = case.told or "reward"
+        fit = po.fit(log, model.objective, prior=case.prior, draws=100, seed=seed, **columns)
+        learned = self.current if self.is_idle else po.evaluate(model, fit.policy).value
+        self.called_better += self.is_idle and fit.verdict == "better"
+        truths = {"current": self.current, "learned": learned, "gain": learned - self.current}
+        truths |= {"optimal": self.optimum, "regret": self._regret(learned)}
+        return {
+            name: (truth, *((found.low, found.high) if (found := getattr(fit, name)) else WITHHELD))
+            for name, truth in truths.items()
+        }
+
+    def _regret(self, value: float) -> float:
+        return 0 if self.is_idle else max(self.optimum - value, 0)
 
 
-def run(case: Case, seed: int, optimum: float) -> list[tuple[float, float, float]]:
-    """For each quantity, its truth and its interval, which is NaN if it was withheld."""
-    rng = np.random.default_rng(seed)
-    threshold = rng.uniform(3.5, 6.5)
-    options = {"draws": 100, "paths": 100, "seed": seed, "progress": False}
-    found = po.infer(collected(case, rng), policy=lambda s: s[:, 0] < threshold, **options)
-    value = true_value(case, threshold)
-    return [
-        (truth, *((np.nan, np.nan) if name in found.withheld else getattr(found, name).interval()))
-        for name, truth in zip(QUANTITIES, (value, optimum - value, optimum), strict=True)
-    ]
+def practice(rng: np.random.Generator) -> Callable[[Array], Array]:
+    return lambda states: rng.random(len(states)) < special.expit(0.5 * (4.5 - states[:, 0]))
 
 
-def report(name: str, runs: int, first_seed: int) -> None:
-    case, started = CASES[name], time.process_time()
-    optimum = true_value(case, None)
-    found = np.array(
-        [run(case, case.first_seed + first_seed + number, optimum) for number in range(runs)]
-    )
-    print(f"{name}: {runs} runs in {time.process_time() - started:.0f} s", flush=True)
-    for quantity, (truth, low, high) in zip(QUANTITIES, found.transpose(1, 2, 0), strict=True):
+def report(method: str, name: str, runs: int = 200, first_seed: int = 0) -> None:
+    started, trial = time.process_time(), Trial(CASES[name])
+    first_seed += trial.case.first_seed
+    found = [getattr(trial, method)(first_seed + number) for number in range(runs)]
+    print(f"{method}, {name}: {runs} runs in {time.process_time() - started:.0f} s")
+    if trial.is_idle and method == "fit":
+        print(f"  called better: {trial.called_better}")
+    for quantity in found[0]:
+        truth, low, high = np.transpose([run[quantity] for run in found])
         below, above, given = np.sum(truth < low), np.sum(truth > high), np.isfinite(low).sum()
         print(
             f"  {quantity}: {given - below - above} of {given} cover; the truth is below {below} "
@@ -141,6 +219,5 @@ def report(name: str, runs: int, first_seed: int) -> None:
 
 
 if __name__ == "__main__":
-    numbers = [int(given) for given in sys.argv[1:3]]
-    for chosen in sys.argv[3:] or CASES:
-        report(chosen, *numbers, *(200, 0)[len(numbers) :])
+    for chosen in sys.argv[4:] or CASES:
+        report(sys.argv[1], chosen, *map(int, sys.argv[2:4]))

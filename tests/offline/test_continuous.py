@@ -242,3 +242,60 @@ def test_parameters_and_checks_speak_of_costs():
         assert found["estimate"] == pytest.approx(truth, abs=0.1)
     spent = log[log.time < 2].groupby("subject").reward.sum().mean()
     assert f"cost {spent:.4g} an episode" in fit.to_dict()["method"]["checks"][-1]["detail"]
+
+
+def crops(labels):
+    """Water helps only on the middle soil, so no rule that orders the soils is right."""
+
+    def dynamics(states, actions, rng):
+        height = 0.5 * states[:, 0] + actions * np.where(states[:, 1] == 1, 1, -1)
+        return np.column_stack([rng.normal(height, 0.3), rng.integers(3, size=len(states))])
+
+    model = po.ContinuousMDP(
+        po.Variables(["height", "soil"], categories={"soil": labels}),
+        2,
+        dynamics,
+        lambda states, actions, after: after[:, 0],
+        lambda count, rng: np.column_stack([rng.normal(size=count), rng.integers(3, size=count)]),
+        objective=po.Horizon(3),
+    )
+    rng = np.random.default_rng(0)
+    return po.simulate_log(model, lambda states: rng.integers(2, size=len(states)), 150, 6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("labels", "options"),
+    [
+        (["clay", "loam", "sand"], {"prior": "linear", "lags": 1}),
+        (
+            [10, 20, 30],
+            {"prior": "gp", "categorical": "soil", "next_state": ["next_height", "next_soil"]},
+        ),
+    ],
+)
+def test_a_column_may_be_a_category(labels, options, tmp_path):
+    log = crops(labels)
+    fit = po.fit(log, po.Horizon(3), state=["height", "soil"], draws=100, **options)
+    assert fit.verdict == "better"
+    assert fit.gain.low < (1 + 1.5 + 1.75) / 2 < fit.gain.high  # half a unit a step, which halves
+    assert str(labels[1]) in str(fit.rule)
+    assert list(fit.policy_table().soil.cat.categories) == labels
+
+    rows = pd.DataFrame({"subject": np.arange(4).repeat(2), "time": [0, 1] * 4, "action": 0})
+    rows = rows.assign(height=0.0, soil=np.array([*labels, 99], object).repeat(2).astype(str))
+    fit.save(tmp_path / "fit")
+    for found in (fit.recommend(rows), po.recommend(tmp_path / "fit", rows)):
+        assert found.tolist()[1::2] == [0, 1, 0, None]
+    assert f"soil is {labels[1]}" in (tmp_path / "fit/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_one_step_is_withheld_if_its_reward_rests_on_curved_dynamics():
+    rng = np.random.default_rng(0)
+    x, action = rng.normal(size=300), rng.integers(2, size=300)
+    log = pd.DataFrame({"x": x, "action": action, "after": rng.normal(x**2 * action, 0.3)})
+    options = {"state": "x", "next_state": "after", "prior": "linear", "draws": 100}
+    fit = po.fit(log, po.Horizon(1), reward=lambda s, a, after: after[:, 0], **options)
+    assert fit.gain is None
+    assert "squares and products" in fit.withheld["gain"]

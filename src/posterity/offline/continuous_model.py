@@ -1,9 +1,10 @@
-"""The estimator under a linear or Gaussian-process model, whose states are real numbers.
+"""The estimator under a linear or Gaussian-process model, whose states are measured.
 
-The policy is planned in the posterior's mean model. It and the behaviour policy, which is learned
-from the log, are then simulated in each posterior draw. A model that fails a check loses its
-numbers, and a verdict must also be confirmed by held-out scores. If some rows had no choice, which
-ones and what was done in them are learned from the log too, and become part of each model.
+The posterior is widened as in `infer`. The policy is planned in its mean model. It and the
+behaviour policy, which is learned from the log, are then simulated in each posterior draw. A model
+that fails a check loses its numbers, and a verdict must also be confirmed by held-out scores. If
+some rows had no choice, which ones and what was done in them are learned from the log too, and
+become part of each model.
 """
 
 from collections.abc import Callable
@@ -22,12 +23,12 @@ from posterity.agents.registry import recipe, spec_for
 from posterity.inference.draws import Draws
 from posterity.inference.misfit import CURVED, LEVEL, MATERIAL, curvature, explained, noise
 from posterity.inference.result import Inference
-from posterity.inference.rollouts import Simulated, Valued, rollout_steps, simulate_values
+from posterity.inference.rollouts import Simulated, Valued, simulate_values
 from posterity.inference.trust import too_few_uses
 from posterity.io.logs.reader import Dataset, read_log
 from posterity.io.logs.reading import Reading
 from posterity.mdp.columns import ColumnSpace, Variables
-from posterity.mdp.continuous import Chooser, Policy, Simulator, rollout
+from posterity.mdp.continuous import Chooser, Policy, Simulator, rollout, rollout_steps
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.task import Task, checked_range
 from posterity.mdp.trajectories import Trajectories
@@ -61,6 +62,7 @@ from posterity.posteriors.gaussian_process import GaussianProcess
 from posterity.posteriors.linear import Linear
 from posterity.posteriors.priors import posterior_of
 from posterity.posteriors.regression import FunctionPrior, RegressionPosterior
+from posterity.posteriors.widened import widened
 from posterity.solvers.approximate import plan
 
 _BEST_ACTION = "It varies within each band. For a state, see fit.agent().probabilities(state)."
@@ -93,12 +95,15 @@ class ContinuousModel(Estimator):
             raise InputError("No step of the log has a choice. Check the column for available.")
         self._behaviour = BehaviourPolicy(self.data.choices(), self.seed)
         self._forced = None if self.data.is_choice.all() else _forced_actions(self.data, self.seed)
-        mean = self._models(self._posterior).model(steps.starts, None)
+        self._widened = self._models(self._posterior)
+        mean = self._widened.model(steps.starts, None)
         self._has_dynamics = horizon_of(self.objective) != 1
         if self._has_dynamics:
             self.policy_withheld = reason_not_to_plan(self.data, self._propensities)
+        # A reward that is a function of the next state rests on the dynamics even in one step.
+        is_used = self._has_dynamics or not reading.reward_columns
         self._checks = [
-            *([self._curvature("dynamics")] if self._is_linear and self._has_dynamics else []),
+            *([self._curvature("dynamics")] if self._is_linear and is_used else []),
             *(
                 [check_memory(steps, noise(self._posterior, "dynamics"))]
                 if self._has_dynamics
@@ -123,7 +128,7 @@ class ContinuousModel(Estimator):
         values = self._values(policy)
         if baseline is not None:
             values = values.minus(self._values(baseline))
-        found = self._interval(values.draws)
+        found = self._interval(values.value_under(self._posterior.prior))
         if is_learned(policy) == is_learned(baseline):
             return found
         return self._bias.taken_from(found) if is_learned(policy) else self._bias.added_to(found)
@@ -149,8 +154,10 @@ class ContinuousModel(Estimator):
         return self._arms[action]
 
     def optimum(self) -> Optimum:
-        optimal, regret = map(self._interval, self._valued.shortfall("learned"))
-        return Optimum(self._bias.taken_from(optimal), regret, self._reason or _BEST_ACTION)
+        optimal, regret = map(self._interval, self._valued.optimum("learned"))
+        least = min(optimal.low, self.estimate("learned").low)
+        optimal = self._bias.taken_from(optimal)._replace(low=least)
+        return Optimum(optimal, regret, self._reason or _BEST_ACTION)
 
     def method(self) -> dict[str, Any]:
         current, learned = self._values("current"), self._values("learned")
@@ -204,7 +211,8 @@ class ContinuousModel(Estimator):
 
     def _propensities(self, choices: Trajectories) -> tuple[np.ndarray, np.ndarray]:
         """Without the lags, since the last action would explain any sequence's absence."""
-        present = choices.states[:, : len(choices.space.variables.names)]
+        present = choices.states.copy()
+        present[:, len(choices.space.variables.names) :] = 0
         behaviour = BehaviourPolicy(replace(choices, states=present), self.seed, refits=0)
         return np.arange(choices.size), behaviour.propensities(present)
 
@@ -235,7 +243,8 @@ class ContinuousModel(Estimator):
         return self._trees.rule(self.policy.choose)
 
     def _models(self, posterior: RegressionPosterior) -> Any:
-        return posterior if self._forced is None else _PartlyForcedModels(posterior, self._forced)
+        wider = widened(posterior)
+        return wider if self._forced is None else _PartlyForcedModels(wider, self._forced)
 
     def _plan_from(self, rows: np.ndarray) -> Chooser:
         """The policy that the model gives on some of the rows."""
@@ -253,7 +262,7 @@ class ContinuousModel(Estimator):
 
         assert self.steps.starts is not None
         return simulate_values(
-            self._models(self._posterior),
+            self._widened,
             self.objective,
             {policy: by_draw(policy) for policy in policies},
             self.steps.starts,
@@ -328,8 +337,11 @@ def check_memory(steps: Trajectories, residuals: np.ndarray) -> Check:
     """Does the step before explain what the model left?"""
     rows = np.flatnonzero(follows(steps))
     rows = rows[:: max(-(-len(rows) // _MOST_ROWS), 1)]
+    space = steps.space
     present, before = (
-        np.column_stack([steps.states[at], steps.space.regressors[steps.actions[at]]])
+        np.column_stack(
+            [space.with_indicators(steps.states[at]), space.regressors[steps.actions[at]]]
+        )
         for at in (rows, rows - 1)
     )
     share = explained(residuals[rows], before, present)

@@ -75,7 +75,8 @@ class HeldOutScores:
             np.empty(steps.size),
             np.empty((steps.size, len(steps.space.actions))),
         )
-        features = _features(np.column_stack([steps.states, steps.steps, self.stages]))
+        points = steps.space.with_indicators(steps.states)
+        features = _features(np.column_stack([points, steps.steps, self.stages]))
         for held in (self.folds == fold for fold in range(FOLDS)):
             values = RidgeCV(np.logspace(-2, 4, 7)).fit(features[~held], returns[~held])
             self.residuals[held] = returns[held] - values.predict(features[held])
@@ -207,9 +208,9 @@ class BehaviourPolicy:
 
     def __init__(self, steps: Trajectories, seed: int, refits: int = _REFITS) -> None:
         rng, self._seed = stream(seed, 1), seed
-        self._actions = len(steps.space.actions)
+        self._space, self._actions = steps.space, len(steps.space.actions)
         rows = steps.rows(rng.permutation(steps.size)[:_MOST_ROWS])
-        moments = Moments.of(rows.states)
+        moments = Moments.of(steps.space.with_indicators(rows.states))
         self._centre, self._scales = moments.mean, moments.scales()
         inputs, half = self._scaled(rows.states), rows.size // 2
 
@@ -247,4 +248,4 @@ class BehaviourPolicy:
         return propensities
 
     def _scaled(self, states: np.ndarray) -> np.ndarray:
-        return _SPREAD * (states - self._centre) / self._scales
+        return _SPREAD * (self._space.with_indicators(states) - self._centre) / self._scales

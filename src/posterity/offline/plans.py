@@ -53,7 +53,8 @@ def _columns_of(space: ColumnSpace) -> list[Column]:
     """An earlier action that is no number is held as its index."""
     names, lags = space.variables.columns, space.variables.lags
     plain = len(names) - (0 if space.has_doses else lags)
-    return [Column(name, None if at < plain else space.actions) for at, name in enumerate(names)]
+    levels = space.levels | dict.fromkeys(range(plain, len(names)), space.actions)
+    return [Column(name, levels.get(at)) for at, name in enumerate(names)]
 
 
 def _on_columns(plan: Chooser, columns: list[np.ndarray]) -> np.ndarray:

@@ -122,9 +122,9 @@ def state_frame(rows: Trajectories) -> "pd.DataFrame":
     import pandas as pd
 
     frame = pd.DataFrame(rows.states, columns=list(rows.space.variables.columns))
-    for name, levels in rows.space.categories.items():
-        codes = frame[name].fillna(-1).to_numpy(int)
-        frame[name] = pd.Categorical.from_codes(codes, pd.Index(list(levels)))
+    for at, levels in rows.space.levels.items():
+        codes = frame.iloc[:, at].fillna(-1).to_numpy(int)
+        frame[frame.columns[at]] = pd.Categorical.from_codes(codes, pd.Index(list(levels)))
     return frame
 
 
@@ -317,7 +317,11 @@ def _in_bands(estimator: Estimator) -> Summary:
     steps, choices = estimator.data.choices(), first_choices(estimator)[estimator.data.is_choice]
     actions, candidates = steps.space.actions, []
     for column, name in enumerate(steps.space.variables.names):
-        labels, (band,) = binned(name, [steps.states[:, column]], _BANDS)
+        if column in steps.space.levels:
+            labels = [f"is {text_of(label)}" for label in steps.space.levels[column]]
+            band = steps.states[:, column].astype(int)
+        else:
+            labels, (band,) = binned(name, [steps.states[:, column]], _BANDS)
         chosen, visits = np.zeros((2, len(labels), len(actions)))
         np.add.at(chosen, (band, choices), 1)
         np.add.at(visits, (band, steps.actions), 1)

@@ -140,7 +140,8 @@ class Recommender:
         if policy["kind"] != "plan":
             return _CHOOSERS[policy["kind"]](policy)
         variables = Variables([column["name"] for column in self.columns], lags=policy["lags"])
-        space = ColumnSpace.of(variables, self.actions)
+        levels = {column["name"]: column["levels"] for column in self.columns if "levels" in column}
+        space = ColumnSpace.of(variables, self.actions, levels)
         return _planned(plan_from_data(space, policy), self.horizon)
 
     def _tried(self) -> "Recommender":
@@ -363,7 +364,7 @@ def _from_table(policy: dict[str, Any]) -> Choose:
 
 
 def _planned(plan: Policy, horizon: int) -> Choose:
-    """A model's plan leaves to current practice a row that lacks a measurement or a lag."""
+    """A model's plan leaves to current practice a row with a new label, or a value lacking."""
     lags = range(1, plan.space.variables.lags + 1)
 
     def choose(rows: Episodes, available: np.ndarray) -> np.ndarray:
@@ -373,6 +374,7 @@ def _planned(plan: Policy, horizon: int) -> Choose:
         earlier = [np.roll(x, lag, axis=0) for x in (rows.states, codes) for lag in lags]
         states, chosen = np.column_stack([rows.states, *earlier]), np.full(len(codes), -1)
         is_known = ~np.isnan(states).any(axis=1)
+        is_known &= (states[:, list(plan.space.levels)] != _UNKNOWN).all(axis=1)
         for lag in lags:
             is_known &= ~np.roll(rows.first, lag - 1)
         stages = rows.steps * bool(horizon)

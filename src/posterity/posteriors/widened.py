@@ -1,4 +1,4 @@
-"""A posterior that also allows the commonest faults of a regression model, for `infer`.
+"""A posterior that also allows the commonest faults of a regression model, for `infer` and `fit`.
 
 A fault too small for a test to find can still move a value by the width of its interval. So a
 linear model gains squares and products, under a prior that they are mild. The noise of any model

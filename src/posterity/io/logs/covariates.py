@@ -15,6 +15,7 @@ from posterity.io.logs.choices import with_forced_steps
 from posterity.io.logs.labels import (
     ONLY_STATE,
     is_name_for_subjects,
+    is_quantity,
     key_of,
     refuse_identifiers,
     refuse_subjects,
@@ -29,7 +30,6 @@ from posterity.mdp.columns import ColumnSpace, Variables
 from posterity.mdp.trajectories import MAX_REWARD, Trajectories
 
 MOST_ACTIONS = 50
-_NUMBER = r"[-+−(]?[.,]?\d[\d.,'’ ]*([eE][-+]?\d+)?[)%]?"
 
 
 class Covariate(NamedTuple):
@@ -70,15 +70,9 @@ def needs_finite_states(reading: Reading) -> str | None:
 
 
 def read_covariate(table: Table, *names: str) -> Covariate:
-    """Columns that share their labels, one after another.
-
-    A column that is mostly numbers is a quantity, so a stray word in it is refused.
-    """
+    """Columns that share their labels, one after another."""
     name = names[0]
-    is_number = f"regexp_full_match({table.column(name)}::VARCHAR, $${_NUMBER}$$)"
-    if not table.is_categorical(name) and (
-        table.is_numeric(name) or table.count(is_number) >= 0.9 * table.counts(name)[0]
-    ):
+    if is_quantity(table, name):
         columns = numbers(table, *names)
         too_large = np.flatnonzero((np.abs(columns) > MAX_REWARD).any(axis=0))
         table.refuse_rows(too_large, f"a {name} beyond ±1e100", "Rescale it.")

@@ -18,6 +18,7 @@ from posterity.mdp.labels import Labels, folded
 
 _TRUTHS = {"true": True, "false": False}
 _LEVEL = r"[-+.,\d]+"
+_NUMBER = r"[-+−(]?[.,]?\d[\d.,'’ ]*([eE][-+]?\d+)?[)%]?"
 MAX_BINS = 10_000
 ONLY_STATE = "all"  # of a log that has no column for one
 _ROWS_SAMPLED = 100_000
@@ -186,6 +187,14 @@ def binned(name: str, columns: list[np.ndarray], rule: Any) -> _Part:
     between = (f"{low} to <{high}" for low, high in itertools.pairwise(ends))
     codes = [np.where(np.isnan(x), -1, cuts.searchsorted(x, "right")) for x in columns]
     return _Part([f"<{ends[0]}", *between, f">={ends[-1]}"], [c.astype(np.int32) for c in codes])
+
+
+def is_quantity(table: Table, name: str) -> bool:
+    """And not a category. A column that is mostly numbers is, so a stray word in it is refused."""
+    is_number = f"regexp_full_match({table.column(name)}::VARCHAR, $${_NUMBER}$$)"
+    return not table.is_categorical(name) and (
+        table.is_numeric(name) or table.count(is_number) >= 0.9 * table.counts(name)[0]
+    )
 
 
 def refuse_continuous(table: Table, name: str, remedy: str) -> None:

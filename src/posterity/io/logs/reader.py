@@ -20,6 +20,7 @@ from posterity.io.logs.choices import (
 from posterity.io.logs.labels import (
     StateColumns,
     as_declared,
+    is_quantity,
     read_states,
     refuse_continuous,
     refuse_identifiers,
@@ -101,8 +102,8 @@ def read_log(
     Args:
         reading: which column is which. A `GameReading` makes the actions joint.
         horizon: if there is one, a row that can only be its last step needs no next state.
-        variables: if given, the state's columns are real numbers. Lags are taken from each
-            subject's earlier rows.
+        variables: if given, the state's columns are real numbers or categories. Lags are taken
+            from each subject's earlier rows.
     """
     for name in _FOR_FINITE_STATES if variables else ():
         if getattr(reading, name):
@@ -114,7 +115,7 @@ def read_log(
             states = labelled.columns
             reading = replace(reading, bins=labelled.cuts)
         else:
-            states = _read_measurements(table, reading)
+            states, categories = _read_measurements(table, reading)
         read = read_rows(table, reading, states, horizon, account, variables is None)
     rows, line, timing, actions, available, clusters = read
 
@@ -123,7 +124,7 @@ def read_log(
         space = _finite_space(labelled, actions, reading, account)
         now, *given = (column[line.rows] for column in states)
     else:
-        space = ColumnSpace.of(variables, actions[0])
+        space = ColumnSpace.of(variables, actions[0], categories)
         now, *given = np.hsplit(np.transpose(states)[line.rows], 2 if reading.next_state else 1)
     after = given[0] if given else following(now, line, np.nan if variables else -1)
     rows = replace(rows, space=space, states=now, next_states=after)
@@ -208,13 +209,27 @@ def _notes_on_labels(table: Table, reading: Reading) -> list[str]:
     return notes
 
 
-def _read_measurements(table: Table, reading: Reading) -> list[np.ndarray]:
+def _read_measurements(table: Table, reading: Reading) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """The columns of the state and any next state, and the labels of those that are categories."""
     if not reading.state:
         raise InputError("This model needs a state. Name its columns.")
-    columns = numbers(table, *reading.state, *reading.next_state)
+    read, categories = dict[str, np.ndarray](), {}
+    for at, name in enumerate(reading.state):
+        is_flag = not table.is_categorical(name) and table.all_match(name, "(?i)true|false")
+        if not (is_flag or is_quantity(table, name)):
+            refuse_identifiers(table, name)
+            refuse_subjects(table, name, reading)
+            refuse_continuous(table, name, "Leave it out of categorical, or group its values")
+            own = name, *reading.next_state[at : at + 1]
+            categories[name], codes = sorted_labels(table, *own)
+            read |= zip(own, (np.where(x < 0, np.nan, x) for x in codes), strict=True)
+    names = *reading.state, *reading.next_state
+    quantities = [name for name in names if name not in read]
+    read |= zip(quantities, numbers(table, *quantities), strict=True)
+    columns = [read[name] for name in names]
     too_large = np.flatnonzero((np.abs(columns) > LARGEST).any(axis=0))
     table.refuse_rows(too_large, f"a state beyond ±{LARGEST:g}", "Rescale it.")
-    return columns
+    return columns, categories
 
 
 def _read_actions(
