@@ -1,13 +1,14 @@
 """Regret of a study's default model on simulated micro-randomised trials.
 
-    python benchmarks/trials.py [tuning | other | null] [seeds] [first seed]
+    python benchmarks/trials.py [tuning | other | mediated | null] [seeds] [first seed]
     python benchmarks/trials.py speed | coverage | planning
 
 People join in weekly waves and have two decisions a day, and the model is refitted each night.
 Action 0 is to do nothing, and is forced when a person is unavailable. Context and rewards are
 sometimes missing. Regret is 0 for an oracle that keeps to the floor, and 1 for uniform
 randomisation. The model's constants were chosen on `TUNING`, with seeds from 100 to 199, and
-`OTHER` played no part in that.
+`OTHER` played no part in that. Effects through the context were developed on `MEDIATED`, with seeds
+from 300.
 """
 
 import sys
@@ -85,7 +86,8 @@ class Trial:
     """Mean reward = baseline + effect * (1 - habituation * dose) - burden * dose.
 
     The dose is hidden. It is a function of whether each past decision was treated, latest first: by
-    default a share that is weighted by `decay`.
+    default a share that is weighted by `decay`. If `is_mediated`, the burden works by changing the
+    person's steps, which the study sees.
     """
 
     name: str
@@ -97,6 +99,7 @@ class Trial:
     burden: float = 0.0
     decay: float = 0.85
     dose: Callable[[Array], Array] | None = None
+    is_mediated: bool = False
 
     def null(self) -> "Trial":
         """The same people and noise, where no action has any effect, now or later."""
@@ -123,7 +126,7 @@ class Cohort:
         self.missing = {name: rng.random(shape) < share for name, share in MISSING.items()}
         self.z, (self.uniform, self.coin) = rng.normal(size=shape), rng.random((2, *shape))
         seen = [np.where(self.missing.get(name, False), np.nan, x[name]) for name in CONTEXT]
-        self.contexts = np.stack(seen, axis=-1)
+        self.contexts, self.untreated_steps = np.stack(seen, axis=-1), seen[0]
         self.starts = np.arange(people) // trial.design.per_week * 7 * PER_DAY
 
     def mean_reward(self, policy: Policy) -> float:
@@ -136,6 +139,8 @@ class Cohort:
             who = np.flatnonzero((steps >= 0) & (steps < shape[1]))
             at = who, steps[who]
             self.dose = (trial.dose or exponential(trial.decay))(past[who])
+            if trial.is_mediated:  # 0.4 is the slope in `linear_baseline`
+                self.contexts[*at, 0] = self.untreated_steps[at] - trial.burden * self.dose / 0.4
             self.gains = self.effects[at] * (1 - trial.habituation * self.dose[:, None])
             means = self.gains + (self.baseline[at] - trial.burden * self.dose)[:, None]
             chances = policy(self, *at)
@@ -315,6 +320,17 @@ OTHER = (
         noise=counts,
     ),
 )
+MEDIATED = (
+    Trial("cost-by-context", _USUAL, _helpful, burden=0.3, decay=0.7, is_mediated=True),
+    Trial(
+        "gain-by-context",
+        _USUAL,
+        lambda x: [-0.08 + 0.1 * x["mood"]],
+        burden=-0.25,
+        decay=0.3,
+        is_mediated=True,
+    ),
+)
 
 
 def speed() -> None:
@@ -351,7 +367,7 @@ def main(which: str = "tuning", seeds: str = "20", first: str = "0") -> None:
     if other := {"speed": speed, "coverage": coverage, "planning": planning}.get(which):
         return other()
     score, means = null_share if which == "null" else regret, []
-    for trial in OTHER if which == "other" else TUNING:
+    for trial in {"other": OTHER, "mediated": MEDIATED}.get(which, TUNING):
         found = [score(trial, int(first) + seed) for seed in range(int(seeds))]
         means.append(np.mean(found))
         error = np.std(found, ddof=1) / np.sqrt(len(found))

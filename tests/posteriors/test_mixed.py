@@ -145,6 +145,29 @@ def test_intervals_hold_where_nothing_matters(subjects, steps):
     assert np.mean([row.low < 0 < row.high for row in found]) > 0.9
 
 
+@pytest.mark.parametrize("rise", [0.0, 1.0, -1.0])
+def test_an_effect_through_the_next_context_counts_once_it_is_clear(rise):
+    rng, shape = np.random.default_rng(0), (60, 60)
+    steps, nudged = rng.normal(size=shape), np.zeros(shape, int)
+    for t in range(shape[1]):
+        if t:
+            steps[:, t] += 0.5 * steps[:, t - 1] + rise * nudged[:, t - 1]
+        # With no effect, probabilities that follow the context and are not given must not fake one.
+        nudged[:, t] = rng.random(shape[0]) < 0.5 + (0 if rise else 0.3 * np.sign(steps[:, t]))
+    rewards = 0.5 * steps - 0.3 * rise * nudged + rng.normal(size=shape)
+    posterior = po.Posterior(po.Variables("steps"), 2, prior=po.MixedEffects())
+    who = np.indices(shape)[0].ravel()
+    posterior.update(steps.reshape(-1, 1), nudged.ravel(), rewards.ravel(), subject=who)
+    fitted = posterior.fitted
+    # A nudge adds rise × (1 + 1/2 + 1/4 + …) steps in all, each of which is worth 0.5.
+    assert fitted.mediated.sum() * fitted.rewards[1] == pytest.approx(rise, rel=0.35)
+    if rise:
+        chances = posterior.allocation().of_decision(99, 0, [0.0], NO_DOSE.tolist(), 0.0)
+        assert (chances[1] > 0.9) if rise > 0 else (chances[1] < 0.1)
+    withheld = po.infer(posterior, po.Horizon(5), draws=2).withheld
+    assert ("change later contexts" in withheld.get("optimal_value", "")) == bool(rise)
+
+
 def test_it_depends_only_on_the_rows():
     whole = fitted(log())
     seen, parts = whole.seen, po.Posterior(CONTEXT, ACTIONS)

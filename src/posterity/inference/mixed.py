@@ -50,6 +50,11 @@ def infer_mixed(
     if policy is not None:
         found |= {"value": Draws(values), "regret": Draws(optimal - values)}
     reason = too_few_uses(posterior, each_action=True)
+    if posterior.fitted.mediated.any():
+        reason = reason or (
+            "The actions change later contexts, and this model's values do not allow for that. "
+            "Use fit on the log."
+        )
     options: dict[str, Any] = {"start": start, "draws": draws, "seed": seed, "progress": progress}
     return Inference(
         posterior,

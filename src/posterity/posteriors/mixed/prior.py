@@ -28,6 +28,7 @@ from posterity.mdp.task import Task
 from posterity.mdp.trajectories import MAX_REWARD, Trajectories
 from posterity.posteriors.counts import Arrays
 from posterity.posteriors.mixed.allocation import MEMORIES, Allocation
+from posterity.posteriors.mixed.mediation import mediated_effects
 from posterity.posteriors.mixed.model import Population, ResponseModel
 from posterity.posteriors.mixed.regression import Coefficients, Priors, fit
 from posterity.posteriors.mixed.robust import Responses, responses, spread, winsorised
@@ -46,9 +47,9 @@ _EXTRA_COLUMNS = ("subjects", "steps", "action_probabilities", "truncated")
 class MixedEffects(Prior):
     """Rewards depend on the context, the action and past treatment, and subjects differ.
 
-    The first action is to do nothing, and the others treat. The context is taken to come from
-    outside, so an action reaches later rewards only through the subject's dose: the share of recent
-    decisions that were treated. How much subjects differ, which parts of the context matter, and
+    The first action is to do nothing, and the others treat. An action reaches later rewards through
+    the subject's dose, which is the share of recent decisions that were treated, and through any
+    clear effect on later contexts. How much subjects differ, which parts of the context matter, and
     whether and for how long a dose matters are all learned. Rewards may be binary, counts or
     continuous, on any scale.
 
@@ -138,6 +139,7 @@ class Fitted(NamedTuple):
     centres: Centres
     rewards: tuple[float, float]  # their centre and scale
     subjects: np.ndarray  # those who have a reward, in the order of `coefficients`
+    mediated: np.ndarray  # [action but the first, memory]: effects through later contexts
 
 
 class MixedPosterior(Posterior):
@@ -277,10 +279,12 @@ class MixedPosterior(Posterior):
         else:
             found = Responses(np.empty(0), np.empty(0), 0.0, self._guessed_scale())
         table[-1] = found.values
-        table /= found.noise
         priors = self.prior.priors(terms, terms.units(centres) / found.scale)
+        table /= found.noise
         coefficients = fit(table, np.append(starts, len(rows)), priors)
-        return Fitted(coefficients, centres, (found.centre, found.scale), subjects)
+        table *= found.noise  # in place, since a copy would double the memory
+        mediated = mediated_effects(terms, seen, rows, table, coefficients.mean)
+        return Fitted(coefficients, centres, (found.centre, found.scale), subjects, mediated)
 
     def _guessed_scale(self) -> float:
         """Before any rewards, one at which the effects that the prior states are typical."""
@@ -289,7 +293,7 @@ class MixedPosterior(Posterior):
 
     def allocation(self) -> Allocation:
         """The probabilities with which to act on it, as a function held in a few small arrays."""
-        coefficients, centres, _, subjects = self.fitted
+        coefficients, centres, _, subjects, mediated = self.fitted
         rows = np.full(subjects.max(initial=-1) + 2, len(subjects))
         rows[subjects] = range(len(subjects))
         chosen, features = self.terms.of_advantage, len(self.terms.features)
@@ -298,6 +302,7 @@ class MixedPosterior(Posterior):
         means, variances = np.zeros((2, len(rows), len(self.space.actions), chosen.shape[1]))
         means[:, 1:] = coefficients.subject_means[rows][:, chosen] / units
         variances[:, 1:] = coefficients.subject_variances[rows][:, chosen] / units**2
+        means[:, 1:, -len(MEMORIES) :] += mediated
         offsets = np.r_[np.zeros(1 + features), centres.last_step / 2, centres.doses, 0 * MEMORIES]
         objective = self.task.objective
         horizon = (horizon_of(objective) if objective else 0) or math.inf
