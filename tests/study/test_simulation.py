@@ -143,7 +143,8 @@ def test_a_file_with_states_is_simulated_on_invented_people_or_a_pilots(tmp_path
     path.write_text(f"{settings}discount = 0.5\nfloor = 0.1")
     with pytest.raises(po.InputError, match="Give decisions"):
         simulated(path)
-    adaptive, uniform = simulated(path, decisions=10, effect=80, availability=1).summary()["reward"]
+    found = simulated(path, decisions=10, effect=80, heterogeneity=0, availability=1)
+    adaptive, uniform = found.summary()["reward"]
     assert uniform == pytest.approx(40)
     assert 55 < adaptive < 0.9 * 80
     pilot = {"pilot": pilot_table(effect=20), "pilot_columns": {"state": "place"}}
@@ -163,7 +164,8 @@ def test_uniform_power_and_size_match_the_t_test():
     study = po.Study.create(
         None, context={"x": ["only"]}, actions=2, decisions=10, update_every=999
     )
-    found = simulated(study, subjects=40, effect=0.25, runs=200, availability=1, missing=0)
+    people = {"heterogeneity": 0, "availability": 1, "missing": 0}
+    found = simulated(study, subjects=40, effect=0.25, runs=200, **people)
     # With no context that varies, a reward has 0.8 of its variance, and the estimate 4 × 0.8 / n.
     se, row = np.sqrt(4 * 0.8 / 400), found.summary().loc["uniform", 40]
     assert row.power == pytest.approx(stats.nct.sf(2.02, 38, 0.25 / se), abs=3 * row.power_se)
@@ -172,6 +174,15 @@ def test_uniform_power_and_size_match_the_t_test():
     assert row.coverage == pytest.approx(0.95, abs=0.04)
     exact = 40 * (stats.norm.ppf([0.975, 0.9]).sum() * se / 0.25) ** 2
     assert found.subjects_needed(0.9)["uniform"] == pytest.approx(exact + 2, rel=0.08)
+
+
+def test_people_differ_in_their_effect_unless_it_is_said_that_they_do_not():
+    usual, alike = simulated(effect=-3), simulated(effect=-3, heterogeneity=0)
+    assert usual.settings["heterogeneity"] == 3
+    errors = [found.findings[:, 0, -1, 0, 1, 0].mean() for found in (usual, alike)]
+    assert errors[0] > 3 * errors[1]
+    assert simulated(effect=0).settings["heterogeneity"] == 0
+    assert simulated(pilot=pilot_table(), effect=1e-6).settings["heterogeneity"] > 0.01
 
 
 def test_adapting_gains_reward_and_a_higher_floor_gains_less():
@@ -191,7 +202,9 @@ def test_what_cannot_be_told_is_left_out():
 
 
 def test_a_pilots_people_keep_their_habits_and_lose_their_effect():
-    found = simulated(pilot=pilot_table(effect=20), effect=3, subjects=60, runs=3, decisions=40)
+    found = simulated(
+        pilot=pilot_table(effect=20), effect=3, heterogeneity=0, subjects=60, runs=3, decisions=40
+    )
     assert found.settings["availability"] == pytest.approx(0.6, abs=0.04)
     estimates, errors = found.findings[:, 0, -1, :, :2, 0].mean(axis=0).T
     assert estimates == pytest.approx([3, 0], abs=1)
@@ -243,8 +256,8 @@ def test_the_command_writes_a_table_and_a_plot(tmp_path):
         ({"floors": 0.6}, "at most 0.5"),
         ({"effect": {"nugde": 1}}, "Unknown term"),
         ({"rate": 0.9, "effect": 0.2}, "outside 0 to 1"),
-        ({"rate": 0.5, "sd": 2}, "or the rate"),
-        ({"pilot": pilot_table(), "sd": 2}, "their own sd"),
+        ({"rate": 0.5, "sd": 2}, "or rate for a binary"),
+        ({"pilot": pilot_table(), "sd": 2}, "sd is for invented people"),
         ({"pilot": pilot_table(1, 5)}, "needs 10 rewards"),
         ({"availability": 0}, "nothing to learn"),
         ({"subjects": 10**9}, "memory"),

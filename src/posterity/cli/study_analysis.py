@@ -15,39 +15,78 @@ from posterity.cli.study import StudyArgument
 
 def simulate(
     design: Annotated[
-        Path, typer.Argument(metavar="FILE.toml", help="The settings, as `create --config` takes.")
+        Path,
+        typer.Argument(
+            metavar="FILE.toml", help="The study's settings, as for `study create --config`."
+        ),
     ],
-    subjects: Annotated[str, option("N,N", "The sizes to try.  [default: 40,80]")] = "40,80",
+    subjects: Annotated[
+        str, option("N,N", "The numbers of subjects to try.  [default: 40,80]")
+    ] = "40,80",
     effect: Annotated[
         str | None,
         option(
-            "X|TERM=X", "In the reward's units, or as nudge=0.1,nudge*steps=0.05.  [default: sd/10]"
+            "X|TERM=X",
+            "The true effect of treatment, in the reward's units. Or give it by term, as "
+            "nudge=0.1,nudge*steps=0.05.  [default: a tenth of the reward's sd]",
         ),
     ] = None,
-    runs: Annotated[int, option("N", "Of each size and floor.  [default: 200]")] = 200,
+    runs: Annotated[
+        int,
+        option("N", "Simulated trials for each number of subjects and each floor.  [default: 200]"),
+    ] = 200,
     floors: Annotated[
-        str | None, option("P,P", "To try in place of the design's own.", "--floors", "--floor")
+        str | None,
+        option(
+            "P,P",
+            "Lowest probabilities of an action to try, in place of the design's floor.",
+            "--floors",
+            "--floor",
+        ),
     ] = None,
     decisions: Annotated[
-        int | None, option("N", "Each subject's, in place of the design's.")
+        int | None, option("N", "Decisions for each subject, in place of the design's number.")
     ] = None,
-    heterogeneity: Annotated[float, option("SD", "Of the effect between subjects.")] = 0.0,
+    heterogeneity: Annotated[
+        float | None,
+        option(
+            "SD", "The standard deviation of the effect between subjects.  [default: the effect]"
+        ),
+    ] = None,
     burden: Annotated[
-        float, option("X", "What a treatment takes from later rewards in all.")
+        float,
+        option("X", "A delayed cost: how much one treatment lowers all later rewards together."),
     ] = 0.0,
-    pilot: Annotated[Path | None, option("LOG", "Resample its subjects.")] = None,
+    pilot: Annotated[
+        Path | None, option("LOG", "A log whose subjects to resample, in place of invented people.")
+    ] = None,
     sd: Annotated[
-        float | None, option("SD", "Of an invented reward.  [default: 1, or range/4]")
+        float | None,
+        option(
+            "SD",
+            "The standard deviation of the reward.  [default: 1; with states, a quarter of the "
+            "reward range]",
+        ),
     ] = None,
-    rate: Annotated[float | None, option("P", "Of a binary reward, without treatment.")] = None,
+    rate: Annotated[
+        float | None,
+        option("P", "Make rewards 0 or 1, with this probability of 1 without treatment."),
+    ] = None,
     availability: Annotated[
-        float | None, option("P", "The share of decisions with a choice.  [default: 0.8]")
+        float | None,
+        option("P", "The share of decisions at which a subject can be treated.  [default: 0.8]"),
     ] = None,
-    missing: Annotated[float | None, option("P", "The share of rewards.  [default: 0.1]")] = None,
-    per_day: Annotated[int, option("N", "Each subject's decisions.  [default: 2]")] = 2,
-    per_week: Annotated[int | None, option("N", "Subjects recruited.  [default: all]")] = None,
+    missing: Annotated[
+        float | None, option("P", "The share of rewards that are missing.  [default: 0.1]")
+    ] = None,
+    per_day: Annotated[int, option("N", "Decisions a day for each subject.  [default: 2]")] = 2,
+    per_week: Annotated[
+        int | None, option("N", "Subjects recruited each week.  [default: all at once]")
+    ] = None,
     seed: flags.SeedFlag = 0,
-    jobs: Annotated[int | None, option("N", "Processes.  [default: one for each core]")] = None,
+    jobs: Annotated[
+        int | None, option("N", "Processes to use.  [default: one for each core]")
+    ] = None,
     scheduler: flags.SchedulerFlag = None,
     out: flags.OutFlag = None,
     force: flags.ForceFlag = False,
@@ -88,7 +127,7 @@ def simulate(
 def report(
     path: StudyArgument,
     out: Annotated[
-        Path | None, option("FILE.html", "Where to write.  [default: STUDY-report.html]")
+        Path | None, option("FILE.html", "The file to write.  [default: STUDY-report.html]")
     ] = None,
     unblind: Annotated[
         bool, option("", "Also show probabilities, counts by action and effects.", "--unblind")
@@ -109,12 +148,15 @@ def report(
 
 def effects(
     path: StudyArgument,
-    by: Annotated[str | None, option("X,Y", "Columns that may moderate an effect.")] = None,
+    by: Annotated[str | None, option("X,Y", "Columns that the effect may depend on.")] = None,
     adjust: Annotated[
-        str | None, option("X,Y", "Columns that predict the reward.  [default: the context]")
+        str | None,
+        option(
+            "X,Y", "Columns that predict the reward, and so reduce noise.  [default: the context]"
+        ),
     ] = None,
     baseline: Annotated[
-        str | None, option("ACTION", "To compare with.  [default: the first]")
+        str | None, option("ACTION", "The action to compare the others with.  [default: the first]")
     ] = None,
     cluster: Annotated[
         str | None, option("X", "A field, such as a clinic, that groups subjects.")

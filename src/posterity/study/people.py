@@ -114,6 +114,12 @@ class Resampled:
     def sd(self) -> float:
         return float(self.pilot.seen.rewards[self.rows.reported].std())
 
+    @property
+    def heterogeneity(self) -> float:
+        """The largest standard deviation of an action's effect between the pilot's subjects."""
+        fitted = self.pilot.fitted
+        return fitted.rewards[1] * fitted.coefficients.subject_sds[self.terms.at["effect"]].max()
+
     def describe(self) -> dict[str, Any]:
         shares = {
             "availability": self.rows.available.mean(),

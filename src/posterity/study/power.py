@@ -181,7 +181,7 @@ class StudySimulation(Shown):
             f"Reward: {reward}. Available: {{availability:.0%}}. Missing: {{missing:.0%}}."
         ).format(**given)
         yield (
-            f"Effect: {effects or 'none'}. Between subjects: sd {given['heterogeneity']:g}. "
+            f"Effect: {effects or 'none'}. Between subjects: sd {given['heterogeneity']:.3g}. "
             f"Burden: {given['burden']:g}."
         )
 

@@ -43,7 +43,7 @@ def simulate_study(
     runs: int = 200,
     floors: float | Sequence[float] | None = None,
     decisions: int | None = None,
-    heterogeneity: float = 0.0,
+    heterogeneity: float | None = None,
     burden: float = 0.0,
     pilot: TableLike | None = None,
     pilot_columns: Mapping[str, Any] | None = None,
@@ -73,7 +73,8 @@ def simulate_study(
         runs: of each size and floor.
         floors: to try in place of the design's own.
         decisions: for each subject, in place of the design's own number or its horizon.
-        heterogeneity: the standard deviation of the effect between subjects. It costs power.
+        heterogeneity: the standard deviation of the effect between subjects, which costs power. By
+            default it is as large as the largest effect or, if that is more, as in the pilot.
         burden: what one treatment takes from all of a subject's later rewards together.
         pilot, pilot_columns: a log whose subjects to resample, and `fit`'s options for reading it.
             By default the TOML file's own pilot, if it has one. Without one, people are invented.
@@ -224,7 +225,10 @@ def _population(
     given = {name: value for name, value in traits.items() if value is not None}
     if pilot is not None:
         if given:
-            raise InputError(f"The pilot's people have their own {min(given)}. Leave it out.")
+            raise InputError(
+                f"{min(given)} is for invented people. With a pilot it comes from the pilot's "
+                "log, so leave it out."
+            )
         return Resampled(pilot_posterior(design, pilot, columns)[0])
     low, high = (not design.has_context and design.document["reward_range"]) or (-2.0, 2.0)
     invented = Invented(
@@ -236,23 +240,31 @@ def _population(
         probability("missing", given.get("missing", _MISSING)),
     )
     if not invented.availability * (1 - invented.missing):
-        raise InputError("With no choices or no rewards, there is nothing to learn from.")
+        raise InputError(
+            "With availability=0 or missing=1, there is nothing to learn from. Change it."
+        )
     if "rate" not in given:
         return invented
     if "sd" in given:
-        raise InputError("Give the sd of a continuous reward, or the rate of a binary one.")
+        raise InputError("Give sd for a continuous reward or rate for a binary one, not both.")
     if not 0 < (rate := probability("rate", given["rate"])) < 1:
         raise InputError(f"rate must be between 0 and 1, not {rate:g}.")
     return replace(invented, sd=float(np.sqrt(rate * (1 - rate))), rate=rate)
 
 
 def _response(
-    population: Invented | Resampled, effect: Any, heterogeneity: float, burden: float
+    population: Invented | Resampled, effect: Any, heterogeneity: float | None, burden: float
 ) -> Response:
     effect = SMALL_EFFECT * population.sd if effect is None else effect
     coefficients = Response.coefficients_of(population.terms, effect)
+    if heterogeneity is None:  # taking it for 0 would overstate power
+        heterogeneity = float(np.abs(coefficients[:, 0]).max())
+        if heterogeneity and isinstance(population, Resampled):
+            heterogeneity = max(heterogeneity, population.heterogeneity)
     if finite_number("heterogeneity", heterogeneity) < 0:
         raise InputError(f"heterogeneity is a standard deviation, and cannot be {heterogeneity}.")
     if (rate := population.rate) is not None and (abs(rate + coefficients[:, 0] - 0.5) > 0.5).any():
-        raise InputError(f"The effect would take a rate of {rate:.2g} outside 0 to 1.")
+        raise InputError(
+            f"The effect would take a rate of {rate:.2g} outside 0 to 1. Give a smaller effect."
+        )
     return Response(coefficients, float(heterogeneity), finite_number("burden", burden))
