@@ -165,6 +165,16 @@ def test_infinite_regret_is_withheld():
     assert "state 0, action 1" in result.regret_withheld
 
 
+def test_regret_is_withheld_where_an_agent_avoids_it_by_never_finishing():
+    def compared(moves, rewards):
+        model = po.MDP(np.eye(2)[[moves, [1, 1]]], [rewards, [0, 0]], terminal=[1])
+        return po.compare(model, Always, po.UntilTerminal(), steps=2000, runs=1)
+
+    assert "Always wandered" in compared([1, 0], [1, 0]).regret_withheld
+    assert compared([1, 1], [1, 0]).regret["Always"].tolist() == [2000]
+    assert compared([1, 0], [-1, 0]).regret["Always"].tolist() == [0]  # it is best to stay
+
+
 def test_a_batch_gives_each_run_its_model():
     batch = po.MDP(np.ones((3, 1, 2, 1)), [[[1, 0]], [[2, 0]], [[0, 5]]], objective=po.Horizon(1))
     assert po.compare(batch, Always, steps=10, runs=3).regret["Always"].tolist() == [10, 20, 0]

@@ -30,9 +30,10 @@ from posterity.experiments.sources import Source, lineups, named_source
 from posterity.experiments.sweeps import Sweep, Variant, agent_variant, sweeps
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.finite import MDP
-from posterity.mdp.objectives import Objective, checked_objective, horizon_of
+from posterity.mdp.objectives import Objective, UntilTerminal, checked_objective, horizon_of
 from posterity.mdp.task import checked_range
 from posterity.posteriors.posterior import Posterior, Prior
+from posterity.solvers.exact import solve
 
 MAX_STEPS = 10**12
 MAX_RUNS = 100_000
@@ -40,6 +41,7 @@ MAX_RECORDED = 50_000_000  # agents × runs × checkpoints
 _ANYWHERE, _FROM_START, _PLAYERS = range(3)  # a game's curves: exploitability, then each reward
 _NO_REGRET = "In a game the best action depends on the other players."
 _NO_GAME = "The game's model is unknown, so it has no exploitability either."
+_STALLED_STEPS = 2000  # a shorter run may only have been unlucky
 _GLOBAL_STREAM = 100  # apart from those of `agents.problem`
 
 
@@ -96,7 +98,15 @@ class ComparisonSpec:
         if running.is_compiled and is_users(type(self.agents[agent])):
             seed_compiled_globals(_global_seed(metadata.seed, run))
         running.advance_to(metadata.steps, job, pace)
-        return None if job.stopped else RunResult(metrics.curves, problem.regret_withheld)
+        if job.stopped:
+            return None
+        withheld = problem.regret_withheld
+        if not withheld and _has_stalled(problem, metrics.curves, metadata.checkpoints):
+            withheld = (
+                f"{metadata.agents[agent]} wandered without earning anything. Until a terminal "
+                "state that has no regret, so it would look best. Use a horizon or a discount."
+            )
+        return RunResult(metrics.curves, withheld)
 
     def run_batch(self, group: int, tasks: list[int], job: Job) -> Iterator[RunResult]:
         """Some runs of one agent. Interpreted ones must have the process to themselves."""
@@ -118,6 +128,19 @@ class ComparisonSpec:
         source = copy.copy(self.source)
         source.release()
         return vars(self) | {"source": source}
+
+
+def _has_stalled(problem: Problem, curves: np.ndarray, checkpoints: np.ndarray) -> bool:
+    """Whether a run's second half earned nothing, yet had less regret than one lost episode."""
+    mdp, objective = problem.mdp, problem.task.objective
+    if mdp is None or not isinstance(objective, UntilTerminal):
+        return False
+    half = checkpoints.searchsorted(checkpoints[-1] / 2, side="right")
+    added = curves[:, -1] - (curves[:, half - 1] if half else 0)
+    is_long = checkpoints[-1] >= max(_STALLED_STEPS, 20 * len(mdp.states))
+    if not is_long or added[REWARD]:
+        return False
+    return bool(added[REGRET] < solve(mdp.in_rewards(), objective).value / 2)
 
 
 def _game_result(played: Play) -> RunResult:
@@ -159,7 +182,10 @@ def comparison_spec(
     steps = whole_number("steps", defaults.steps if steps is None else steps, most=most)
     runs = run_count(defaults.runs if runs is None else runs)
     if isinstance(env, MDP) and runs > (env.batch_size or runs):
-        raise InputError(f"Each run takes one of {env.batch_size} models, so {runs} are too many.")
+        raise InputError(
+            f"The batch has {env.batch_size} models and each run takes one, so {runs} runs are "
+            "too many."
+        )
     agents = defaults.agents if agents is None else agents
     specs = lineups(agents, task) if isinstance(first, GameProblem) else agent_specs(agents)
     times = _checkpoints(defaults.checkpoints if checkpoints is None else checkpoints, steps)
