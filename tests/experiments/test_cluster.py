@@ -121,7 +121,7 @@ def test_a_worker_with_too_little_memory_is_refused(client):
 def test_bad_ways_to_name_a_cluster(client):
     import dask
 
-    with pytest.raises(po.InputError, match="Drop it"):
+    with pytest.raises(po.InputError, match="cannot be used with a cluster"):
         po.compare("riverswim", jobs=2, client=client)
     with pytest.raises(po.InputError, match="Give a Dask Client"):
         po.compare("riverswim", client="")

@@ -88,7 +88,7 @@ def test_a_game_with_no_model_is_judged_by_reward():
     assert (result.exploitability, result.measure) == (None, "reward_player_0")
     assert not result.reward["First vs random"].sum(axis=1).any()
     assert result.summary().equals(compare(steps=30, runs=3).summary())
-    with pytest.raises(po.InputError, match="no time to learn"):
+    with pytest.raises(po.InputError, match="time to learn needs regret"):
         result.time_to_learn()
 
 

@@ -316,7 +316,7 @@ def test_the_agent_goes_on_from_the_log():
         ({"adjust": "y", "bins": {"x": 3}}, "bins is for finite states"),
         ({"adjust": "y", "prior": "linear"}, "adjust needs the estimator for covariates"),
         ({"estimator": "forest"}, "tabular"),
-        ({"restricted_to": 3}, "name the event"),
+        ({"restricted_to": 3}, "Name the event"),
         ({"event": "z"}, "neither true nor false"),
         ({"state": ["x", "name"]}, "like identifiers"),
     ],

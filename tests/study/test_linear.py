@@ -83,7 +83,7 @@ def test_a_pilot_with_lags_is_the_prior(create):
         ({"states": po.Variables(["reward"])}, "two columns"),
         ({"prior": po.Linear([lambda states, actions: states[:, 0]])}, "no code"),
         ({"prior": po.Linear(["y"])}, "Cannot read the feature"),
-        ({"prior": "gp"}, "uses Linear"),
+        ({"prior": "gp"}, "only a Linear prior"),
         ({"agent": "ucrl2"}, "ucrl2"),
         ({"floor": 0.6}, "every state"),
         ({"objective": po.Horizon(1000)}, "over the limit"),

@@ -205,8 +205,8 @@ def test_errors_tell_nothing_of_another_subject(create):
         ({"deadline": "36"}, "length of time"),
         ({"deadline": "-2h"}, "length of time"),
         ({"fallback": {"wait": 0.5, "nudge": 0.6}}, "add up to 1.1"),
-        ({"fallback": {"nudge": 0.05}, "floor": 0.1}, "keep to the floor"),
-        ({"burn_in_probabilities": {"nudge": 0.3}}, "Give burn_in too"),
+        ({"fallback": {"nudge": 0.05}, "floor": 0.1}, "between the floor"),
+        ({"burn_in_probabilities": {"nudge": 0.3}}, "needs burn_in"),
     ],
 )
 def test_bad_safeguards_are_refused(create, changes, message):

@@ -44,7 +44,10 @@ def compare(
     until_terminal: flags.UntilTerminalFlag = False,
     reward_range: flags.RewardRangeFlag = None,
     actions: Annotated[
-        str | None, typer.Option(metavar="X,Y,Z", help="A grid, for an action that is continuous.")
+        str | None,
+        typer.Option(
+            metavar="X,Y,Z", help="The values to choose among, if the action is continuous."
+        ),
     ] = None,
     start: flags.StartFlag = None,
     sheet: flags.SheetFlag = None,
@@ -171,7 +174,9 @@ def suite(
             metavar="GROUP", help="main, traps, applied, held-out, published, noisy or sepsis."
         ),
     ] = "main",
-    agents: Annotated[str, typer.Option(metavar="A,B", help="As for compare.")] = "default,psrl",
+    agents: Annotated[
+        str, typer.Option(metavar="A,B", help="The agents, named as for compare.")
+    ] = "default,psrl",
     steps: Annotated[int, typer.Option(metavar="N", help="Steps in each run.")] = 10_000,
     runs: Annotated[int, typer.Option(metavar="N", help="Runs of each agent.")] = 100,
     seed: flags.SeedFlag = 0,
@@ -218,7 +223,7 @@ def _print_suite(result: "SuiteResult") -> None:
 
 def leaderboard(
     agent: Annotated[
-        str, typer.Option(metavar="NAME", help="The one to set against the best of the others.")
+        str, typer.Option(metavar="NAME", help="The agent to compare with the best of the others.")
     ] = "default",
     steps: Annotated[int, typer.Option(metavar="N", help="Steps in each run.")] = 10_000,
     runs: Annotated[int, typer.Option(metavar="N", help="Runs of each agent.")] = 10,
@@ -269,19 +274,29 @@ def run_file(
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out of compare or run.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The folder that compare or run wrote with --out.")
+    ],
     measure: Annotated[
         str | None,
-        flags.option("NAME", "Judge by this, such as reward, or reward_PLAYER in a game."),
+        flags.option(
+            "NAME", "The measure to compare agents by, such as reward, or reward_PLAYER in a game."
+        ),
     ] = None,
     baseline: Annotated[
         str | None,
-        flags.option("AGENT", "Test only against it, and pool regret over environments by it."),
+        flags.option(
+            "AGENT",
+            "Test each agent against this one only, and give regret relative to it across "
+            "environments.",
+        ),
     ] = None,
     threshold: Annotated[
         float | None,
         flags.option(
-            "X", "Give the time to learn: until regret per episode, or step, is within X."
+            "X",
+            "Also report the time to learn: how long until regret per episode, or per step, is "
+            "at most X.",
         ),
     ] = None,
     latex: Annotated[bool, typer.Option("--latex", help="Print only a table in LaTeX.")] = False,

@@ -87,7 +87,10 @@ _PARTS: dict[str, Callable[[list[str]], None]] = {
 def compile_ahead(
     parts: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PART]...", help=f"Of {', '.join(_PARTS)}.  [default: all]"),
+        typer.Argument(
+            metavar="[PART]...",
+            help=f"What to compile: any of {', '.join(_PARTS)}.  [default: all]",
+        ),
     ] = None,
     agents: Annotated[
         str, typer.Option(metavar="A,B", help="The agents to compile for compare.")

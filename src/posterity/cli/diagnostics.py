@@ -23,7 +23,10 @@ PriorFlag = Annotated[
 def contraction(
     model: flags.ModelArgument,
     agent: Annotated[
-        str, typer.Option(metavar="NAME", help="An agent that samples, as name:key=value.")
+        str,
+        typer.Option(
+            metavar="NAME", help="A posterior sampling agent, with any options as name:key=value."
+        ),
     ] = "epsilon-ts",
     prior: PriorFlag = None,
     steps: flags.StepsFlag = None,
@@ -31,7 +34,10 @@ def contraction(
         int | None, typer.Option(metavar="N", help="Independent runs.  [default: 50]")
     ] = None,
     against: Annotated[
-        str, typer.Option(metavar="steps|episodes", help="What the rates are powers of.")
+        str,
+        typer.Option(
+            metavar="steps|episodes", help="Whether to measure the rates against steps or episodes."
+        ),
     ] = "steps",
     horizon: flags.HorizonFlag = None,
     discount: flags.DiscountFlag = None,
@@ -148,7 +154,9 @@ def reproduce(
     name: Annotated[
         str, typer.Argument(metavar="NAME", help="psrl, toy, riverswim, glucose or games.")
     ],
-    runs: Annotated[int | None, typer.Option(metavar="N", help="Runs for each cell.")] = None,
+    runs: Annotated[
+        int | None, typer.Option(metavar="N", help="Runs for each entry of the paper's table.")
+    ] = None,
     seed: flags.SeedFlag = 0,
     jobs: flags.JobsFlag = None,
     out: flags.OutFlag = None,

@@ -14,17 +14,22 @@ if TYPE_CHECKING:
     from posterity.mdp.game import Game
 
 HorizonFlag = Annotated[
-    int | None, typer.Option("--horizon", metavar="H", help="The total of H steps.")
+    int | None,
+    typer.Option("--horizon", metavar="H", help="Judge by the total reward over H steps."),
 ]
 DiscountFlag = Annotated[
     float | None,
-    typer.Option("--discount", metavar="G", help="Discount by G a step. It may join --horizon."),
+    typer.Option(
+        "--discount",
+        metavar="G",
+        help="Discount rewards by the factor G a step. It can be used with --horizon.",
+    ),
 ]
 AverageFlag = Annotated[
-    bool, typer.Option("--average", help="The reward per step in the long run.")
+    bool, typer.Option("--average", help="Judge by the average reward per step in the long run.")
 ]
 UntilTerminalFlag = Annotated[
-    bool, typer.Option("--until-terminal", help="The total until a terminal state.")
+    bool, typer.Option("--until-terminal", help="Judge by the total reward until the episode ends.")
 ]
 RewardRangeFlag = Annotated[
     str | None,
@@ -33,7 +38,7 @@ RewardRangeFlag = Annotated[
     ),
 ]
 ForceFlag = Annotated[
-    bool, typer.Option("--force", help="Replace whatever is in the way of the output.")
+    bool, typer.Option("--force", help="Replace earlier results or files where the output goes.")
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _SOURCES = (
@@ -44,18 +49,28 @@ _SOURCES = (
 EnvArgument = Annotated[str, typer.Argument(metavar="ENV", help=_SOURCES)]
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=_SOURCES)]
 StartFlag = Annotated[
-    str | None, typer.Option(metavar="STATE", help="Where to start. For a table, its first state.")
+    str | None,
+    typer.Option(
+        metavar="STATE", help="The starting state. For a table, the default is its first state."
+    ),
 ]
 SheetFlag = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="A workbook's sheet.  [default: the one with the columns]"),
+    typer.Option(
+        metavar="NAME", help="The sheet of a workbook to read.  [default: the one with the columns]"
+    ),
 ]
 CategoricalFlag = Annotated[
-    str | None, typer.Option(metavar="C[,C]", help="Columns of codes, in which 1.10 is not 1.1.")
+    str | None,
+    typer.Option(
+        metavar="C[,C]", help="Columns that hold categories, even if they look like numbers."
+    ),
 ]
 NotMissingFlag = Annotated[
     str | None,
-    typer.Option(metavar="X,Y", help="Markers for missing, such as NA, that are labels."),
+    typer.Option(
+        metavar="X,Y", help="Values that look missing but are real, such as NA for North America."
+    ),
 ]
 StepsFlag = Annotated[
     int | None, typer.Option(metavar="N", help="Steps in each run.  [default: 10000]")
@@ -67,7 +82,10 @@ OutFlag = Annotated[
 ]
 StoreFlag = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="Keep runs, tables and figures here. Repeat to resume."),
+    typer.Option(
+        metavar="DIR",
+        help="Keep runs, tables and figures in this folder. Repeat the command to resume.",
+    ),
 ]
 SchedulerFlag = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on the Dask cluster of this scheduler.")

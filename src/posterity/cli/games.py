@@ -29,17 +29,31 @@ def play(
             "--agent",
             "--agents",
             metavar="A|'A vs B'",
-            help="One for all the players, or one for each: any that compare takes.",
+            help="The agent for all the players, or one for each. Name them as for compare.",
         ),
     ] = "epsilon-ts",
     opponents: Annotated[
-        str | None, option("FILE", f"Fix the players that it lists: {_POLICY_FILE}.")
+        str | None,
+        option(
+            "FILE",
+            "A table of fixed policies for some players. Its columns are state, player, action "
+            "and optionally probability, as solve --out writes them.",
+        ),
     ] = None,
     no_exploit: Annotated[
-        bool, option("", "Keep to the equilibrium against fixed players.", "--no-exploit")
+        bool,
+        option(
+            "",
+            "Play the equilibrium even against fixed players, and not the best response to them.",
+            "--no-exploit",
+        ),
     ] = False,
     draws: Annotated[
-        str, typer.Option(metavar="shared|separate", help="Among players with the same agent.")
+        str,
+        typer.Option(
+            metavar="shared|separate",
+            help="Whether players with the same agent act on one posterior draw, or on one each.",
+        ),
     ] = "shared",
     steps: Annotated[int, typer.Option(metavar="N", help="Steps to play.")] = 1000,
     horizon: flags.HorizonFlag = None,
@@ -71,7 +85,9 @@ def play(
     name = flags.with_table_options(game, sheet, categorical, not_missing)
     env = flags.chosen_game(name, start) or resolve_playable(name)
     if start is not None and not isinstance(env, po.Game):
-        raise InputError("--start is for a game whose model is known.")
+        raise InputError(
+            "--start needs a game whose model is known, and this one's is not. Leave it out."
+        )
     _require_objective(objective or getattr(env, "objective", None))
     origin = reading.origin_of(context, "game")
     settings = {"command": origin.code, INPUT: input_checksums(game, opponents)}
@@ -115,12 +131,24 @@ def fit_game(
     sheet: flags.SheetFlag = None,
     reward_range: flags.RewardRangeFlag = None,
     kind: Annotated[
-        str | None, option("KIND", "cooperative, zero-sum or general-sum; by default, as logged.")
+        str | None,
+        option(
+            "KIND",
+            "The kind of game: cooperative, zero-sum or general-sum. By default it follows from "
+            "the logged rewards.",
+        ),
     ] = None,
     policies: Annotated[
-        str | None, option("FILE", f"Judge these in place of the equilibrium: {_POLICY_FILE}.")
+        str | None,
+        option(
+            "FILE",
+            "A table of policies to evaluate in place of the equilibrium. Its columns are state, "
+            "player, action and optionally probability, as solve --out writes them.",
+        ),
     ] = None,
-    draws: Annotated[int, typer.Option(metavar="N", min=100, help="Posterior draws.")] = 1000,
+    draws: Annotated[
+        int, typer.Option(metavar="N", min=100, help="How many games to draw from the posterior.")
+    ] = 1000,
     seed: flags.SeedFlag = 0,
     out: Annotated[
         Path | None,

@@ -11,11 +11,19 @@ from posterity.cli.flags import assignments, option, parts
 if TYPE_CHECKING:
     from posterity.report.origin import Origin
 
-Subject = Annotated[str | None, option("C[,C]", "The column that says whose row it is.")]
-Time = Annotated[str | None, option("C", "The column of numbers or dates.")]
-State = Annotated[str, option("C[,C]", "Columns that the policy may look at.")]
+Subject = Annotated[
+    str | None,
+    option("C[,C]", "The column that identifies the subject, such as a patient's number."),
+]
+Time = Annotated[str | None, option("C", "The column of times, as numbers or dates.")]
+State = Annotated[
+    str, option("C[,C]", "The columns of the state: those that the policy may depend on.")
+]
 NextState = Annotated[
-    str | None, option("C[,C]", "By default, the state in the subject's next row.")
+    str | None,
+    option(
+        "C[,C]", "The columns of the next state.  [default: the state in the subject's next row]"
+    ),
 ]
 Terminated = Annotated[
     str | None,
@@ -26,17 +34,40 @@ Truncated = Annotated[
 ]
 TerminalStates = Annotated[str | None, option("X,Y", "States that end an episode.")]
 Bins = Annotated[
-    list[str] | None, option("C=N|C=X,Y", "Cut a column into N equally full bins, or at X and Y.")
+    list[str] | None,
+    option(
+        "C=N|C=X,Y", "Cut column C into N bins with equally many rows, or at the values X and Y."
+    ),
 ]
 RewardOnArrival = Annotated[
-    bool, option("", "A row's reward belongs to the action before it.", "--reward-on-arrival")
+    bool,
+    option(
+        "",
+        "Credit each row's reward to the action in the subject's previous row.",
+        "--reward-on-arrival",
+    ),
 ]
 MaxGap = Annotated[
-    float | None, option("T", "The longest time, or days, between rows that is one step.")
+    float | None,
+    option(
+        "T",
+        "The longest time between two rows that still counts as one step. For dates it is in days.",
+    ),
 ]
-DateOrder = Annotated[str | None, option("dmy|mdy|ymd", "For dates such as 01/02/2024.")]
-Missing = Annotated[str | None, option("X,Y", "What stands for an empty cell.")]
-States = Annotated[str | None, option("N|X,Y", "All states in order, or 0 to N − 1.")]
+DateOrder = Annotated[
+    str | None,
+    option("dmy|mdy|ymd", "The order of day, month and year, for dates such as 01/02/2024."),
+]
+Missing = Annotated[
+    str | None,
+    option("X,Y", "Values that mean missing, such as -99. Write pain=99 for one column only."),
+]
+States = Annotated[
+    str | None,
+    option(
+        "N|X,Y", "A list of all the states in order, or their number N for the states 0 to N − 1."
+    ),
+]
 
 _LISTS = "subject state next_state terminal_states missing not_missing categorical".split()  # noqa: SIM905
 _AS_GIVEN = "time terminated truncated reward_on_arrival max_gap date_order sheet".split()  # noqa: SIM905

@@ -27,22 +27,36 @@ study = typer.Typer(
 )
 
 StudyArgument = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's file.")]
-KeyFlag = Annotated[str, option("TEXT", "Your name for the decision, such as p1-day3.")]
+KeyFlag = Annotated[
+    str, option("TEXT", "A unique name that you give the decision, such as p1-day3.")
+]
 
 
 @study.command()
 def create(
     path: StudyArgument,
-    config: Annotated[Path | None, option("FILE.toml", "Settings. Flags override them.")] = None,
+    config: Annotated[
+        Path | None, option("FILE.toml", "A file of settings. Other options override it.")
+    ] = None,
     context: Annotated[
         list[str] | None,
-        option("NAME[=X,Y]", "A field of the context: a number, or categories. Give it for each."),
+        option(
+            "NAME[=X,Y]",
+            "One field of the context: NAME for a number, or NAME=X,Y for categories. Repeat the "
+            "option for each field.",
+        ),
     ] = None,
-    decisions: Annotated[int | None, option("N", "With a context, each subject's number.")] = None,
+    decisions: Annotated[
+        int | None, option("N", "How many decisions each subject has, in a study with a context.")
+    ] = None,
     states: Annotated[str | None, option("N|X,Y", "The states, or their number.")] = None,
     actions: Annotated[str | None, option("N|X,Y", "The actions, or their number.")] = None,
     variables: Annotated[
-        str | None, option("X,Y", "In place of --states: real numbers, under a linear model.")
+        str | None,
+        option(
+            "X,Y",
+            "The names of numeric state variables, in place of --states. They get a linear model.",
+        ),
     ] = None,
     horizon: flags.HorizonFlag = None,
     discount: flags.DiscountFlag = None,
@@ -51,40 +65,84 @@ def create(
     reward_range: flags.RewardRangeFlag = None,
     terminal_states: Annotated[str | None, option("X,Y", "States that end an episode.")] = None,
     allowed: Annotated[
-        list[str] | None, option("STATE=X,Y", "This state's only actions. Give it for each.")
+        list[str] | None,
+        option(
+            "STATE=X,Y",
+            "The only actions allowed in a state. Repeat the option for each such state.",
+        ),
     ] = None,
     exploration: Annotated[
         str | None,
         option(
-            "P", "The chance of a random action, or t^-0.25.  [default: 0.05; with a context, 0]"
+            "P",
+            "The probability of a uniformly random action, or a formula such as t^-0.25.  "
+            "[default: 0.05; with a context, 0]",
         ),
     ] = None,
     floor: Annotated[
         str | None,
-        option("P|ACTION=P", "The least probability.  [default: 0; with a context, 0.2/actions]"),
+        option(
+            "P|ACTION=P",
+            "The lowest probability that an action may have.  [default: 0; with a context, "
+            "0.2/actions]",
+        ),
     ] = None,
-    ceiling: Annotated[str | None, option("P|ACTION=P", "The greatest probability.")] = None,
+    ceiling: Annotated[
+        str | None, option("P|ACTION=P", "The highest probability that an action may have.")
+    ] = None,
     burn_in: Annotated[
-        int | None, option("N", "Each subject's first decisions, with fixed probabilities.")
+        int | None,
+        option("N", "How many of each subject's first decisions have fixed probabilities."),
     ] = None,
     burn_in_probabilities: Annotated[
-        str | None, option("ACTION=P", "Those probabilities.  [default: equal]")
+        str | None, option("ACTION=P", "The probabilities during the burn-in.  [default: equal]")
     ] = None,
     fallback: Annotated[
-        str | None, option("ACTION=P", "While updates fail.  [default: the last good version]")
+        str | None,
+        option(
+            "ACTION=P",
+            "The probabilities to use while updates fail.  [default: those of the last good "
+            "update]",
+        ),
     ] = None,
-    deadline: Annotated[str | None, option("TIME", "For a reward to count, such as 36h.")] = None,
+    deadline: Annotated[
+        str | None,
+        option(
+            "TIME",
+            "How long after a decision its reward may come and still be learned from, such as 36h.",
+        ),
+    ] = None,
     blind: Annotated[
-        bool, option("", "With states, keep the policy out of `status`.", "--blind")
+        bool,
+        option("", "Hide the policy from `status`. A study with a context always does.", "--blind"),
     ] = False,
     update_every: Annotated[
-        str | None, option("N|auto|manual", "Outcomes between updates.  [default: auto]")
+        str | None,
+        option(
+            "N|auto|manual",
+            "How many outcomes come between updates of the posterior.  [default: auto]",
+        ),
     ] = None,
-    draws: Annotated[int | None, option("N", "From each posterior.  [default: 500]")] = None,
-    pilot: Annotated[Path | None, option("LOG", "A log to learn from first.")] = None,
+    draws: Annotated[
+        int | None,
+        option("N", "How many models each update draws from the posterior.  [default: 500]"),
+    ] = None,
+    pilot: Annotated[
+        Path | None, option("LOG", "A log of earlier data, to learn from before the study starts.")
+    ] = None,
     sheet: flags.SheetFlag = None,
-    agent: Annotated[str | None, option("NAME", "A sampling agent, with its options.")] = None,
-    seed: Annotated[int | None, option("N", "By default random, as a trial needs.")] = None,
+    agent: Annotated[
+        str | None,
+        option("NAME", "A posterior sampling agent, with any options as name:key=value."),
+    ] = None,
+    seed: Annotated[
+        int | None,
+        option(
+            "N",
+            "The seed of the random assignments. Leave it out of a real trial, so that no one "
+            "can foresee them.",
+        ),
+    ] = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
     """Make a new study. An existing file is never overwritten."""
@@ -140,7 +198,11 @@ def decide(
         bool, option("", "The subject cannot be treated now.", "--unavailable")
     ] = False,
     step: Annotated[
-        int | None, option("N", "Within the horizon, from 0. By default, the subject's next.")
+        int | None,
+        option(
+            "N",
+            "The number of this decision for the subject, counted from 0.  [default: their next]",
+        ),
     ] = None,
     as_json: flags.JsonFlag = False,
 ) -> None:
@@ -164,16 +226,33 @@ def record(
     key: KeyFlag,
     reward: Annotated[float | None, option("R", "The reward that followed.")] = None,
     next_state: Annotated[str | None, option("STATE", "The state that followed.")] = None,
-    terminated: Annotated[bool, option("", "No reward can follow.", "--terminated")] = False,
+    terminated: Annotated[
+        bool,
+        option(
+            "", "The episode ended, as after a death. No more reward can follow.", "--terminated"
+        ),
+    ] = False,
     delivered: Annotated[
-        str | None, option("ACTION", "What the subject really had. It may stand alone.")
+        str | None,
+        option(
+            "ACTION",
+            "The action that the subject really received. It can be recorded without a reward.",
+        ),
     ] = None,
     dropout: Annotated[
-        bool | None, option("", "The subject left. It may stand alone.", "--dropout/--no-dropout")
+        bool | None,
+        option(
+            "",
+            "The subject left the study. It can be recorded without a reward.",
+            "--dropout/--no-dropout",
+        ),
     ] = None,
-    restore: Annotated[bool, option("", "Go back to a corrected outcome.", "--restore")] = False,
+    restore: Annotated[
+        bool, option("", "Undo a correction, by recording the earlier outcome again.", "--restore")
+    ] = False,
     confirm: Annotated[
-        bool, option("", "Accept a reward far outside the range.", "--confirm")
+        bool,
+        option("", "Accept a reward that is far outside the study's reward range.", "--confirm"),
     ] = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
@@ -198,7 +277,7 @@ def record(
 @study.command()
 def withdraw(
     path: StudyArgument,
-    subject: Annotated[str, option("TEXT", "Who withdraws.")],
+    subject: Annotated[str, option("TEXT", "The subject who withdraws.")],
     erase: Annotated[
         bool, option("", "Also remove their name and records, for good.", "--erase")
     ] = False,
@@ -221,7 +300,9 @@ def update(path: StudyArgument, as_json: flags.JsonFlag = False) -> None:
 @study.command()
 def status(
     path: StudyArgument,
-    step: Annotated[int, option("N", "Within the horizon, the step whose policy to show.")] = 0,
+    step: Annotated[
+        int, option("N", "In a study with a horizon, the step whose policy to show.")
+    ] = 0,
     unblind: Annotated[bool, option("", "Show the policy of a blind study.", "--unblind")] = False,
     as_json: flags.JsonFlag = False,
 ) -> None:
@@ -232,9 +313,16 @@ def status(
 @study.command()
 def export(
     path: StudyArgument,
-    out: Annotated[Path | None, option("FILE.csv", "Write here, not to stdout.")] = None,
+    out: Annotated[
+        Path | None, option("FILE.csv", "Write the table to this file, and do not print it.")
+    ] = None,
     history: Annotated[
-        bool, option("", "List every outcome ever recorded instead.", "--history")
+        bool,
+        option(
+            "",
+            "List every outcome that was ever recorded, including those later corrected.",
+            "--history",
+        ),
     ] = False,
     force: flags.ForceFlag = False,
     as_json: flags.JsonFlag = False,
@@ -268,13 +356,18 @@ def audit(path: StudyArgument, as_json: flags.JsonFlag = False) -> None:
     else:
         print_table(["key", "fault"], list(result.faults.items())[:_ROWS_SHOWN])
     if not result:
-        raise PosterityError(f"The audit fails. Faults: {len(result.faults):,}.")
+        raise PosterityError(
+            "The audit failed, so the file was damaged or edited. Faults: "
+            f"{len(result.faults):,}. Compare it with a backup."
+        )
 
 
 @study.command()
 def backup(
     path: StudyArgument,
-    copy: Annotated[Path, typer.Argument(metavar="COPY", help="A new file.")],
+    copy: Annotated[
+        Path, typer.Argument(metavar="COPY", help="The file to make. It must not exist yet.")
+    ],
     force: flags.ForceFlag = False,
 ) -> None:
     """Copy a study, safely even while others write to it."""
@@ -285,10 +378,18 @@ def backup(
 @study.command()
 def serve(
     path: StudyArgument,
-    port: Annotated[int, option("N", "0 takes any free one.  [default: 8000]")] = 8000,
-    host: Annotated[str, option("ADDRESS", "To listen on.  [default: 127.0.0.1]")] = "127.0.0.1",
+    port: Annotated[
+        int, option("N", "The port to listen on, or 0 for any free one.  [default: 8000]")
+    ] = 8000,
+    host: Annotated[
+        str, option("ADDRESS", "The address to listen on.  [default: 127.0.0.1]")
+    ] = "127.0.0.1",
     update_every: Annotated[
-        str | None, option("TIME", "Such as 24h.  [default: as the study's own setting says]")
+        str | None,
+        option(
+            "TIME",
+            "The time between updates, such as 24h.  [default: as the study's own setting says]",
+        ),
     ] = None,
 ) -> None:
     """Serve the study over HTTP. Requests need the token in POSTERITY_TOKEN, or a new one."""

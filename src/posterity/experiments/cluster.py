@@ -149,8 +149,9 @@ def _packed(spec: ComparisonSpec) -> bytes:
         return pickled_with_code(spec)
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
-            f"Cannot send {spec.metadata.environment} and its agents to the cluster: {error}. "
-            "Open files, locks and connections inside the agent or the model that uses them."
+            f"Cannot send {spec.metadata.environment} and its agents to the cluster: {error}. If "
+            "one holds an open file, a lock or a connection, create that inside the agent or "
+            "the model."
         ) from None
 
 

@@ -196,7 +196,7 @@ def executor_for(jobs: int | None, client: ClientLike | None) -> Iterator[Execut
         return
     if jobs is not None:
         raise InputError(
-            "jobs counts local cores, and a cluster's workers have their own. Drop it."
+            "jobs cannot be used with a cluster, whose workers have their own cores. Leave it out."
         )
     try:
         from posterity.experiments.cluster import Cluster, connected

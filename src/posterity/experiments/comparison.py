@@ -144,7 +144,10 @@ class Comparison(Results):
         if self.regret_curves is not None:
             allowed = allowed * self.checkpoints / (horizon_of(self.objective) or 1)
         elif self.exploitability_curves is None:
-            raise InputError(f"{self.environment} has no time to learn. {self.regret_withheld}")
+            raise InputError(
+                f"The time to learn needs regret, which is withheld for {self.environment}. "
+                f"{self.regret_withheld}"
+            )
         return {
             name: last_crossings(self.checkpoints, curves - allowed)
             for name, curves in self._measures[measure].items()

@@ -253,7 +253,10 @@ def contraction(
 
     times = episodes.mean(axis=0) if by_episode else checkpoints.astype(float)
     if times[-1] < 2:
-        raise InputError("The runs finished hardly any episodes. Measure against steps.")
+        raise InputError(
+            "The runs finished hardly any episodes. Use --against steps (in Python, "
+            "against='steps')."
+        )
     kept = (times >= 1) & ~np.isnan(curves["distance"]).any(axis=0)
     if not kept.any():
         raise InputError("The runs gave the posterior too few transitions. Take more steps.")
@@ -283,7 +286,10 @@ def _reference(
         )
     if theta is not None:
         if not isinstance(prior.prior, Parametric):
-            raise InputError("theta is for an agent with a parametric prior.")
+            raise InputError(
+                "theta is the true value of a parametric prior's parameters, and this agent has "
+                "no such prior. Leave it out."
+            )
         theta = prior.prior.parameters.vector(theta)
     kind = GameReference if isinstance(truth, Game) else SolvedReference
     return kind(truth, objective, draws, theta, policy)

@@ -133,7 +133,10 @@ def sweep_figure(
     from posterity.report import curves, style
 
     if scaling and not _is_scale(panels, float):
-        raise InputError(f"Scaling needs numbers above 0, which {option} is not. Plot sensitivity.")
+        raise InputError(
+            f"A scaling plot has logarithmic axes, so the values of {option} must be numbers "
+            "above 0. Use a sensitivity plot instead."
+        )
     figure, every = style.panel_grid(len(panels))
     order = list(dict.fromkeys(name for panel in panels for name in panel.lines))
     lines: dict[str, Any] = {}

@@ -67,7 +67,10 @@ class Source(ProblemSource):
                 raise InputError("A reward_range for each player is for a game. Give one pair.")
             return super()._problem_of(env, make)
         if self.grid is not None:
-            raise InputError("actions is a grid for a Gymnasium environment with Box observations.")
+            raise InputError(
+                "actions lists the values of a continuous action, for a Gymnasium environment "
+                "with Box observations. Leave it out here."
+            )
         problem_of = partial(
             game_problem, objective=self._objective, reward_range=self.reward_range
         )

@@ -152,7 +152,9 @@ class RunStore:
             is_newer = document["format"] > VERSION
             store = None if is_newer else cls(file.parent, _Index.model_validate(document))
         except (LookupError, TypeError, ValueError, RecursionError):
-            raise InputError(f"{file} is damaged, or is not ours. Choose another folder.") from None
+            raise InputError(
+                f"{file} is damaged, or was not written by posterity. Choose another folder."
+            ) from None
         if store is None:
             raise InputError(f"{folder} was written by a newer posterity. Upgrade it.")
         for chunk in (file.parent / _CHUNKS).glob(_CHUNK_NAMES):

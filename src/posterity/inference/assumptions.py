@@ -163,7 +163,10 @@ def _ranges(mdp: MDP, prior: TabularPrior) -> _Ranges | None:
     if not isinstance(prior, Parametric):
         return None
     if isinstance(mdp.states[-1], AddedEnd):
-        raise InputError("A parametric prior needs a model whose endings are terminal states.")
+        raise InputError(
+            "A parametric prior needs a model whose episodes end only in terminal states. Add a "
+            "terminal state for the outcomes that are marked as terminated."
+        )
     task = Task(mdp.space, None, None)
     sides = itertools.product((-_FAR_SCORE, _FAR_SCORE), repeat=len(prior.parameters.names))
     corners = np.array(list(itertools.islice(sides, _MOST_CORNERS)))

@@ -127,8 +127,9 @@ def distance_weights(
         weights = guaranteed_visits(model, exploration)[0]
     if not weights.any():
         raise InputError(
-            "No pair is sure to be visited again, so the distance has no weights. The model needs "
-            "exploration, and states that every state leads to; or give it episodes."
+            "No state-action pair is sure to be visited again, so the distance has no weights. "
+            "Give exploration above 0 and a model in which some state can be reached from every "
+            "state. Or use an objective with episodes."
         )
     counts = [len(own.actions) for own in _choosers(model)]
     return weights.reshape(-1, *counts) / weights.sum()
@@ -224,7 +225,10 @@ def normal_hellinger(first: Any, second: Any, where: Any) -> float:
     if first.space.variables.columns != second.space.variables.columns:
         raise InputError("Both models need the same variables.")
     if first.space.categorical_outputs:
-        raise InputError("d_μ compares normal densities, and a category that may change has none.")
+        raise InputError(
+            "The Hellinger distance compares normal densities, so it cannot be used with a "
+            "categorical variable that changes."
+        )
     laws = (model.normal(where.states, where.actions) for model in (first, second))
     return float(np.sqrt(where.weights @ _squared_distances(*laws)))
 
@@ -234,6 +238,9 @@ def _squared_distances(first: Normal, second: Normal) -> np.ndarray:
     pooled, apart = (first.covariance + second.covariance) / 2, first.means - second.means
     one, other, both = np.linalg.slogdet([first.covariance, second.covariance, pooled])[1]
     if np.isinf(both):
-        raise InputError("d_μ compares densities, and a variable with no noise has none.")
+        raise InputError(
+            "The Hellinger distance compares densities, and a variable with no noise has none. "
+            "Give every variable some noise."
+        )
     lengths = (apart * np.linalg.solve(pooled, apart.T).T).sum(axis=1)
     return np.maximum(-2 * np.expm1((one + other) / 4 - both / 2 - lengths / 8), 0)

@@ -68,8 +68,9 @@ def infer_exactly(
     solved = ~np.isnan(best.value) & (True if own is None else ~np.isnan(own.value))
     if (~solved).mean() > trust.MOST_FAILED:
         raise ConvergenceError(
-            f"{(~solved).sum():,} of {draws:,} drawn models have no value that can be certified: "
-            "some of their states all but never meet. Use a horizon or a discount, or more data."
+            f"{(~solved).sum():,} of {draws:,} drawn models could not be solved accurately, "
+            "because some of their states are almost never reached from others. Use a horizon "
+            "or a discount, or more data."
         )
 
     def kept(array: np.ndarray, below: Any = 0.0, least: float = -np.inf) -> Draws:

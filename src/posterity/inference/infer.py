@@ -76,7 +76,10 @@ def infer(
     shared["seed"] = whole_number("seed", seed, least=0)
     is_simulated = isinstance(posterior, RegressionPosterior)
     if not is_simulated and (paths is not None or planner is not None):
-        raise InputError("paths and planner are for models that are simulated. This one is solved.")
+        raise InputError(
+            "paths and planner are for continuous states. This model is solved exactly, so "
+            "leave them out."
+        )
     if not isinstance(posterior, TabularPosterior) and (candidates is not None or keep_q):
         raise InputError("candidates and keep_q are for finite states, and one player.")
     match posterior:

@@ -71,7 +71,10 @@ class SolvedReference:
         transitions, rewards = empty_draws(truth.space, self._draws)
         draw_models(running, rng, transitions, rewards)
         if (transitions.sum(axis=3)[:, truth.allowed] < 0.5).any():
-            raise InputError("A contraction study needs a model whose endings are terminal states.")
+            raise InputError(
+                "A contraction study needs a model whose episodes end only in terminal states. "
+                "Add a terminal state for the outcomes that are marked as terminated."
+            )
         models = model_over(truth.space, transitions, rewards, start=truth.start)
         errors = {"distance": hellinger(models, truth, self._weights)} | self._value_errors(models)
         if self._theta is not None and isinstance(running, AtomPosterior | LargeAtomPosterior):

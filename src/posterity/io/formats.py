@@ -265,7 +265,10 @@ def _duration_units(database: Database, paths: str) -> dict[str, float]:
             if field.type == nanoarrow.Type.DURATION:
                 per_day = _PER_DAY[field.unit.name]
                 if units.setdefault(field.name, per_day) != per_day:
-                    raise InputError(f"The Parquet parts hold {field.name} in different units.")
+                    raise InputError(
+                        f"The Parquet parts hold {field.name} in different units. Save them all "
+                        "with one unit of time."
+                    )
     return units
 
 

@@ -42,7 +42,10 @@ def read_policies(source: TableLike, space: GameSpace, horizon: int) -> dict[Any
         shares = numbers(table, "probability")[0] if "probability" in table else np.ones(size)
         steps = numbers(table, "step")[0] if is_staged else np.zeros(size)
         if is_staged and set(steps) != set(range(horizon)):
-            raise InputError(f"The steps of {table.name} are not those of the objective's horizon.")
+            raise InputError(
+                f"The column step of {table.name} must hold every step of the horizon, from 0 to "
+                f"{horizon - 1}, and no other."
+            )
     players, states = Finder(space.players), Finder(space.states)
     actions = [Finder(own.actions) for own in space.own]
     found: dict[int, np.ndarray] = {}

@@ -69,7 +69,10 @@ def resolve_playable(text: str) -> Any:
             read_model(text)  # so that a faulty file says why
         elif not is_built_in(text):
             one_of("game", text, BUILT_IN_GAMES)
-        raise InputError(f"{text} has one player. A game has action_NAME for each of several.")
+        raise InputError(
+            f"{text} has one player, so it is not a game. A game's table has a column "
+            "action_NAME for each player."
+        )
     found = users_object("game", *parse_options(text))
     return _called(text, found) if callable(found) else found
 
@@ -105,7 +108,10 @@ def resolve_any_model(text: str) -> MDP | ContinuousMDP:
     if _names_object(text) and callable(model):
         model = _called(text, model)
     if isinstance(model, Game):
-        raise InputError(f"{text} makes a game. Here, name the Game itself, and not its function.")
+        raise InputError(
+            f"{text} is a function that makes a game. Call it in your module, and name the Game "
+            "that it returns."
+        )
     if not isinstance(model, MDP | ContinuousMDP):
         raise InputError(
             f"{text} has no table of transitions, so its model is unknown. Agents can still be "

@@ -114,7 +114,9 @@ class StudySettings(ObjectiveSettings):
             if "features" in given:
                 given["prior"] = Linear(given.pop("features"))
         elif "features" in given:
-            raise InputError("features belong to a linear model, so give its variables too.")
+            raise InputError(
+                "features needs numeric states. Give variables too, or leave features out."
+            )
         if "actions" not in given:
             raise InputError("Give the actions, with --actions or in the file of settings.")
         return given
@@ -219,7 +221,10 @@ def _add_safeguards(design: Design, settings: dict[str, Any], actions: Labels) -
     if burn_in := whole_number("burn_in", settings["burn_in"], least=0):
         design.document["burn_in"] = burn_in
     elif settings["burn_in_probabilities"] is not None:
-        raise InputError("Give burn_in too: for how many of each subject's decisions they hold.")
+        raise InputError(
+            "burn_in_probabilities needs burn_in: the number of each subject's first decisions "
+            "that use them."
+        )
     for name in ("burn_in_probabilities", "fallback"):
         if settings[name] is not None:
             design.document[name] = _fixed_probabilities(name, settings[name], design, actions)
@@ -239,7 +244,7 @@ def _fixed_probabilities(name: str, given: Any, design: Design, actions: Labels)
     if abs(chances.sum() - 1) > 1e-9:
         raise InputError(f"The probabilities in {name} add up to {chances.sum():g}, not to 1.")
     if (np.abs(chances.clip(*design.limits) - chances) > _ROUNDING).any():
-        raise InputError(f"The probabilities in {name} must keep to the floor and the ceiling.")
+        raise InputError(f"The probabilities in {name} must lie between the floor and the ceiling.")
     return list(chances.tolist())
 
 
@@ -258,7 +263,10 @@ def _add_agent(design: Design, chosen: AgentSpec, **resolved: Any) -> None:
     """Defaults are written out, so that a release with other defaults changes no study."""
     encoded = encode_options(chosen.options, design.arrays)
     if code := [name for name, value in encoded.items() if value == CODE]:
-        raise InputError(f"A study stores no code, but the agent's {code[0]} holds some.")
+        raise InputError(
+            f"A study stores no code, but the agent's option {code[0]} holds a function or a "
+            "class. Give plain values."
+        )
     defaults = encode_options(resolved, design.arrays)
     encoded |= {name: value for name, value in defaults.items() if value != CODE}
     encoded.pop("concentration", None)  # it is in the prior
@@ -309,7 +317,8 @@ def _add_finite_model(design: Design, settings: dict[str, Any], actions: Labels)
     chosen = _agent(settings["agent"] or SAMPLING_DEFAULT, settings["options"])
     if not isinstance(posterior := chosen.posterior(design.task), TabularPosterior):
         raise InputError(
-            f"{chosen.name} keeps no posterior to draw from. Leave the agent out, or use psrl."
+            f"{chosen.name} keeps no posterior, so a study cannot use it. Leave the agent out, "
+            "or use psrl."
         )
     _add_agent(design, chosen, prior=posterior.prior, rewards=posterior.rewards)
     design.document["reward_bounds"] = posterior.reward_bounds
@@ -349,7 +358,10 @@ def _add_linear_model(design: Design, settings: dict[str, Any], actions: Labels)
     prior = chosen.options.get("prior", "linear")
     prior = Linear() if isinstance(prior, str) and prior.lower() == "linear" else prior
     if not isinstance(prior, Linear) or chosen.options.get("planner") is not None:
-        raise InputError("With continuous states, a study uses Linear() and the default planner.")
+        raise InputError(
+            "With continuous states, a study supports only a Linear prior and the default "
+            "planner. Leave out any other prior or planner."
+        )
     features = NamedFeatures(space, prior.features).names
     prior = dataclasses.replace(prior, features=prior.features or features)
     _add_agent(design, recipe(chosen.name, **chosen.options | {"prior": prior}))
@@ -401,7 +413,7 @@ def _add_context_model(design: Design, settings: dict[str, Any]) -> None:
 def _categories(name: str, kind: Any) -> Labels:
     if isinstance(kind, str) or not np.iterable(kind):
         raise InputError(
-            f'The context\'s {name} is "number" or a list of categories, not {kind!r}.'
+            f'The context\'s field {name} must be "number" or a list of categories, not {kind!r}.'
         )
     return Labels(name, kind)
 

@@ -178,7 +178,12 @@ def make_decision(
     try:
         assignment = policy.assignment(source, situation)
     except Exception as error:
-        log.warning("Version %d cannot be used (%s).", version, type(error).__name__)
+        log.warning(
+            "Version %d of the study's posterior cannot be used (%s), so this decision has the "
+            "fallback probabilities. Run an update to make a new version.",
+            version,
+            type(error).__name__,
+        )
         source = "fallback"
         assignment = policy.assignment(source, situation)
     chances, *texts = assignment
@@ -252,7 +257,10 @@ def _enrolled(database: Database, design: Design, request: Request) -> Subject:
     if not design.has_context:
         return Subject(number, name, time + 1, step)
     if step <= last_step:
-        raise ConflictError(f"The subject is past step {step}. Their next is {last_step + 1}.")
+        raise ConflictError(
+            f"The subject's decisions have already reached step {step}. Give step "
+            f"{last_step + 1} or later, or leave the step out."
+        )
     if is_revised:
         doses = _recounted_dose(database, number, step).tolist()
     else:  # `next_dose`, over any skipped steps too, without the overhead of NumPy
@@ -282,9 +290,9 @@ def find_subject(database: Database, design: Design, name: str | int) -> int | N
             return int(number)
     if alike:
         raise InputError(
-            f"The subject {name!r} differs from another only in letter case, spacing or zero "
-            "decimals, so an analysis would take them for one. Use that spelling, or a distinct "
-            "name."
+            f"The subject {name!r} differs from an existing one only in letter case, spacing or "
+            "a final .0, so an analysis would take them for one person. Use the existing "
+            "spelling, or a different name."
         )
     return None
 

@@ -44,7 +44,9 @@ class Design:
             document, arrays = database.execute("SELECT document, arrays FROM design").fetchone()
             return cls(json.loads(document), unpacked(arrays))
         except (TypeError, ValueError):
-            raise StorageError("The study's design is damaged. Go back to a copy.") from None
+            raise StorageError(
+                "The study's design is damaged. Restore the file from a backup."
+            ) from None
 
     def write(self, database: Database) -> None:
         """Store it in a new study."""
@@ -151,7 +153,9 @@ class Design:
             given = given[: len(space.variables.names)]
         state = space.checked_states(name, given)
         if state.ndim > 1:
-            raise InputError(f"{name} is that of one subject. Make a call for each.")
+            raise InputError(
+                f"{name} has several rows, but a call is for one subject. Make a call for each."
+            )
         return to_doubles(state + 0.0), _as_json(extras)  # −0 + 0 is 0
 
     def encoded(self, states: Sequence[Stored | None], is_next: bool = False) -> np.ndarray:

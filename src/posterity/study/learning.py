@@ -115,7 +115,10 @@ def draft(news: "News", number: int) -> Draft:
     learn = _learn_context if design.has_context else learn
     plans, memory, transitions = learn(news, stream(design.seed, number))
     if any(np.isnan(plan).any() for plan in plans.values()):
-        raise ConvergenceError("The update gave plans that are not numbers, so it was not used.")
+        raise ConvergenceError(
+            "The update gave values that are not finite, so it was not used. Check for extreme "
+            "rewards or states."
+        )
     [rate] = Exploration.of(design.document["exploration"]).rates(transitions + 1, 1).tolist()
     return Draft(Version(number, news.until, transitions, rate, _RELEASE, now()), plans, memory)
 

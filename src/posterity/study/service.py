@@ -321,7 +321,10 @@ def _listening(host: str, port: int, token: str) -> socket.socket:
     except ValueError:
         is_local = False
     if not is_local and len(token) < _SHORTEST_TOKEN:
-        raise InputError(f"Beyond loopback, the token needs {_SHORTEST_TOKEN} characters or more.")
+        raise InputError(
+            "Other machines can reach this address, so POSTERITY_TOKEN needs at least "
+            f"{_SHORTEST_TOKEN} characters."
+        )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)

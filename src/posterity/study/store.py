@@ -284,7 +284,9 @@ class Store:
             )
 
     def _not_a_study(self) -> InputError:
-        return InputError(f"{self.path} is not a study. Name a file that `create` made.")
+        return InputError(
+            f"{self.path} is not a study. Name a file that `study create` or Study.create made."
+        )
 
 
 class _Transaction:
@@ -402,4 +404,6 @@ def unpacked(blob: bytes) -> Arrays:
         with np.load(io.BytesIO(blob), allow_pickle=False) as archive:
             return dict(archive)
     except (BadZipFile, zlib.error, ValueError, TypeError, EOFError):
-        raise StorageError("The study's arrays are damaged. Go back to a copy.") from None
+        raise StorageError(
+            "The study's stored arrays are damaged. Restore the file from a backup."
+        ) from None

@@ -201,8 +201,8 @@ def _terminal_values(space: ColumnSpace, values: np.ndarray, named: tuple[Any, .
             is_terminal |= np.isin(values[:, at], codes)
     if named and not is_terminal.any():
         raise InputError(
-            f"The terminal state {named[0]!r} is in no categorical column of the state. Check it, "
-            "or mark endings in a terminated column."
+            f"The terminal state {named[0]!r} does not occur in any categorical column of the "
+            "state. Check its spelling, or mark endings in a column named terminated."
         )
     return is_terminal
 

@@ -157,7 +157,10 @@ def read_states(table: Table, reading: Reading, horizon: int = 0) -> StateColumn
 def _bins_by_column(reading: Reading) -> dict[str, Any]:
     bins = {} if reading.bins is None else reading.bins
     if not isinstance(bins, Mapping):
-        raise InputError("Give bins by column, as {column: cut points} or {column: number}.")
+        raise InputError(
+            "bins must be a dict by column, such as {'age': 4} for four bins or {'age': [40, "
+            "65]} for cut points."
+        )
     columns = {folded(name): name for name in reading.state}
     if strays := [name for name in bins if folded(name) not in columns]:
         raise InputError(f"There are bins for {strays[0]!r}, which is not a column of the state.")

@@ -361,7 +361,10 @@ def _link_measured(
     states[lacks_lags] = np.nan
     used = account.set_aside(used, lacks_lags, "the earlier rows for its lags are lacking")
     if not used.any():
-        raise InputError(f"No step of the log has {len(lags)} before it. Use fewer lags.")
+        raise InputError(
+            f"No row of the log has the {len(lags)} earlier rows that the lags need. Use fewer "
+            "lags."
+        )
     actions = rows.actions.astype(np.int64)
     rows = replace(
         rows, states=states, actions=actions, next_states=space.advance(states, actions, after)

@@ -60,7 +60,10 @@ class Reading:
         if self.reward is not None and self.reward_table is not None:
             raise InputError("Give the reward or a reward table, not both.")
         if self.restricted_to is not None and self.event is None:
-            raise InputError("restricted_to is for a time to an event, so name the event's column.")
+            raise InputError(
+                "restricted_to applies only when the reward is a time to an event. Name the "
+                "event's column with --event (event in Python)."
+            )
         if self.reward is None and self.reward_table is None:
             object.__setattr__(self, "reward", "reward")
         if self.probability_of is not None and self.probability is None:
@@ -69,7 +72,9 @@ class Reading:
         for name in (*listed, "adjust", "cluster", "missing", "not_missing"):
             object.__setattr__(self, name, tuple(as_list(getattr(self, name))))
         if len(self.next_state) not in (0, len(self.state)):
-            raise InputError("Name the state's columns, and as many for the next state if any.")
+            raise InputError(
+                "The next state needs one column for each column of the state, in the same order."
+            )
         if not all(isinstance(name, str) for name in self.columns):
             raise InputError(f"A column's name is text, but these were given: {self.columns}.")
 

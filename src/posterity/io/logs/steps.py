@@ -153,8 +153,8 @@ def _require_steps(used: np.ndarray, account: Account) -> None:
     if not used.any():
         reasons = "; ".join(f"{count:,}: {reason}" for reason, count in account.unused.items())
         raise InputError(
-            f"No row of the log is a whole step ({reasons}). If each row is an episode of its "
-            "own, use a horizon of 1."
+            "No row of the log has all of a state, an action, a reward and a next state "
+            f"({reasons}). If each row is an episode of its own, use a horizon of 1."
         )
 
 
@@ -168,7 +168,8 @@ def _refuse_late_endings(line: Timeline, goes_on: np.ndarray, next_is_over: np.n
     error = np.sqrt(late.var() * (1 / ends.sum() + 1 / (~ends).sum()))
     if late[ends].sum() >= _LEAST_LATE and of_endings - of_others > _BEYOND_CHANCE * error:
         raise InputError(
-            f"{of_endings:.0%} of endings come after a long gap, against {of_others:.0%} of other "
-            "rows, so leaving out such steps as missed visits would hide endings. Say how long a "
-            "step may be, with --max-gap (max_gap in Python); inf keeps them all."
+            f"{of_endings:.0%} of endings come after a long gap in time, against {of_others:.0%} "
+            "of other rows. A long gap counts as a missed visit and is left out, which would "
+            "hide these endings. Say how long a step may be, with --max-gap (max_gap in "
+            "Python). Give inf to keep every step."
         )

@@ -161,9 +161,9 @@ def _refuse_false_decimals(table: Table, name: str) -> None:
 def _refuse_as_decimals(table: Table, name: str, pattern: str) -> None:
     table.refuse(
         f"regexp_matches({table.column(name)}::VARCHAR, '{pattern}')",
-        f"a {name} that may not be a decimal",
-        "As decimals, .10 is the same as .1 and comes before .9. Write dates such as 2020-10, or "
-        "numbers with as many decimals throughout.",
+        f"a {name} that could be a decimal or two separate numbers",
+        "As a decimal, .10 equals .1 and comes before .9. Write dates as 2020-10, or give every "
+        "number the same count of decimals.",
         show=name,
     )
 
