@@ -26,6 +26,7 @@ from posterity.mdp.trajectories import Transition
 from posterity.mdp.validation import check_pairs, sparse_copy
 from posterity.posteriors.counts import Arrays, Counts, read_row
 from posterity.posteriors.gamma import gamma_weights
+from posterity.posteriors.inline_random import Draws, InlineGenerator, reseed
 from posterity.posteriors.rewards import RewardPosterior
 from posterity.posteriors.tabular import ACTING_TOLERANCE, MAX_DENSE_CELLS, TabularPrior
 
@@ -92,7 +93,7 @@ class Dirichlet(TabularPrior["DirichletPosterior"]):
         most_sticks = int(expected_sticks + 8 * math.sqrt(expected_sticks) + 8) if each else 0
         prior = empty_rows(states * actions, 0) if listed is None else rows_of(listed)
         allowed = task.space.with_end.allowed.copy()
-        running = DirichletPosterior(
+        running = (RoughPosterior if is_rough else DirichletPosterior)(
             counts,
             prior,
             Spread(
@@ -106,6 +107,7 @@ class Dirichlet(TabularPrior["DirichletPosterior"]):
             Tabular(None, np.zeros(allowed.shape), allowed),
             np.empty(2 * states + 3, np.int64),
             np.empty(2 * states + 3),
+            InlineGenerator(np.zeros(1, np.uint64)),
         )
         return self.service(running, task)
 
@@ -202,34 +204,28 @@ class DirichletPosterior(NamedTuple):
     model: Tabular
     outcomes: np.ndarray  # these two are room for one row
     weights: np.ndarray
+    generator: InlineGenerator  # for rough draws
 
     def update(self, transition: Transition) -> bool:
         return self.counts.update(transition)
 
     def sample(self, rng: np.random.Generator) -> Tabular:
-        _draw_rows(
-            self.counts.entries,
-            self.prior,
-            self.spread,
-            self.model,
-            self.outcomes,
-            self.weights,
-            rng,
-        )
+        _draw_rows(self, rng)
         self.rewards.draw_means(self.counts.pairs, self.model, rng)
         return self.model
 
 
-@kernel
-def _draw_rows(
-    entries: np.ndarray,
-    prior: SparseRows,
-    spread: Spread,
-    model: Tabular,
-    outcomes: np.ndarray,
-    weights: np.ndarray,
-    rng: np.random.Generator,
-) -> None:
+class RoughPosterior(DirichletPosterior):
+    def sample(self, rng: np.random.Generator) -> Tabular:
+        reseed(self.generator, rng)
+        _draw_rows(self, self.generator)
+        self.rewards.draw_means(self.counts.pairs, self.model, rng)
+        return self.model
+
+
+@kernel(inline=True)
+def _draw_rows(posterior: DirichletPosterior, rng: Draws) -> None:
+    counts, prior, spread, _, model, outcomes, weights, _ = posterior
     states, actions = model.rewards.shape
     for state in range(states):
         for action in range(actions):
@@ -241,7 +237,7 @@ def _draw_rows(
             for position in range(prior.offsets[row], prior.offsets[row + 1]):
                 outcomes[listed], weights[listed] = prior.entry(row, position)
                 listed += 1
-            listed = read_row(entries, row, outcomes, weights, listed)
+            listed = read_row(counts.entries, row, outcomes, weights, listed)
             weights[listed] = spread.mass
             scale = 1 / gamma_weights(weights, listed + (spread.mass > 0), rng)
             for index in range(listed):
@@ -253,9 +249,7 @@ def _draw_rows(
 
 
 @kernel(inline=True)
-def _break_sticks(
-    rows: Rows, row: int, left: float, spread: Spread, rng: np.random.Generator
-) -> None:
+def _break_sticks(rows: Rows, row: int, left: float, spread: Spread, rng: Draws) -> None:
     for sticks in range(1, spread.most_sticks + 1):
         # One uniform serves twice: its whole part picks the state, and its fraction the break.
         uniform = rng.random() * spread.reach
@@ -271,15 +265,14 @@ def _break_sticks(
 
 
 @kernel(inline=True)
-def _break_eight_sticks(
-    rows: Rows, row: int, left: float, reach: int, rng: np.random.Generator
-) -> None:
+def _break_eight_sticks(rows: Rows, row: int, left: float, reach: int, rng: Draws) -> None:
     """With no branch to mispredict, and 26 random bits for each stick."""
-    uniforms = rng.random(), rng.random(), rng.random(), rng.random()
-    for index in range(_ROUGH_STICKS):
-        bits = uniforms[index // 2] * 2.0**26
-        high = np.floor(bits)
-        uniform = reach * (bits - high if index % 2 else (high + 0.5) * 2.0**-26)
-        kept = left * (uniform - np.floor(uniform)) if index < _ROUGH_STICKS - 1 else 0.0
-        rows.add(row, int(uniform), left - kept)
-        left = kept
+    whole, shift = np.uint64(2**26 - 1), np.uint64(26)
+    for pair in range(_ROUGH_STICKS // 2):
+        bits = np.uint64(int(rng.random() * 2.0**52))
+        for half, own in enumerate((bits >> shift, bits & whole)):
+            scaled = own * np.uint64(reach) + np.uint64(reach // 2)
+            is_last = 2 * pair + half == _ROUGH_STICKS - 1
+            kept = 0.0 if is_last else left * (int(scaled & whole) * 2.0**-26)
+            rows.add(row, int(scaled >> shift), left - kept)
+            left = kept

@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from posterity._core.jit import kernel
+from posterity.posteriors.inline_random import Draws
 
 
 @kernel(inline=True)
-def gamma(shape: float, rng: np.random.Generator) -> float:
+def gamma(shape: float, rng: Draws) -> float:
     """Marsaglia and Tsang's method (2000), inlined, which halves the time of NumPy's.
 
     A shape far below 1 can give exactly 0.
@@ -32,7 +33,7 @@ def gamma(shape: float, rng: np.random.Generator) -> float:
 
 
 @kernel(inline=True)
-def gamma_weights(weights: np.ndarray, count: int, rng: np.random.Generator) -> float:
+def gamma_weights(weights: np.ndarray, count: int, rng: Draws) -> float:
     """Turn the first `count` shapes into gamma draws, all scaled alike, and return their sum."""
     if count == 1:
         weights[0] = 1.0
@@ -58,7 +59,7 @@ def _all_small(shapes: np.ndarray, count: int) -> bool:
 
 
 @kernel
-def _small_gamma_weights(weights: np.ndarray, count: int, rng: np.random.Generator) -> float:
+def _small_gamma_weights(weights: np.ndarray, count: int, rng: Draws) -> float:
     """In logs, since plain draws could all round to 0."""
     largest = -np.inf
     for index in range(count):

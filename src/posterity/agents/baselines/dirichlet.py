@@ -43,6 +43,7 @@ from posterity.agents.tabular import CountArrays, TabularTask
 from posterity.mdp.objectives import Horizon
 from posterity.mdp.task import Task
 from posterity.posteriors.gamma import gamma
+from posterity.posteriors.inline_random import Draws, InlineGenerator, reseed
 
 _MOST_SAMPLES = 10_000
 _MANY_STATES = 200
@@ -141,8 +142,10 @@ def _plan(rule: QuantilePlan, counts: CountArrays, only: int, rng: np.random.Gen
                 used += _SUCCESSORS + counts.support[state, action]
     samples = constants.samples
     draws = PairDraws(constants, first, np.empty((used, samples)), np.empty(samples))
+    generator = InlineGenerator(np.empty(1, np.uint64))
+    reseed(generator, rng)
     for state in range(start, stop):
-        _draw(draws, table, counts, state, rng)
+        _draw(draws, table, counts, state, generator)
     if only < 0:
         value_iteration(draws, table, counts)
     else:
@@ -162,9 +165,7 @@ def _back_up(draws: PairDraws, table: ValueTable, counts: CountArrays, state: in
 
 
 @kernel
-def _draw(
-    draws: PairDraws, table: ValueTable, counts: CountArrays, state: int, rng: np.random.Generator
-) -> None:
+def _draw(draws: PairDraws, table: ValueTable, counts: CountArrays, state: int, rng: Draws) -> None:
     (samples, _, pseudo_count, _, inflation), totals = draws.constants, draws.q
     for action in range(len(table.q)):
         if draws.first[state, action] < 0:
@@ -191,7 +192,7 @@ def _draw(
 
 
 @kernel
-def _fill_gamma(draws: np.ndarray, shape: float, rng: np.random.Generator) -> None:
+def _fill_gamma(draws: np.ndarray, shape: float, rng: Draws) -> None:
     for sample in range(len(draws)):
         draws[sample] = gamma(shape, rng)
 
