@@ -168,6 +168,18 @@ def test_an_effect_through_the_next_context_counts_once_it_is_clear(rise):
     assert ("change later contexts" in withheld.get("optimal_value", "")) == bool(rise)
 
 
+def test_where_nothing_matters_the_regret_of_never_treating_may_be_0():
+    rng, lows = np.random.default_rng(0), []
+    for _ in range(8):
+        posterior = po.Posterior(po.Variables(["x", "y", "z"]), 2, prior=po.MixedEffects())
+        rows = rng.normal(size=(800, 3)), rng.integers(2, size=800), rng.normal(size=800)
+        posterior.update(*rows, subject=np.arange(800) % 20)
+        regret = po.infer(posterior, po.Horizon(3), policy=0, draws=40).regret
+        lows.append([regret.interval()[0], regret.quantile(0.025)])
+    misses, central_misses = np.count_nonzero(lows, axis=0)
+    assert misses == 0 < central_misses
+
+
 def test_it_depends_only_on_the_rows():
     whole = fitted(log())
     seen, parts = whole.seen, po.Posterior(CONTEXT, ACTIONS)

@@ -15,6 +15,7 @@ from posterity._core.work import tracked_job
 from posterity.inference.draws import Draws
 from posterity.inference.result import Inference, value_by_repeating
 from posterity.inference.rollouts import DRAWS
+from posterity.inference.ties import DRAWS_BIAS_PER_GAP, limiting_gap
 from posterity.inference.trust import too_few_uses
 from posterity.mdp.continuous import rollout_steps
 from posterity.mdp.objectives import Objective, discount_of
@@ -39,16 +40,19 @@ def infer_mixed(
     steps, discount = rollout_steps(objective), discount_of(objective)
     mean = posterior.mean(start)
     plan = mean.plan(steps, discount)[0]
-    usage = mean.population.usage_of(plan if policy is None else policy, steps)
-    values, optimal = np.empty((2, draws))
+    planned_usage = mean.population.usage_of(plan, steps)
+    usage = planned_usage if policy is None else mean.population.usage_of(policy, steps)
+    values, planned, optimal = np.empty((3, draws))
     with tracked_job("Solving", draws, progress) as job:
         for draw, model in enumerate(posterior.sample(draws, stream(seed))):
             values[draw] = model.value(usage, discount)
+            planned[draw] = model.value(planned_usage, discount)
             optimal[draw] = max(model.plan(steps, discount)[1], values[draw])
             job.report(1)
-    found = {"optimal_value": Draws(optimal)}
+    bias = DRAWS_BIAS_PER_GAP * limiting_gap(optimal - planned)
+    found = {"optimal_value": Draws(optimal, below=bias)}
     if policy is not None:
-        found |= {"value": Draws(values), "regret": Draws(optimal - values)}
+        found |= {"value": Draws(values), "regret": Draws(optimal - values, below=bias, least=0.0)}
     reason = too_few_uses(posterior, each_action=True)
     if posterior.fitted.mediated.any():
         reason = reason or (
