@@ -20,7 +20,12 @@ from simulation import ONE_THREAD, python
 import posterity as po
 
 STEPS, OUR_RUNS = 10_000, 100
-MODELS = {"RiverSwim": po.riverswim(), "10 × 5": po.random_mdp(10, 5)}
+LARGE = "100 × 10"  # with a fifth of the runs, and only beside rlberry's agents for a horizon
+MODELS = {
+    "RiverSwim": po.riverswim(),
+    "10 × 5": po.random_mdp(10, 5),
+    LARGE: po.random_mdp(100, 10),
+}
 EPISODIC, CONTINUING = po.Horizon(20), po.AverageReward()
 CASES = [  # our agent, the objective, the peer, and as many runs as its speed allows
     ("ucbvi", EPISODIC, "rlberry", "UCBVIAgent", 20),
@@ -34,11 +39,11 @@ CASES = [  # our agent, the objective, the peer, and as many runs as its speed a
 ]
 
 
-def ours(agent: str, mdp: po.MDP, objective: object) -> tuple[np.ndarray, float]:
+def ours(agent: str, mdp: po.MDP, objective: object, runs: int) -> tuple[np.ndarray, float]:
     po.compare(mdp, agent, objective, steps=100, runs=1)  # compiles
     started = time.process_time()
-    result = po.compare(mdp, agent, objective, steps=STEPS, runs=OUR_RUNS, jobs=1, progress=False)
-    return result.regret[agent], OUR_RUNS * STEPS / (time.process_time() - started)
+    result = po.compare(mdp, agent, objective, steps=STEPS, runs=runs, jobs=1, progress=False)
+    return result.regret[agent], runs * STEPS / (time.process_time() - started)
 
 
 def theirs(
@@ -68,13 +73,16 @@ def main() -> None:
     print("|---|---|---|--:|--:|--:|--:|")
     for agent, objective, library, name, runs in CASES:
         for model, mdp in MODELS.items() if agent.startswith(arguments.only) else ():
-            regret, speed = ours(agent, mdp, objective)
-            peer = theirs(getattr(arguments, library), library, name, runs, mdp, objective)
+            if model == LARGE and (objective is CONTINUING or "mended" in name):
+                continue
+            fewer, program = 5 if model == LARGE else 1, getattr(arguments, library)
+            regret, speed = ours(agent, mdp, objective, OUR_RUNS // fewer)
+            peer = theirs(program, library, name, runs // fewer, mdp, objective)
             regrets = with_error(regret), with_error(np.array(peer["regret"]))
             ratio = f"{speed * peer['seconds'] / STEPS:,.0f}"
             if "own_seconds" in peer:
                 ratio = f"{speed * peer['own_seconds'] / STEPS:,.0f} ({ratio})"
-            speeds = f"{speed / 1e6:.1f}", ratio
+            speeds = f"{speed / 1e6:.2f}", ratio
             row = f"`{agent}`", f"{library} {name}", model, *regrets, *speeds
             print("|", " | ".join(row), "|", flush=True)
 
