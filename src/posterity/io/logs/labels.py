@@ -24,6 +24,7 @@ ONLY_STATE = "all"  # of a log that has no column for one
 _ROWS_SAMPLED = 100_000
 _MANY_SUBJECTS = 10  # too many to have a label each by chance
 _FEW_LABELS = 20
+_MANY_COMBINATIONS = 10_000
 _NAME_FOR_SUBJECTS = re.compile(
     r"(u?subj(ect)?|patient|participant|person|user|customer|client|student)(id|name|no|number)?"
     r"|(first|last|full|sur)?name|p?id|mrn|ssn|email"
@@ -142,8 +143,9 @@ def read_states(table: Table, reading: Reading, horizon: int = 0) -> StateColumn
     whole = parts[0] if len(parts) == 1 else _combined(parts, reading)
     labels, columns = as_declared("state", reading.states, *whole)
 
-    finder = Finder(labels)
-    places = [finder.get(name) for name in reading.terminal_states]
+    places = (
+        list(map(Finder(labels).get, reading.terminal_states)) if reading.terminal_states else []
+    )
     if places and all(place is None for place in places):
         raise InputError(
             f"The terminal state {reading.terminal_states[0]!r} is not in the log, whose states "
@@ -288,10 +290,16 @@ def _combined(parts: list[_Part], reading: Reading) -> _Part:
     complete = (codes >= 0).all(axis=0) & (ending < 0)
     codes = codes[:, complete]
     combination = np.zeros(codes.shape[1], np.int64)
+    most = max(_MANY_COMBINATIONS, 0.75 * len(parts[0].columns[0]))
     for part, column in zip(parts, codes, strict=True):
         _, first, combination = np.unique(
             combination * len(part.labels) + column, return_index=True, return_inverse=True
         )
+        if len(first) > most and reading.states is None and not reading.bins:
+            raise TooManyStates(
+                f"The state's columns have over {most:,.0f} combinations of values, too many to "
+                "count. Use fewer columns, or the estimator for covariates."
+            )
     found = [
         tuple(part.labels[code] for part, code in zip(parts, example, strict=True))
         for example in codes[:, first].T

@@ -32,7 +32,13 @@ from posterity.offline.covariates.losses import (
     restricted_survival,
 )
 from posterity.offline.covariates.nuisances import fit_nuisances
-from posterity.offline.covariates.panel import Panel, assign_folds, make_panel, training_rows
+from posterity.offline.covariates.panel import (
+    Panel,
+    assign_folds,
+    fold_count,
+    make_panel,
+    training_rows,
+)
 from posterity.offline.covariates.policy import (
     HistoryPolicy,
     StatePolicy,
@@ -68,7 +74,7 @@ class DoublyRobust(Estimator):
             regression on features of the covariates and their products.
         propensity: a scikit-learn classifier for the action, used unless the log's probabilities
             settle those of every action. By default, the like logistic regression.
-        folds: into which subjects or clusters are dealt.
+        folds: into which subjects or clusters are dealt. A very large log needs fewer.
 
     Example:
         >>> import numpy as np, pandas as pd, posterity as po
@@ -134,8 +140,9 @@ class DoublyRobust(Estimator):
                 panel, self.data.events, limit, self.data.costs
             )
         self._panel, rng = panel, stream(self.seed, 4)
-        count = min(self._fold_count, int(panel.clusters.max()) + 1)
+        count = fold_count(panel, self._fold_count)
         self._folds, halves = (assign_folds(panel.clusters, parts, rng) for parts in (count, 2))
+        halves = self._folds if count == 2 else halves
         # The rows that policies learn from: all but one fold in turn, and then each half.
         self._samples = [self._folds != fold for fold in range(count)] + [halves == 0, halves == 1]
         self._features = value_features(panel, self._design)
@@ -294,15 +301,17 @@ class DoublyRobust(Estimator):
 
     @cached_property
     def _policies(self) -> list[LearnedPolicy]:
-        return [self._learn(sample) for sample in self._samples]
+        by_fold = [self._learn(sample) for sample in self._samples[:-2]]
+        by_half = by_fold[::-1] if len(by_fold) == 2 else map(self._learn, self._samples[-2:])
+        return [*by_fold, *by_half]
 
     @cached_property
     def _advantages(self) -> np.ndarray:
         """`[row, action]`, each from the policy that did not see the row."""
         held = np.empty(self._panel.allowed.shape)
         for fold, policy in enumerate(self._policies[:-2]):
-            rows = np.flatnonzero(self._folds == fold)
-            held[rows] = policy.advantages(self._design.values.take(rows, axis=1))
+            is_held = self._folds[:, None] == fold
+            np.copyto(held, policy.advantages(self._design.values), where=is_held)
         return held
 
     def _some(self, rows: np.ndarray) -> np.ndarray:
@@ -351,5 +360,8 @@ class DoublyRobust(Estimator):
             score_policy(*shared, policy.advantages(self._design.values), choose(fold), fold)
             for fold, policy in enumerate(self._policies[:count])
         )
+        if count == 2:  # the two folds are the halves
+            halves = list(parts)
+            return join_folds(self._panel, self._folds, halves, halves)
         halves = [score_policy(*shared, self._advantages, choose(at)) for at in (count, count + 1)]
         return join_folds(self._panel, self._folds, parts, halves)

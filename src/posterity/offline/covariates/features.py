@@ -210,6 +210,13 @@ class Design:
         """The features that a policy may use. They come first in the basis."""
         return [feature for feature in self.basis if feature.column < self.policy_columns]
 
+    def at(self, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """`[feature, row]`, with no copy of the other features or rows."""
+        out = np.empty((len(features), len(rows)), np.float32)
+        for values, feature in zip(out, features, strict=True):
+            self.values[feature].take(rows, out=values, mode="clip")
+        return out
+
     def within(self, columns: Sequence[int]) -> np.ndarray:
         """The indices of the constant and of the features of these columns."""
         return np.flatnonzero([f.column < 0 or f.column in columns for f in self.basis])

@@ -33,6 +33,7 @@ class Nuisances:
     taken: np.ndarray  # the probability of the action taken: as logged, or estimated and floored
     values: np.ndarray  # of the behaviour policy; for one step, the expected reward
     outcome_fit: np.ndarray  # the part of `values` that came from the outcome learner
+    confounding: np.ndarray  # [row, action]: what taking it there adds to `Scores.confounding`
 
     def rare(self, margin: float = 1.0) -> np.ndarray:
         """[row, action]: whether the behaviour policy almost never takes the action there."""
@@ -56,7 +57,23 @@ def fit_nuisances(
     if panel.probabilities is not None:
         taken = np.where(np.isnan(panel.probabilities), taken, panel.probabilities)
     values, outcome_fit = _fit_values(panel, design, features, folds, outcome)
-    return Nuisances(folds, propensities, np.where(panel.choice, taken, 1.0), values, outcome_fit)
+    taken, confounding = (
+        np.where(panel.choice, taken, 1.0),
+        _confounding(panel, propensities, values),
+    )
+    return Nuisances(folds, propensities, taken, values, outcome_fit, confounding)
+
+
+def _confounding(panel: Panel, propensities: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Each row's term in the covariance of a state's value with each action's propensity."""
+    if panel.probabilities is not None:
+        return np.zeros(propensities.shape)
+    offered = panel.allowed & panel.choice[:, None]
+    shares = (propensities * offered).sum(axis=0) / offered.sum(axis=0).clip(1)
+    stages = panel.steps * bool(panel.horizon)
+    typical = np.bincount(stages, values) / np.bincount(stages).clip(1)
+    surplus = panel.occupancy * (values - typical[stages]) / panel.first.sum()
+    return (propensities / shares.clip(0.01) - 1) * surplus[:, None]
 
 
 def _by_design(panel: Panel) -> np.ndarray | None:
@@ -90,10 +107,9 @@ def _fit_propensities(panel: Panel, design: Design, folds: np.ndarray, learner: 
         # One action against the rest. Of two actions, the first gets what the second leaves.
         for action in seen[1:] if count == 2 else seen:
             rows, taken = train[panel.allowed[train, action]], panel.actions == action
-            x = design.values.take(rows, axis=1)
-            terms = fit_logistic(design.basis, x, taken[rows])
-            held = expit(terms.predict(design.values.take(test, axis=1))[0])
-            residuals = taken[rows] - expit(terms.predict(x)[0])
+            terms = fit_logistic(design.basis, design.values.take(rows, axis=1), taken[rows])
+            fitted = expit(terms.predict(design.values)[0])
+            held, residuals = fitted[test], taken[rows] - fitted[rows]
             known = choice[test] & panel.allowed[test, action]
             errors = np.where(known, taken[test] - held, np.nan)
             boosted = held + boosters[action].predict(rows, residuals, test, errors)
@@ -149,13 +165,11 @@ def _fit_values(
             model = clone(learner).fit(_table(design, design.value_columns, train), target[train])
             outcome_fit[test] = model.predict(_table(design, design.value_columns, test))
             continue
-        x = design.values.take(train, axis=1)[within]
-        terms = fit_sparse(basis, x, target[train], panel.weights[train])
-        outcome_fit[test] = terms.predict(design.values.take(test, axis=1)[within])[0]
-        errors = np.where(panel.weights[test] > 0, target[test] - outcome_fit[test], np.nan)
-        outcome_fit[test] += booster.predict(
-            train, target[train] - terms.predict(x)[0], test, errors
-        )
+        terms = fit_sparse(basis, design.at(within, train), target[train], panel.weights[train])
+        fitted = terms.renumbered(within).predict(design.values)[0]
+        residuals = np.where(panel.weights > 0, target - fitted, np.nan)
+        boosted = booster.predict(train, residuals[train], test, residuals[test])
+        outcome_fit[test] = fitted[test] + boosted
     return values + outcome_fit, outcome_fit
 
 
@@ -193,4 +207,4 @@ def _table(design: Design, columns: Sequence[int], rows: np.ndarray) -> np.ndarr
     """What a scikit-learn estimator sees: standardised numbers and indicators, with no NaN."""
     main = np.flatnonzero(of_kind(design.basis, *MAIN))
     chosen = np.intersect1d(main, design.within(columns))
-    return design.values[np.ix_(chosen if len(chosen) else np.zeros(1, int), rows)].T.astype(float)
+    return design.at(chosen if len(chosen) else np.zeros(1, int), rows).T.astype(float)

@@ -50,6 +50,10 @@ class Panel:
     def sequential(self) -> bool:
         return not self.first.all()
 
+    @property
+    def most_training_rows(self) -> int:
+        return MOST_TRAINING_ROWS // (1 + self.sequential)
+
     @cached_property
     def rewards(self) -> np.ndarray:
         """0 where the weight is 0."""
@@ -176,6 +180,13 @@ def following(values: np.ndarray, decay: np.ndarray) -> np.ndarray:
     return decay * np.roll(values, -1, axis=-1)
 
 
+def fold_count(panel: Panel, most: int) -> int:
+    """More folds serve only to give each model more rows, so a very large log needs fewer."""
+    clusters, rows = int(panel.clusters.max()) + 1, len(panel)
+    suffice = (k for k in range(2, most) if rows * (k - 1) / k >= panel.most_training_rows)
+    return min(next(suffice, most), clusters)
+
+
 def assign_folds(clusters: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """A fold for each row, with whole clusters dealt out at random."""
     return (rng.permutation(clusters.max() + 1) % count)[clusters]
@@ -183,7 +194,7 @@ def assign_folds(clusters: np.ndarray, count: int, rng: np.random.Generator) -> 
 
 def training_rows(panel: Panel, chosen: np.ndarray) -> np.ndarray:
     """The indices of the chosen rows. Of a very large log, those of a random set of clusters."""
-    most = MOST_TRAINING_ROWS // (1 + panel.sequential)
+    most = panel.most_training_rows
     if chosen.sum() > most:
         sizes = np.bincount(panel.clusters, chosen)
         order = np.random.default_rng(0).permutation(len(sizes))

@@ -27,6 +27,7 @@ SLAB = np.array([2.5, 5.0, 15.0, 60.0]) ** 2  # prior variances, in squared stan
 SLAB_WEIGHTS = np.array([0.45, 0.35, 0.15, 0.05])
 PRIOR_MAIN, PRIOR_CURVE, PRIOR_PRODUCT = 0.55, 0.1, 0.2  # the rest is the chance of no effect
 DENSE_ODDS = 0.5  # that the ridge has any variance
+_CHUNK = 30_000  # rows that are predicted at once, which fit the processor's cache
 
 
 class Terms(NamedTuple):
@@ -37,10 +38,16 @@ class Terms(NamedTuple):
 
     def predict(self, x: np.ndarray, contrasts: int = 1) -> np.ndarray:
         """From features [feature, row], the multiplier of each contrast, as [contrast, row]."""
-        out = np.zeros((contrasts, x.shape[1]))
-        for (i, j, c), coefficient in zip(self.factors.tolist(), self.coefficients, strict=True):
-            out[c] += coefficient * (x[i] * x[j] if i else x[j])
+        out, terms = np.zeros((contrasts, x.shape[1])), self.factors.tolist()
+        for rows in (slice(at, at + _CHUNK) for at in range(0, x.shape[1], _CHUNK)):
+            for (i, j, c), coefficient in zip(terms, self.coefficients, strict=True):
+                out[c, rows] += coefficient * (x[i, rows] * x[j, rows] if i else x[j, rows])
         return out
+
+    def renumbered(self, features: np.ndarray) -> "Terms":
+        """For a larger basis, in which this fit's features have these indices."""
+        factors = np.column_stack([features[self.factors[:, :2]], self.factors[:, 2]])
+        return self._replace(factors=factors)
 
     def to_data(self) -> dict[str, Any]:
         return {"factors": self.factors.tolist(), "coefficients": self.coefficients.tolist()}
@@ -79,6 +86,10 @@ class SparseRegression:
         self.design = np.empty((0, x.shape[1]), np.float32)
         self.gram = np.empty((0, 0))
         self.fitted = np.zeros(x.shape[1], np.float32)
+        self._spreads = [
+            np.einsum("fr,fr,r->f", x, x, size) - (x @ size) ** 2 / (size.sum() + np.float32(1e-12))
+            for size in self.z * self.z
+        ]
         main = np.flatnonzero(self.main)
         start = [0, *main] if len(main) * len(z) <= MOST_MAIN else [0]
         self._add(np.array([(0, j, c) for j in start for c in range(len(z))]))
@@ -137,18 +148,16 @@ class SparseRegression:
             size = z * z
             total = size.sum() + np.float32(1e-12)
             product = z * residuals - size * (z @ residuals / total)
-            spread = np.einsum("fr,fr,r->f", x, x, size) - (x @ size) ** 2 / total
-            single = (x @ product) ** 2 / (np.abs(spread) + 1e-3 * total) / noise
+            single = (x @ product) ** 2 / (np.abs(self._spreads[c]) + 1e-3 * total) / noise
             found.append(np.column_stack([np.zeros(len(x)), np.arange(len(x)), np.full(len(x), c)]))
             evidence.append(single / 2 + np.log(self.prior))
 
             paired = np.sort(self.paired[np.argsort(-single[self.paired])[:MOST_PAIRED]])
-            part = x[paired]
             # A few thousand rows give the products' variances well enough to rank them.
             some = slice(None, None, max(len(z) // 3000, 1))
-            few, mass = part[:, some], size[some] * (total / (size[some].sum() + 1e-12))
+            few, mass = x[paired, some], size[some] * (total / (size[some].sum() + 1e-12))
             spread = (few * few * mass) @ (few * few).T - ((few * mass) @ few.T) ** 2 / total
-            double = ((part * product) @ part.T) ** 2 / (np.abs(spread) + 1e-3 * total) / noise
+            double = _products(x, paired, product) ** 2 / (np.abs(spread) + 1e-3 * total) / noise
             i, j = np.triu_indices(len(paired))
             distinct = (i != j) | (few != few * few).any(axis=1)[i]  # an indicator is its square
             i, j = i[distinct], j[distinct]
@@ -158,6 +167,15 @@ class SparseRegression:
         key = np.array([len(x) * len(self.z), len(self.z), 1])
         fresh = ~np.isin(index @ key, self.index @ key)
         return index[fresh][np.argsort(-np.concatenate(evidence)[fresh])[:SCREENED]]
+
+
+def _products(x: np.ndarray, features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Σ weights · x[i] · x[j], for each pair of these features."""
+    total, step = np.zeros((len(features), len(features)), np.float32), _CHUNK // 10
+    for rows in (slice(at, at + step) for at in range(0, len(weights), step)):
+        part = x[features, rows]
+        total += (part * weights[rows]) @ part.T
+    return total
 
 
 def fit_sparse(

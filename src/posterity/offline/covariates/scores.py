@@ -80,11 +80,9 @@ def score_policy(
     fold's scores are held out, and the others must not be used.
     """
     choice, occupancy = panel.choice, panel.occupancy
-    chosen = (
-        1.0 * (policy[:, None] == np.arange(panel.action_count)) * panel.allowed * choice[:, None]
-    )
-    deferred = (1 - chosen.sum(axis=1)).clip(0)
-    ratios = chosen[np.arange(len(panel)), panel.actions] / nuisances.taken + deferred
+    index = np.arange(len(panel))
+    decides = choice & (policy >= 0) & panel.allowed[index, policy]
+    ratios = np.where(decides, (policy == panel.actions) / nuisances.taken, 1.0)
     memory, products = _products(panel, ratios, occupancy)
 
     if panel.sequential:
@@ -93,8 +91,8 @@ def score_policy(
         best = relative.max(axis=1)
         shapes = [best, best**2, *relative.T[1:MOST_SHAPES], *relative.T[:MOST_SHAPES] ** 2]
     else:
-        centred = advantages - (advantages * nuisances.propensities).sum(axis=1, keepdims=True)
-        shapes = [(chosen * centred).sum(axis=1)]
+        usual = np.einsum("ra,ra->r", advantages, nuisances.propensities)
+        shapes = [decides * (advantages[index, policy] - usual)]
     if is_fixed and memory < 1:
         features = features.for_fixed_policy()
     features = features.plus([nuisances.outcome_fit, *shapes], carried=True, penalty=RIDGE_FITTED)
@@ -106,7 +104,7 @@ def score_policy(
     # Under the right weights, as much flows into each feature of the state as flows out of it.
     reached, start = occupancy * products * panel.weights, weights * products
     inflow = panel.first + previous(start * panel.decay, panel.first)
-    gaps = features.total(inflow - start), features.total(reached - start)
+    gaps = features.total(np.stack([inflow - start, reached - start]))
     balanced = start + weights * system.balance(np.where(features.carried, *gaps))
     scores = panel.first * (nuisances.values + fit.value) + reached * fit.local
     totals = np.bincount(panel.clusters, scores + balanced * fit.errors)
@@ -115,16 +113,16 @@ def score_policy(
     if choice.any():
         # Ratios average 1 where there is overlap, so a clear shortfall shows that there is not.
         shortfall = 1 - ratios[choice].mean() - 3 * ratios[choice].std() / choice.sum() ** 0.5
-        unsupported = max((chosen * nuisances.rare()).sum() / choice.sum(), shortfall)
+        unsupported = max(nuisances.rare()[index, policy][decides].sum() / choice.sum(), shortfall)
     return Scores(
         totals=totals,
         episodes=np.bincount(panel.clusters, panel.first),
         instability=np.zeros(len(totals)),
         weights=balanced,
         errors=fit.errors,
-        actions=np.where(deferred > 0, -1, policy),
+        actions=np.where(decides, policy, -1),
         unsupported=float(unsupported),
-        confounding=_confounding(panel, nuisances, chosen),
+        confounding=float(nuisances.confounding[index, policy] @ decides),
         memory=memory,
         effective_clusters=_effective_clusters(panel, balanced),
     )
@@ -161,19 +159,6 @@ def join_folds(
     )
 
 
-def _confounding(panel: Panel, nuisances: Nuisances, chosen: np.ndarray) -> float:
-    """The covariance of a state's value with the propensity of the action that is `chosen`."""
-    if panel.probabilities is not None:
-        return 0.0
-    offered = panel.allowed & panel.choice[:, None]
-    shares = (nuisances.propensities * offered).sum(axis=0) / offered.sum(axis=0).clip(1)
-    excess = (chosen * (nuisances.propensities / shares.clip(0.01) - 1)).sum(axis=1)
-    stages = panel.steps * bool(panel.horizon)
-    typical = np.bincount(stages, nuisances.values) / np.bincount(stages).clip(1)
-    surplus = panel.occupancy * (nuisances.values - typical[stages])
-    return float(excess @ surplus / panel.first.sum())
-
-
 def _effective_clusters(panel: Panel, weights: np.ndarray) -> float:
     choice = panel.choice
     counted = np.abs(weights) * choice if choice.any() else np.abs(weights)
@@ -187,6 +172,8 @@ def _products(panel: Panel, ratios: np.ndarray, occupancy: np.ndarray) -> tuple[
     κ is chosen by the variance that c would have if the ratios were independent. Its variance in
     the sample would mislead, since a long product is 0 in nearly every episode.
     """
+    if not panel.sequential:
+        return 1.0, np.ones(len(panel))
     age = accumulate(1.0 * ~panel.first, ~panel.first).astype(int)
     counts, squares = np.bincount(age, occupancy), np.bincount(age, occupancy * (ratios - 1) ** 2)
     # The first choice may be the only one, as in a trial that assigns each subject once.

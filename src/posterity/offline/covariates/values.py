@@ -12,25 +12,25 @@ from posterity.offline.covariates.panel import Panel, following
 # A policy can move its own history far from any in the log, where weak terms would only add noise.
 RIDGE_MAIN, RIDGE_HINGE, RIDGE_OTHER = 10.0, 400.0, 2000.0
 RIDGE_FIXED = 200.0
-CHUNK = 20_000  # rows held in double precision at once
+CHUNK = 2000  # rows held in double precision at once, which fit the processor's cache
 
 
 @dataclass(frozen=True)
 class ValueFeatures:
-    """Features φ [feature, row], and the ridge penalty of each.
+    """Features φ, in blocks [feature, row], and the ridge penalty of each.
 
     A feature that is `carried` is part of the value function. Any other predicts only the row's
     own temporal difference: the subject's level is one, since actions do not move it. `timed`
     lists those that grow with the steps that remain.
     """
 
-    values: np.ndarray
+    blocks: tuple[np.ndarray, ...]
     penalties: np.ndarray
     carried: np.ndarray
     timed: range = range(0)
 
     def take(self, rows: np.ndarray) -> "ValueFeatures":
-        return replace(self, values=self.values.take(rows, axis=1))
+        return replace(self, blocks=tuple(block.take(rows, axis=1) for block in self.blocks))
 
     def for_fixed_policy(self) -> "ValueFeatures":
         """It may lead far from the log, where shrinking timed terms hides its late effects."""
@@ -40,25 +40,30 @@ class ValueFeatures:
 
     def plus(self, more: list[np.ndarray], *, carried: bool, penalty: float) -> "ValueFeatures":
         # Features in the units of rewards are standardised, to be held in single precision.
-        scaled = [((x - x.mean()) / (x.std() or 1.0)).astype(np.float32) for x in more]
+        scaled = np.array([(x - x.mean()) / (x.std() or 1.0) for x in more], np.float32)
         return ValueFeatures(
-            np.vstack([self.values, *scaled]),
+            (*self.blocks, scaled),
             np.r_[self.penalties, np.full(len(more), penalty)],
             np.r_[self.carried, np.full(len(more), carried)],
             self.timed,
         )
 
-    def predict(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The value function [row], and the part of the prediction that is not carried [row]."""
-        both = np.stack([coefficients * self.carried, coefficients * ~self.carried])
-        starts = range(0, self.values.shape[1], CHUNK)
-        value, local = np.hstack([both @ self.values[:, i : i + CHUNK] for i in starts])
-        return value, local
+    def at(self, rows: np.ndarray | slice) -> np.ndarray:
+        """`[feature, row]`, in double precision."""
+        is_slice = isinstance(rows, slice)
+        parts = [x[:, rows] if is_slice else x.take(rows, 1, mode="clip") for x in self.blocks]
+        return np.concatenate(parts, dtype=float)
+
+    def predict(self, coefficients: np.ndarray) -> np.ndarray:
+        """`[..., row]`, from coefficients `[..., feature]`."""
+        return np.concatenate([coefficients @ self.at(rows) for rows in self._chunks()], axis=-1)
 
     def total(self, weights: np.ndarray) -> np.ndarray:
-        """Σ weights · φ, as [feature]."""
-        starts = range(0, len(weights), CHUNK)
-        return np.sum([self.values[:, i : i + CHUNK] @ weights[i : i + CHUNK] for i in starts], 0)
+        """Σ weights · φ, as `[..., feature]`, from weights `[..., row]`."""
+        return np.sum([weights[..., rows] @ self.at(rows).T for rows in self._chunks()], axis=0)
+
+    def _chunks(self) -> list[slice]:
+        return [slice(at, at + CHUNK) for at in range(0, self.blocks[0].shape[1], CHUNK)]
 
 
 def value_features(panel: Panel, design: Design) -> ValueFeatures:
@@ -79,9 +84,11 @@ def value_features(panel: Panel, design: Design) -> ValueFeatures:
         remaining = ((remaining - 1) / remaining[0]).astype(np.float32)[panel.steps]
         blocks += [(remaining[None], 0.0), (lines * remaining, RIDGE_OTHER)]
     penalties = np.concatenate([np.full(len(block), penalty) for block, penalty in blocks])
-    values = np.vstack([block for block, _ in blocks])
     features = ValueFeatures(
-        values, penalties, np.ones(len(values), bool), range(untimed, len(values))
+        tuple(block for block, _ in blocks if len(block)),
+        penalties,
+        np.ones(len(penalties), bool),
+        range(untimed, len(penalties)),
     )
     if design.history is None:
         return features
@@ -117,7 +124,7 @@ class TemporalDifferences:
         # In this unit the weights add up to the effective sample size, which the ridge is set by.
         self.unit = max((weights @ weights) / max(weights.sum(), 1e-300), 1e-300)
         self.weights = weights / self.unit
-        p, count = len(features.values), self.folds.max() + 1
+        p, count = len(features.penalties), self.folds.max() + 1
         self.grams, self.systems = np.zeros((2, count, p, p))
         spread = np.zeros(p)
         for fold in range(count):
@@ -125,9 +132,9 @@ class TemporalDifferences:
             for start in range(0, len(rows), CHUNK):
                 part = rows[start : start + CHUNK]
                 root = np.sqrt(self.weights[part])
-                now = step = features.values.take(part, axis=1) * root
+                now = step = features.at(part) * root
                 if decay[part].any():
-                    step = features.values.take(part + 1, axis=1, mode="clip") * decay[part]
+                    step = features.at(part + 1) * decay[part]
                     step[~features.carried] = 0
                     step = now - step * root
                 square = now @ now.T
@@ -149,16 +156,25 @@ class TemporalDifferences:
         if without is not None:
             solver = self._solver(np.arange(len(self.grams)) != without)
             weights = weights * (self.folds != without)
-        value, local = self.features.predict(solver @ self.features.total(weights * rewards))
-        return LinearFit(value, local, rewards - local + following(value, self.decay) - value)
+        coefficients = solver @ self.features.total(weights * rewards)
+        return self._fitted(rewards, *self.features.predict(self._parts(coefficients)))
 
     def cross_fit(self, rewards: np.ndarray) -> LinearFit:
-        """Predict each row from the other folds."""
-        held = np.empty((3, len(rewards)))
-        for fold in range(len(self.grams)):
-            np.copyto(held, self.fit(rewards, fold), where=self.folds == fold)
-        return LinearFit(*held)
+        """Predict each row from the other folds. No episode may span two folds."""
+        folds = np.arange(len(self.grams))
+        totals = self.features.total((self.folds == folds[:, None]) * (self.weights * rewards))
+        coefficients = [self._solver(folds != k) @ totals[folds != k].sum(axis=0) for k in folds]
+        by_fold = self.features.predict(self._parts(np.array(coefficients)))
+        return self._fitted(rewards, *by_fold[:, self.folds, np.arange(len(rewards))])
 
     def balance(self, gap: np.ndarray) -> np.ndarray:
         """The linear u [row] for which Σ w u (φ − γ φ′) is near `gap` [feature]."""
-        return np.add(*self.features.predict(gap @ self.solver / self.unit))
+        return self.features.predict(gap @ self.solver / self.unit)
+
+    def _parts(self, coefficients: np.ndarray) -> np.ndarray:
+        """Those of the value function, and those that are not carried."""
+        carried = self.features.carried
+        return np.stack([coefficients * carried, coefficients * ~carried])
+
+    def _fitted(self, rewards: np.ndarray, value: np.ndarray, local: np.ndarray) -> LinearFit:
+        return LinearFit(value, local, rewards - local + following(value, self.decay) - value)
