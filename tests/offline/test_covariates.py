@@ -98,8 +98,9 @@ def test_null_logs_are_seldom_better_and_a_fixed_policy_pays_nothing():
 def test_each_objective_counts_delayed_effects(episodes, length, objective, ending, truth, width):
     log = chain(episodes, length, ending)
     fit = po.fit(log, objective, probability="p")
-    near(fit.arms[1], truth, width)
-    near(fit.contrast(1), truth / 2, width)
+    for (estimate, low, _), expected in ((fit.arms[1], truth), (fit.contrast(1), truth / 2)):
+        # The upper limit also allows for shrinkage, so the lower one gives the precision.
+        near(po.Estimate(estimate, low, 2 * estimate - low), expected, width)
     assert fit.recommend(log[log.time == 0]).mean() > 0.9  # the action costs now and pays later
 
 
@@ -168,7 +169,7 @@ def test_an_arm_that_loses_its_failures_is_not_called_better():
     assert fit.arms[1].low < 0.4
     assert fit.current.low < 0.45
     assert fit.verdict == fit.rule.verdict == "inconclusive"
-    assert "lose more of their outcomes" in fit.doubts[0]
+    assert "missing more often after some actions" in fit.doubts[0]
 
 
 def test_a_covariate_behind_both_action_and_loss_is_no_excess():
@@ -337,3 +338,38 @@ def test_actg175_matches_its_adjusted_reference():
     names = "age wtkg hemo homo drugs karnof race gender str2 symptom cd40 cd80"
     fit = po.fit(DATA / "actg175.txt", ONE, state=names.split(), action="arms", reward="cd420")
     np.testing.assert_allclose(fit.contrast(1, 0), [70.6, 56.5, 84.7], atol=3)
+
+
+def test_censoring_that_depends_on_a_covariate_is_weighted_for():
+    """No action matters, but in one arm the sickest leave soonest."""
+    log, rng = trial(12_000), np.random.default_rng(2)
+    is_sick = log.x > 0
+    times = rng.exponential(np.where(is_sick, 0.5, 4))
+    ends = rng.exponential(np.where(is_sick & (log.action == 1), 0.7, 10))
+    log = log.assign(reward=np.minimum(times, ends), died=times <= ends)
+    fit = po.fit(log, ONE, state="y", adjust="x", event="died", restricted_to=1, probability="p")
+    near(fit.contrast(1, 0), 0, 0.02)
+    near(fit.arms[1], (0.5 * (1 - np.exp(-2)) + 4 * (1 - np.exp(-0.25))) / 2, 0.015)
+    with pytest.raises(po.InputError, match="at some values of the covariates"):
+        po.fit(log, ONE, state="x", event="died", restricted_to=3)
+
+
+def test_a_log_with_rows_to_spare_has_fewer_folds(monkeypatch):
+    monkeypatch.setattr("posterity.offline.covariates.panel.MOST_TRAINING_ROWS", 2000)
+    fits = [po.fit(trial(n, confounding=1.0), ONE, state=XYZ) for n in (2000, 3000, 4000)]
+    assert [fit.estimator.method()["folds"] for fit in fits] == [5, 3, 2]
+    near(fits[-1].contrast("learned", 1), BEST, 0.12)
+
+
+def test_states_that_hardly_repeat_are_not_counted():
+    log = trial(20_000).round(1).assign(y=lambda log: np.arange(20_000) % 499)
+    with pytest.raises(po.InputError, match="combinations of values"):
+        po.fit(log, ONE, state=XYZ, estimator="tabular")
+    assert po.fit(log, ONE, state=XYZ).estimator.method()["estimator"] == "covariates"
+
+
+def test_a_fixed_policy_reaches_further_on_the_side_away_from_current_practice():
+    fit = po.fit(chain(100, 40), po.Discounted(0.9), probability="p")
+    harmful, helpful = fit.contrast(0), fit.contrast(1)
+    assert harmful.estimate - harmful.low > 1.2 * (harmful.high - harmful.estimate)
+    assert helpful.high - helpful.estimate > 1.2 * (helpful.estimate - helpful.low)

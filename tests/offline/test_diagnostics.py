@@ -118,7 +118,10 @@ def test_a_past_that_matters_is_found_and_named(simulate, options, outcome, past
 @pytest.mark.slow
 def test_a_regression_that_misses_much_is_not_taken_for_memory():
     assert alarms(misfit, 20) == alarms(misfit, 20, keep=0.9) == 0
-    assert "misses too much of the reward" in markov_test(misfit(0, keep=0.9))["withheld"]
+    assert (
+        "the reward from the state, and that prediction is too rough"
+        in markov_test(misfit(0, keep=0.9))["withheld"]
+    )
     assert alarms(misfit, 8, trait=2) == 1
 
 
@@ -240,3 +243,60 @@ def test_measured_states_are_weighted_by_estimated_propensities():
     # For a logistic propensity of a normal x, E[1/p] is 1 + √e.
     expected = rows / (1 + np.exp(0.5))
     assert found["effective_sample_size"]["learned"] == pytest.approx(expected, rel=0.25)
+
+
+def delayed_harm(harm, measured=False):
+    """Action 1 pays 0.5 now, and costs `harm` a step later, which no state shows."""
+    rng, shape = np.random.default_rng(6), (300, 12)
+    (subject, time), action = np.indices(shape), rng.integers(2, size=shape)
+    reward = rng.normal(0.5 * action - harm * np.roll(action, 1, axis=1) * (time > 0))
+    state = rng.normal(size=shape) if measured else rng.integers(3, size=shape)
+    columns = {"subject": subject, "time": time, "state": state, "action": action, "reward": reward}
+    return pd.DataFrame({name: column.ravel() for name, column in columns.items()})
+
+
+def test_a_failed_markov_check_withholds_every_verdict():
+    assert po.fit(delayed_harm(0), po.Discounted(0.9), draws=0).verdict == "better"
+    fit = po.fit(delayed_harm(1), po.Discounted(0.9), draws=0)
+    assert fit.gain.low > 0  # though always taking action 1 does harm
+    assert fit.verdict == fit.rule.verdict == fit.evaluate(1)["verdict"] == "inconclusive"
+    assert "the reward depends on the last action" in fit.doubts[0]
+    assert "Markov assumption (FAILED)" in str(fit)
+
+
+@pytest.mark.slow
+def test_with_covariates_only_what_the_history_lacks_fails_the_markov_check():
+    log = delayed_harm(1, measured=True)
+    fit = po.fit(log, po.Discounted(0.9))
+    assert (fit.verdict, fit.evaluate(1)["verdict"]) == ("better", "worse")
+    log["reward"] += log.groupby("subject").state.shift(fill_value=0)
+    assert po.fit(log, po.Discounted(0.9)).diagnostics["markov"]["past"] == "the last state"
+
+
+def test_a_failed_balance_check_withholds_the_verdict_and_poor_overlap_does_not():
+    log = uneven_log()
+    assert po.fit(log, po.Horizon(1), draws=0).verdict == "better"
+    log["p"] = np.where(log.action == "drug", 0.18, 0.82)  # the overall shares
+    fit = po.fit(log, po.Horizon(1), probability="p", draws=0)
+    assert fit.gain.low > 0
+    assert (fit.verdict, "balance check failed" in fit.doubts[0]) == ("inconclusive", True)
+
+
+def test_actions_that_some_states_never_get_are_no_imbalance():
+    rng = np.random.default_rng(7)
+    state = rng.integers(2, size=3000)
+    log = pd.DataFrame({"state": state, "action": state + rng.integers(2, size=3000), "p": 0.5})
+    log["reward"] = rng.normal(log.action)
+    for probability in (None, "p"):
+        fit = po.fit(log, po.Horizon(1), probability=probability, draws=0)
+        assert (fit.diagnostics["balance"]["passed"], fit.verdict) == (True, "better")
+
+
+def test_an_action_whose_steps_are_longer_is_not_called_better():
+    """Both actions earn 1 a day."""
+    log = delayed_harm(0)
+    log["reward"] = np.random.default_rng(8).exponential(1 + log.action)
+    log["time"] = log.groupby("subject").reward.cumsum() - log.reward
+    fit = po.fit(log, po.Discounted(0.9), draws=0)
+    assert (fit.verdict, "time to the next row" in fit.doubts[0]) == ("inconclusive", True)
+    assert po.fit(log, po.Discounted(0.9), draws=0, max_gap=np.inf).verdict == "better"

@@ -159,7 +159,7 @@ def test_categories_gaps_availability_and_missing_outcomes():
         "no outcome": is_lost.sum(),
     }
     assert [one["missing"] for one in document["actions"]] == [0, is_lost.sum()]
-    assert "Caution: outcomes are missing more often" in str(found)
+    assert "Outcomes are missing more often" in str(found)
     shuffled = po.effects(log.sample(frac=1, random_state=1), adjust="x", by="place")
     pd.testing.assert_frame_equal(shuffled.summary(), table)
 
@@ -261,3 +261,25 @@ def test_hillstrom_matches_the_differences_of_means():
     found = po.effects(DATA / "hillstrom.csv.gz", action="treatment", reward="spend").summary()
     expected = [[0.770, 0.485, 1.055], [0.424, 0.169, 0.680]]
     np.testing.assert_allclose(found[["estimate", "low", "high"]], expected, atol=6e-4)
+
+
+def test_an_action_that_hides_its_failures_shows_no_effect():
+    log, rng = pd.DataFrame(trial(11, 60, 60, binary=True)), np.random.default_rng(0)
+    assert po.effects(log).to_dict()["excess_loss"] == 0
+    is_lost = (log.action == 1) & (log.reward == 0) & (rng.random(len(log)) < 0.4)
+    found = po.effects(log.assign(reward=log.reward.mask(is_lost)))
+    estimate, se, low, high = found.summary().iloc[0]
+    assert estimate > 3 * se
+    assert low < 0 < found.to_dict()["effects"][0]["p_value"] - 0.05
+    # Outcomes range over 1, so the interval is wider by the excess.
+    excess = np.average(is_lost[log.action == 1], weights=1 / log.probability[log.action == 1])
+    assert high - low - 2 * 2.0 * se == pytest.approx(excess, rel=0.25)
+    assert "missing more often" in found.withheld["ratio: 1 vs 0"]
+
+
+def test_losses_that_differ_only_within_a_moderator_widen_its_term():
+    log, rng = pd.DataFrame(trial(12, 60, 60)), np.random.default_rng(0)
+    log["late"] = log.day > 0.5
+    is_lost = (log.action == log.late) & (log.reward < 1) & (rng.random(len(log)) < 0.5)
+    term = po.effects(log.assign(reward=log.reward.mask(is_lost)), by="late").summary().iloc[1]
+    assert term.low < 0 < term.estimate - 3 * term.se

@@ -117,7 +117,7 @@ def test_the_policy_takes_only_tried_and_allowed_actions():
     assert "coach" not in fit.policy["mild"]
     assert fit.optimal is None
     assert "state 'moderate', action 'medicate' has 0" in fit.withheld["optimal"]
-    assert "beyond which the log shows too little" in str(fit.evaluate({"moderate": "medicate"}))
+    assert "does not show what follows" in str(fit.evaluate({"moderate": "medicate"}))
 
 
 def test_a_horizon_policy_changes_with_the_steps_left():
@@ -162,10 +162,10 @@ def test_the_end_of_follow_up_is_not_termination():
 
 
 def test_values_beyond_the_log_are_withheld():
-    assert "further ahead" in po.fit(po.example_log(), po.Discounted(0.99999)).withheld["current"]
+    assert "this far ahead" in po.fit(po.example_log(), po.Discounted(0.99999)).withheld["current"]
     log = random_case(np.random.default_rng(0), ending=0.2).log.drop(columns="terminated")
     fit = po.fit(log, DISCOUNTED)
-    assert "state 7. If nothing is earned there" in fit.withheld["gain"]
+    assert "state 7. The log has no step from there" in fit.withheld["gain"]
     assert fit.verdict == "inconclusive"
     assert 7 not in fit.policy
     with pytest.raises(po.InputError, match="No episode in the log ends"):
@@ -175,7 +175,7 @@ def test_values_beyond_the_log_are_withheld():
 def test_a_loop_that_the_log_never_leaves_has_no_total():
     mdp = po.MDP([[[0, 0.5, 0.5]], [[0, 1, 0]], [[0, 0, 1]]], np.ones((3, 1)), terminal=[2])
     fit = po.fit(po.simulate_log(mdp, [0, 0, 0], 50, 5), po.UntilTerminal())
-    assert "most of all in state 1" in fit.withheld["current"]
+    assert "most often in state 1" in fit.withheld["current"]
 
 
 def test_a_policy_of_ones_own(clinic):
@@ -231,7 +231,7 @@ def test_a_value_until_terminal_may_exceed_what_the_follow_up_could_earn():
 def test_why_a_policy_of_ones_own_cannot_be_judged():
     log = pd.DataFrame({"state": ["x", "y"] * 20, "action": ["a", "b"] * 20, "reward": 1})
     fit = po.fit(log, po.Horizon(1), draws=0)
-    assert "never tried there" in fit.evaluate({"x": "b"})["withheld"]["value"]
+    assert "was never tried" in fit.evaluate({"x": "b"})["withheld"]["value"]
     with pytest.raises(po.InputError, match="several steps"):
         fit.evaluate(pd.DataFrame({"step": [0, 1], "state": "x", "action": "a"}))
 

@@ -117,7 +117,7 @@ def test_bus_engines():
     fit = po.fit(log, objective, prior=po.Increments({"replace": 0}), states=90, **options)
     method = fit.to_dict()["method"]
     assert method["thresholds"][0]["estimate"] == "74"
-    assert list(method["per_step"].values()) == pytest.approx([-0.1665, -0.1687, -0.1644], abs=3e-4)
+    assert list(method["per_step"].values()) == pytest.approx([-0.1665, -0.1687, -0.1639], abs=3e-4)
 
 
 def test_an_action_that_does_nothing_is_seldom_called_better():
@@ -209,3 +209,25 @@ def test_checks_of_a_model_speak_of_costs(log):
     as_costs = checks(reward=lambda state, action: -cost(state, action), costs=True)
     assert "at -" in checks(reward=cost)
     assert "-" not in as_costs
+
+
+def test_a_gain_allows_for_current_practice_being_estimated():
+    """The model is right, and nearly all of the gain's error is in how often the log replaced."""
+    best, current = po.solve(MACHINE, DISCOUNTED), po.evaluate(MACHINE, PRACTICE, DISCOUNTED)
+    logs = (po.simulate_log(MACHINE, PRACTICE, 100, 20, seed) for seed in range(10))
+    prior = po.Increments({1: 0})
+    gains = [po.fit(log, DISCOUNTED, prior=prior, reward=cost, draws=200).gain for log in logs]
+    assert sum(gain.low < best.value - current.value < gain.high for gain in gains) >= 8
+
+
+def test_next_states_that_do_not_fit_widen_the_intervals():
+    transitions = np.array([wear([1 - p, p])[at] for at, p in enumerate(np.linspace(0.3, 0.5, 6))])
+    transitions[:, 1] = transitions[0, 0]
+    machine = po.MDP(transitions, COSTS)
+    log = po.simulate_log(machine, PRACTICE, 300, 20)
+    fit = po.fit(log, DISCOUNTED, prior=po.Increments({1: 0}), reward=cost, draws=200)
+    truth = po.evaluate(machine, fit.estimator.policy[0], DISCOUNTED).value
+    assert not fit.to_dict()["method"]["checks"][0]["passed"]
+    assert fit.learned.low < truth < fit.learned.high
+    assert np.ptp(fit.learned) > 1.3 * np.ptp(fit.inference.value.interval())
+    assert "fails a check" in fit.withheld["optimal"]

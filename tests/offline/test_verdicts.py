@@ -281,3 +281,14 @@ def test_any_small_log_gives_ordered_intervals_or_reasons(seed, subjects, object
         assert fit.contrast("learned", "learned") == pytest.approx([0, 0, 0], abs=1e-6)
         assert fit.evaluate({})["gain"]["estimate"] == pytest.approx(0, abs=1e-9)
     assert len(fit.policy_table().columns) >= 8
+
+
+@pytest.mark.parametrize("costs", [False, True])
+def test_the_best_possible_is_never_below_an_arm(costs):
+    sign = -1 if costs else 1
+    for seed in range(8):
+        log = trial(seed, 1000, effect=0.1).assign(state=np.arange(1000) % 4)
+        fit = po.fit(log, ONE_STEP, costs=costs, draws=100)
+        others = [*fit.arms.values(), fit.current, fit.learned, fit.rule.value]
+        assert sign * fit.optimal.estimate >= max(sign * one.estimate for one in others)
+        assert fit.optimal.low <= fit.optimal.estimate <= fit.optimal.high

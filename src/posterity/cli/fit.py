@@ -26,12 +26,13 @@ def fit(
     time: reading.Time = None,
     state: reading.State = "state",
     adjust: Annotated[
-        str | None, option("C[,C]", "Columns that only remove confounding and noise.")
+        str | None, option("C[,C]", "Columns to adjust for, which the policy may not look at.")
     ] = None,
     action: Annotated[str, option("C", "The column of the action.")] = "action",
     reward: Annotated[str | None, option("C", "The column of the reward that followed.")] = None,
     event: Annotated[
-        str | None, option("C", "The reward is a time to this event, or to censoring if false.")
+        str | None,
+        option("C", "For survival times: true if the event was seen, false if censored."),
     ] = None,
     restricted_to: Annotated[
         float | None, option("T", "With --event: the time up to which survival counts.")
@@ -53,7 +54,7 @@ def fit(
         str | None, option("C", "The column of the action's probability.")
     ] = None,
     probability_of: Annotated[
-        str | None, option("ACTION", "That column always holds this action's probability.")
+        str | None, option("ACTION", "The action whose probability that column always holds.")
     ] = None,
     horizon: flags.HorizonFlag = None,
     discount: flags.DiscountFlag = None,
@@ -96,11 +97,12 @@ def fit(
         str | None, option("linear|gp", "Model: the state's columns are real numbers.")
     ] = None,
     features: Annotated[
-        str | None, option("X,Y", "With --model linear: such as dose,dose^2,glucose[-1].")
+        str | None, option("X,Y", "With --model linear: its terms, as in dose,dose^2,glucose[-1].")
     ] = None,
     lags: Annotated[int, option("N", "With --model: earlier steps that belong to the state.")] = 0,
     inputs: Annotated[
-        str | None, option("C[,C]", "With --model: columns that come from outside.")
+        str | None,
+        option("C[,C]", "With --model: columns that no action affects, such as weather."),
     ] = None,
     estimator: Annotated[
         str | None, option("tabular|covariates", "By default, the one that suits the log.")
@@ -235,7 +237,9 @@ def _stage(text: str) -> dict[str, Any]:
     """From such as 'state=age,sex action=A1'. A column's name may hold spaces."""
     start, *named = re.split(r"(?:^|[\s;,]+)(state|action|reward|probability|available)=", text)
     if start.strip():
-        raise InputError(f"--stage takes such as 'state=age,sex action=A1 reward=y', not {text!r}.")
+        raise InputError(
+            f"Write a stage like 'state=age,sex action=A1 reward=y'. This one is {text!r}."
+        )
     return {
         role: parts(columns) if role == "state" else columns.strip()
         for role, columns in zip(named[::2], named[1::2], strict=True)

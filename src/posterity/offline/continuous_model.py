@@ -45,9 +45,9 @@ from posterity.offline.held_out import (
     BehaviourPolicy,
     HeldOutScores,
     excess_by_action,
-    follows,
     stages_of,
 )
+from posterity.offline.markov import follows
 from posterity.offline.plans import PlanTrees, following, plan_to_data
 from posterity.offline.policies import constant_policy
 from posterity.offline.posterior import (

@@ -1,10 +1,12 @@
 """Checks on what a verdict rests on: overlap, weights, balance, memory and hidden confounding.
 
-They describe the log and the learned policy, so they serve every estimator. None of them changes a
-number or a verdict.
+They describe the log and the learned policy, so they serve every estimator. A failure of balance or
+of the Markov assumption can bias a gain, so it withholds the verdict. Poor overlap and a small
+effective sample only leave few rows, and the intervals are as wide as those rows make them.
 """
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,20 +18,21 @@ from posterity.mdp.objectives import horizon_of
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline import markov
-from posterity.offline.empirical import normalised, visit_counts
+from posterity.offline.empirical import normalised, ratio, visit_counts
 from posterity.offline.estimator import Estimate, Estimator
 from posterity.offline.policies import first_choices
 from posterity.offline.sequences import WithLastAction, as_read
-from posterity.report.diagnostics import findings
+from posterity.report.diagnostics import doubts, findings
 from posterity.report.terminal import wrapped
 
 _RARE = 0.1  # of an equal share: a probability of 0.05, with two actions
+_IMPOSSIBLE = 0.2  # of that: below it, an action counts as never taken
 _MOST_RARE = 0.05  # of the decisions, in which the learned policy may take a rare action
 _LEAST_EFFECTIVE = 30  # rows
 _IMBALANCE = 0.1  # standard deviations (Austin and Stuart 2015)
 _BALANCE_LEVEL = 0.01
 _MOST_LEVELS = 12  # of a category, that are checked for balance
-_MOST_ROWS = 100_000  # in a check that regresses or compares columns
+_MOST_ROWS = 40_000  # in a check: enough to find the least fault that fails it
 _MOST_MEASURED_ROWS = 20_000
 
 
@@ -51,26 +54,52 @@ class _Choices(NamedTuple):
     allowed: np.ndarray  # [cell, action]
 
 
-def diagnose(estimator: Estimator, gain: Estimate, is_better: bool) -> Diagnostics:
-    """All the checks. `gain` is the learned policy's, and `is_better` says that it is endorsed."""
-    steps, choices = estimator.steps, _choices(estimator)
-    labels = list(map(text_of, steps.space.actions))
-    learned = _learned_probabilities(estimator, choices)
-    if horizon_of(estimator.objective) == 1:
-        memory = markov.untested("A single step does not rest on it.")
-    elif estimator.method().get("markov") is False:
-        memory = markov.untested("These estimates do not rest on it.")
-    else:
-        memory = markov.markov_test(steps.rows(_sample(steps, estimator.seed)), estimator.seed)
-    memory["is_partly_modelled"] = bool(estimator.method().get("history"))
-    unused = dict.fromkeys(["learned", "passed"] if estimator.policy_withheld else [])
-    return Diagnostics(
-        overlap=_overlap(choices, learned, labels, steps.probabilities is not None) | unused,
-        effective_sample_size=_effective_sizes(choices, learned, labels) | unused,
-        balance=_balance(estimator, choices),
-        markov=memory,
-        sensitivity=_sensitivity(estimator, choices, gain, is_better),
-    )
+class Checks:
+    """The checks of one fit. Each is made when it is first needed."""
+
+    def __init__(self, estimator: Estimator) -> None:
+        self.estimator = estimator
+
+    def doubts(self) -> list[str]:
+        """Why no gain from this log can be taken at its word."""
+        gaps = self.estimator.data.account.doubts
+        return [*gaps, *doubts({"balance": self._balance, "markov": self._markov})]
+
+    def diagnostics(self, gain: Estimate, is_better: bool) -> Diagnostics:
+        """`gain` is the learned policy's, and `is_better` says that it is endorsed."""
+        estimator, choices, steps = self.estimator, self._choices, self.estimator.steps
+        labels = list(map(text_of, steps.space.actions))
+        learned = _learned_probabilities(estimator, choices)
+        unused = dict.fromkeys(["learned", "passed"] if estimator.policy_withheld else [])
+        return Diagnostics(
+            overlap=_overlap(choices, learned, labels, steps.probabilities is not None) | unused,
+            effective_sample_size=_effective_sizes(choices, learned, labels) | unused,
+            balance=self._balance,
+            markov=self._markov,
+            sensitivity=_sensitivity(estimator, choices, gain, is_better),
+        )
+
+    @cached_property
+    def _choices(self) -> _Choices:
+        return _choices(self.estimator)
+
+    @cached_property
+    def _balance(self) -> dict[str, Any]:
+        is_logged = self.estimator.steps.probabilities is not None
+        return _balance(self.estimator, self._choices) | {"is_logged": is_logged}
+
+    @cached_property
+    def _markov(self) -> dict[str, Any]:
+        estimator, method = self.estimator, self.estimator.method()
+        if horizon_of(estimator.objective) == 1:
+            found = markov.untested("It is not needed for a single step.")
+        elif method.get("markov") is False:
+            found = markov.untested("These estimates do not need it.")
+        else:
+            rows = _sample(estimator.steps, estimator.seed)
+            further = estimator.further_columns(rows)
+            found = markov.markov_test(estimator.steps.rows(rows), estimator.seed, further)
+        return found | {"is_partly_modelled": bool(method.get("history"))}
 
 
 def _sample(steps: Trajectories, seed: int, most: int | None = None) -> np.ndarray:
@@ -79,8 +108,11 @@ def _sample(steps: Trajectories, seed: int, most: int | None = None) -> np.ndarr
     if steps.size <= most:
         return np.arange(steps.size)
     assert steps.subjects is not None
-    turn = np.random.default_rng(seed).permutation(steps.subjects.max() + 1)[steps.subjects]
-    return np.sort(np.argsort(turn, kind="stable")[:most])
+    sizes = np.bincount(steps.subjects)
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    is_kept = np.empty(len(sizes), bool)
+    is_kept[order] = sizes[order].cumsum() - sizes[order] < most
+    return np.flatnonzero(is_kept[steps.subjects])[:most]
 
 
 # Overlap, and the weights
@@ -202,27 +234,38 @@ def _effective_sizes(
 def _balance(estimator: Estimator, choices: _Choices) -> dict[str, Any]:
     """For each column, the widest gap between two actions' means, in standard deviations.
 
-    A gap counts against the log if, after weighting, it is both large and more than chance.
+    A gap counts against the log if, after weighting, it is both large and more than chance. Each
+    action's mean is taken from that of the rows in which it was possible. So an action that some
+    states never get is a matter of overlap, and no imbalance.
     """
     steps = estimator.steps
     sample = _sample(estimator.data.choices(), estimator.seed, _MOST_ROWS)
     if steps.probabilities is not None or isinstance(estimator.data, WithLastAction):
         sample = sample[choices.weights[sample] > 1]  # where the design left the action open
-    rows, weights = choices.rows[sample], choices.weights[sample]
-    _, actions, taken = np.unique(choices.actions[sample], return_inverse=True, return_counts=True)
+    rows, weights, actions = (x[sample] for x in (choices.rows, choices.weights, choices.actions))
+    used, cells = np.unique(choices.cells[sample], return_inverse=True)
+    chances, count = choices.propensities[used], choices.propensities.shape[1]
+    is_possible = chances >= _rare_below(choices) * _IMPOSSIBLE
+    odds = is_possible * (1 / chances.clip(1e-6) - 1)
+    is_counted, possible = is_possible[cells, actions], np.bincount(cells) @ is_possible
+    is_compared = np.bincount(actions, is_counted, count) >= 2
     units = steps.subjects if estimator.data.clusters is None else estimator.data.clusters
     assert units is not None
-    keys, groups = np.unique(units[rows].astype(int) * len(taken) + actions, return_inverse=True)
-    is_compared = taken >= 2
+    keys, groups = np.unique(units[rows].astype(int) * count + actions, return_inverse=True)
 
     def gaps(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-        """The widest gap, and the largest z of an action's mean against the mean of all."""
-        totals = np.bincount(actions, weights)
-        means = np.bincount(actions, weights * values) / totals
-        scores = weights * (values - means[actions])
-        by_unit = np.bincount(keys % len(taken), np.bincount(groups, scores) ** 2)
-        variances = np.maximum(by_unit, np.bincount(actions, weights**2)) / totals**2
-        return np.ptp(means[is_compared]), np.abs(means / np.sqrt(variances))[is_compared].max()
+        """The widest gap, and the largest z of an action's mean against that of all rows."""
+        weights = weights * is_counted
+        totals, sums = np.bincount(actions, weights, count), np.bincount(cells, values)
+        means = ratio(np.bincount(actions, weights * values, count), totals)
+        usual, scores = ratio(sums @ is_possible, possible), weights * (values - means[actions])
+        by_unit = np.bincount(keys % count, np.bincount(groups, scores) ** 2, count)
+        seen = ratio(np.maximum(by_unit, np.bincount(actions, weights**2, count)), totals**2)
+        # A log may lack its heaviest weights by chance, so the propensities give a floor.
+        squares = np.bincount(cells, values**2) @ odds - 2 * usual * (sums @ odds)
+        expected = ratio(squares + usual**2 * (np.bincount(cells) @ odds), possible**2)
+        gap, variance = (means - usual)[is_compared], np.maximum(seen, expected)[is_compared]
+        return max(np.ptp(gap), np.abs(gap).max()), np.abs(gap / np.sqrt(variance)).max()
 
     found, stages = {}, _stages(estimator)[rows]
     for name, features in _covariates(estimator, rows) if is_compared.sum() > 1 else ():
@@ -333,9 +376,9 @@ def _sensitivity(
 ) -> dict[str, Any]:
     reason = None
     if estimator.steps.probabilities is not None:
-        reason = "Actions chosen with the logged probabilities leave no room for one."
+        reason = "There can be none, if the actions were randomised with the logged probabilities."
     elif not is_better:
-        reason = "No gain is claimed, so there is none to explain away."
+        reason = 'Not assessed, since the verdict is not "better".'
     names = "to_change_verdict", "to_remove_gain", "state_explains_action", "state_explains_reward"
     if reason:
         return dict.fromkeys(names) | {"withheld": reason}

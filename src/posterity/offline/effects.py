@@ -14,6 +14,7 @@ from posterity.io.logs.labels import (
 )
 from posterity.io.logs.reading import Reading
 from posterity.mdp.labels import as_list, folded
+from posterity.offline.missing import weighted_excess_loss
 from posterity.offline.trial import Trial, read_trial
 from posterity.offline.wcls import Terms, is_binary, wcls
 from posterity.report.effects import effects_notes, effects_text
@@ -142,7 +143,9 @@ def effects(
         raise InputError(f"reward names the outcome's column, but it is {reward!r}.")
     for name in (*moderators, *controls):
         if folded(name) in (folded(action), folded(reward)):
-            raise InputError(f"adjust and by take what was known before the action, not {name!r}.")
+            raise InputError(
+                f"Columns in adjust and by must be known before the action, and {name!r} is not."
+            )
     reading = Reading(
         subject=subject,
         time=time,
@@ -191,12 +194,13 @@ def _analysed(trial: Trial, moderators: list[str], controls: list[str]) -> dict[
     arrays.append(trial.clusters[seen])
     arrays += [np.reshape([*one.values()], (-1, seen.sum())).T for one in (adjusting, modifying)]
     count, unshared = len(trial.labels), _not_always_possible(trial)
+    excess = _excess_loss(trial, moderators, seen)
 
     def estimated(log_ratio: bool) -> list[dict[str, Any]]:
         if unshared:
             found = Terms.withheld((count - 1, 1 + len(modifying)), unshared)
         else:
-            found = wcls(*arrays, action_count=count, log_ratio=log_ratio)
+            found = wcls(*arrays, action_count=count, log_ratio=log_ratio, excess=excess)
         return _rows(found, trial.labels, list(modifying), log_ratio)
 
     return {
@@ -208,7 +212,7 @@ def _analysed(trial: Trial, moderators: list[str], controls: list[str]) -> dict[
         "by": {name: columns[name][1] for name in moderators},
         "adjust": controls,
         "actions": _outcomes_by_action(trial, seen),
-        "missingness_differs": _missingness_differs(trial, seen),
+        "excess_loss": 0.0 if excess is None else float(excess.max()),
         "partly_missing": {
             name: int(gaps)
             for name, one in covariates.items()
@@ -253,8 +257,9 @@ def _not_always_possible(trial: Trial) -> str | None:
         error = np.sqrt(len(shortfall) * shortfall[np.bincount(trial.clusters) > 0].var())
         if shortfall.sum() > 0.05 * len(trial.actions) + 4 * error:
             return (
-                f"By the logged probabilities, {label!r} was not possible in every row, so the "
-                "actions were not tried in like cases. Keep the rows in which all were possible."
+                f"The logged probabilities show that {label!r} was not possible in every row. So "
+                "the actions' rows are not comparable. Keep only the rows in which all were "
+                "possible."
             )
     return None
 
@@ -291,8 +296,18 @@ def _outcomes_by_action(trial: Trial, seen: np.ndarray) -> list[dict[str, Any]]:
     ]
 
 
-def _missingness_differs(trial: Trial, seen: np.ndarray) -> bool:
-    """Whether an action has an effect on whether the outcome is recorded, at the 5% level."""
+def _excess_loss(trial: Trial, moderators: list[str], seen: np.ndarray) -> np.ndarray | None:
+    """For each row with an outcome, its action's excess of lost outcomes, if any action has one.
+
+    Rows are compared within each category of the moderators, and each half of their numbers.
+    """
+    if seen.all():
+        return None
+    strata = np.zeros(len(seen), int)
+    for values, levels in (trial.covariates[name] for name in moderators):
+        codes = values if levels else np.sign(values - np.nanmean(values))
+        codes = np.unique(codes, return_inverse=True)[1]
+        strata = np.unique(strata * (codes.max() + 1) + codes, return_inverse=True)[1]
     count = len(trial.labels)
-    found = wcls(1.0 - seen, trial.actions, trial.probabilities, trial.clusters, action_count=count)
-    return bool((found.p_value < 0.05 / (count - 1)).any())
+    excess = weighted_excess_loss(strata, trial.actions, count, trial.probabilities, ~seen)
+    return excess[strata, trial.actions][seen] if excess.any() else None

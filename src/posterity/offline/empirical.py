@@ -36,10 +36,15 @@ def visit_counts(steps: Trajectories) -> np.ndarray:
     return np.bincount(steps.pairs, minlength=steps.space.allowed.size).reshape(steps.space.shape)
 
 
-def behaviour_policy(data: Dataset) -> np.ndarray:
-    """`[s, a]`: how often each action is chosen, with lost outcomes counted. 0 if none ever is."""
+def behaviour_counts(data: Dataset) -> np.ndarray:
+    """`[s, a]`: the times that each action is chosen, with lost outcomes counted."""
     seen = visit_counts(data.choices())
-    return normalised(seen + visit_counts(lost_decisions(data)) * (seen > 0))
+    return seen + visit_counts(lost_decisions(data)) * (seen > 0)
+
+
+def behaviour_policy(data: Dataset) -> np.ndarray:
+    """`[s, a]`: the share of choices that each action has. 0 in a state with none."""
+    return normalised(behaviour_counts(data))
 
 
 def start_distribution(steps: Trajectories) -> np.ndarray:
@@ -267,13 +272,13 @@ def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _check_objective(steps: Trajectories, objective: Objective) -> None:
     if isinstance(objective, AverageReward):
         raise InputError(
-            "A log alone cannot support a reward per step in the long run. Use a discount or a "
+            "Without a model, a log cannot show the long-run average reward. Use a discount or a "
             "horizon, or state a model."
         )
     if isinstance(objective, UntilTerminal) and not steps.terminated.any():
         raise InputError(
-            "No episode in the log ends. Name its terminal states or its terminated column, or "
-            "use a discount or a horizon."
+            "No episode in the log ends, so it cannot show a total until the end. Mark the endings "
+            "with --terminal-states or --terminated. Or use a discount or a horizon."
         )
     if horizon := horizon_of(objective):
         whole_number("The horizon × the log's rows", horizon * steps.size, most=MAX_STAGED_ROWS)

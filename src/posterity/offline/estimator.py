@@ -191,6 +191,10 @@ class Estimator(ABC):
         """With columns as states, any estimates `[step, action]` of the behaviour policy."""
         return None
 
+    def further_columns(self, steps: np.ndarray) -> np.ndarray | None:
+        """With columns as states, any numbers `[step, column]` that values rest on beside those."""
+        return None
+
     def uncertainty_by_state(self) -> np.ndarray | None:
         """With finite states, each one's share of the uncertainty: where more data would help."""
         return None

@@ -1,7 +1,8 @@
 """The estimator under a model of finite states: the model's posterior, checked against the log.
 
 The policy is the best one for the posterior's mean model, and intervals are credible intervals. A
-model that fails a decisive check loses its numbers. A verdict must also be confirmed by the
+model that fails a decisive check loses its numbers, and one that fails another gets wider
+intervals. A verdict must also be confirmed by the
 tabular estimator, which scores the model's policy on held-out rows.
 """
 
@@ -10,9 +11,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse, special
+from scipy import sparse
 
 from posterity._core.errors import InputError
+from posterity._core.randomness import stream
 from posterity._core.types import Range, Seed, TableLike
 from posterity.agents.agent import Agent
 from posterity.inference.draws import Draws
@@ -20,11 +22,12 @@ from posterity.inference.result import Inference
 from posterity.io.logs.labels import Finder, text_of
 from posterity.io.logs.reader import Dataset, read_log
 from posterity.io.logs.reading import Reading
-from posterity.mdp.objectives import AverageReward, Discounted, Objective, discount_of, horizon_of
+from posterity.mdp.finite import MDP
+from posterity.mdp.objectives import AverageReward, Discounted, Objective, horizon_of
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import (
-    behaviour_policy,
+    behaviour_counts,
     ratio,
     reachable,
     start_distribution,
@@ -38,6 +41,14 @@ from posterity.offline.estimator import (
     Optimum,
     Target,
     is_learned,
+)
+from posterity.offline.model_checks import (
+    RESAMPLES,
+    ResampledLog,
+    check_returns,
+    check_transitions,
+    check_value,
+    widened,
 )
 from posterity.offline.optimum import NOT_ALWAYS_A_CHOICE
 from posterity.offline.policies import is_listed
@@ -59,16 +70,10 @@ from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.increments import Increments
 from posterity.posteriors.parametric.prior import Parametric
 from posterity.posteriors.tabular import TabularPosterior, TabularPrior
-from posterity.report.wording import figures
 from posterity.solvers.exact import evaluate, solve
-from posterity.solvers.solution import Evaluation
 
 DRAWS = 2000
 _FOR_AVERAGE = Discounted(0.95)  # a log alone has no long run, so this confirms a gain in one
-_LEVEL = 0.001
-_LEAST_EXPECTED = 5
-_MATERIAL = 0.1  # of the spread in what steps are worth; a smaller error is only a caution
-_LEEWAY = 2  # times a 95% interval's reach, so that a right model all but never fails
 
 
 class FiniteModel(Estimator):
@@ -108,11 +113,8 @@ class FiniteModel(Estimator):
         if isinstance(self.prior, Dirichlet):  # held-out rows must confirm its gain instead
             self._bias = SelectionBias(0.0, 0.0)
 
-        behaviour = behaviour_policy(self.data)
-        if isinstance(self.prior, Increments):
-            behaviour = _with_nearest_states(behaviour, space)
-        self._behaviour = behaviour
-        self._named = {"current": self._draws(behaviour[None]), "learned": self._draws(policy)}
+        self._behaviour = behaviour = self._policy_by(behaviour_counts(self.data))
+        self._named = {"current": self._current_draws(), "learned": self._draws(policy)}
         self._held_out = Tabular({"learned": self._policy_from, "rule": self._rule_from})
         is_average = isinstance(self.objective, AverageReward)
         self._held_out.fit(self.data, _FOR_AVERAGE if is_average else self.objective, self.seed)
@@ -123,6 +125,9 @@ class FiniteModel(Estimator):
         ]
         failure = first_failure(self._checks)
         self._misfit = failure and f"The model does not fit the log. {failure}"
+        is_rough = not (failure or all(check.passed for check in self._checks))
+        self._resampled = ResampledLog(self.steps, self._mean, self.seed) if is_rough else None
+        self._resampled_values: dict[bytes, np.ndarray] = {}
         return policy
 
     def estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
@@ -131,8 +136,8 @@ class FiniteModel(Estimator):
             return found
         if isinstance(self.prior, Dirichlet) and self._is_unconfirmed:
             return Estimate.withheld(
-                "Under a Dirichlet prior, a policy chosen from this log looks better than it is, "
-                "and rows held out from its choice do not confirm a gain."
+                "Under a Dirichlet prior, a learned policy looks better than it is. Its gain must "
+                "be confirmed on rows that it was not learned from, and here it is not."
             )
         return self._bias.taken_from(found) if is_learned(policy) else self._bias.added_to(found)
 
@@ -149,6 +154,10 @@ class FiniteModel(Estimator):
     def optimum(self) -> Optimum:
         if not self.data.is_choice.all():
             return Optimum.withheld(NOT_ALWAYS_A_CHOICE)
+        if self._resampled:
+            return Optimum.withheld(
+                "The model fails a check, so the best policy under it may not be the true best."
+            )
         inference, withheld = self._inference, self._inference.withheld
         assert inference.regret is not None
         best = inference.optimal_value
@@ -204,18 +213,65 @@ class FiniteModel(Estimator):
 
     def _draws(self, policy: Target) -> Draws | str:
         """The policy's value in each drawn model, or the reason why it has none."""
-        if isinstance(policy, str):
-            if policy != "rule":
-                return self._named[policy]
-            policy = self._following(self._rule.tree)
-        policy, space = self._as_it_happens(np.asarray(policy)), self.steps.space
+        if isinstance(policy, str) and policy != "rule":
+            return self._named[policy]
+        policy, space = self._as_it_happens(self._as_array(policy)), self.steps.space
         if (policy.any(axis=0) & ~space.allowed).any():
-            return "The log has actions that are not allowed, and the model leaves those out."
+            return (
+                "This policy takes actions that are not allowed, and the model cannot value those."
+            )
         if (key := policy.tobytes()) not in self._known:
             self._known[key] = self._inference.value_of(completed(policy, space))
         return self._known[key]
 
+    def _policy_by(self, counts: np.ndarray) -> np.ndarray:
+        """`[s, a]`: each action in proportion to its count."""
+        shares = ratio(counts, counts.sum(axis=1, keepdims=True))
+        is_ordered = isinstance(self.prior, Increments)
+        return _with_nearest_states(shares, self.steps.space) if is_ordered else shares
+
+    def _current_draws(self) -> Draws | str:
+        if isinstance(found := self._draws(self._behaviour[None]), str):
+            return found
+        return replace(found, draws=found.draws + self._behaviour_errors(len(found.draws)))
+
+    def _behaviour_errors(self, count: int) -> np.ndarray:
+        """Draws of how far current practice's value is off, because that policy is estimated."""
+        return stream(self.seed, 6).normal(0, self._behaviour_se, count)
+
+    @cached_property
+    def _behaviour_se(self) -> float:
+        """By a Bayesian bootstrap of the log's choices."""
+        rng, counts = stream(self.seed, 7), behaviour_counts(self.data)
+        policies = (self._policy_by(rng.gamma(counts))[None] for _ in range(RESAMPLES))
+        values = np.array([self._value_in(self._mean, policy) for policy in policies])
+        return float(values.std(ddof=1)) if np.isfinite(values).all() else 0.0
+
+    def _as_array(self, policy: Target) -> np.ndarray:
+        if not isinstance(policy, str):
+            return np.asarray(policy)
+        if policy == "rule":
+            return self._following(self._rule.tree)
+        return self._behaviour[None] if policy == "current" else self.policy
+
     def _credible(self, policy: Target, baseline: Target | None) -> Estimate:
+        found = self._under_model(policy, baseline)
+        if found.reason or self._resampled is None:
+            return found
+        other = 0 if baseline is None else self._by_the_log(baseline)
+        with np.errstate(invalid="ignore"):
+            return widened(found, self._by_the_log(policy) - other)
+
+    def _by_the_log(self, policy: Target) -> np.ndarray:
+        """The policy's value in each model of the resampled log."""
+        assert self._resampled is not None
+        chosen, known = self._as_array(policy), self._resampled_values
+        if (key := chosen.tobytes()) not in known:
+            known[key] = np.array([self._value_in(mdp, chosen) for mdp in self._resampled])
+        is_current = isinstance(policy, str) and policy == "current"
+        return known[key] + (self._behaviour_errors(RESAMPLES) if is_current else 0)
+
+    def _under_model(self, policy: Target, baseline: Target | None) -> Estimate:
         value = self._draws(policy)
         if baseline is None or isinstance(value, str):
             return self._interval(value)
@@ -231,7 +287,9 @@ class FiniteModel(Estimator):
             return Estimate.withheld(self._misfit or str(draws))
         interval = Interval(**draws.to_dict())
         if not np.isfinite(interval).all():
-            return Estimate.withheld("Under the model it may have no end.")
+            return Estimate.withheld(
+                "Under the model an episode may never end, so this may be infinite. Use a discount."
+            )
         return Estimate(*interval)
 
     @cached_property
@@ -278,15 +336,19 @@ class FiniteModel(Estimator):
         checks, costs = [], self.data.costs
         if not isinstance(self._named["current"], str):
             observed = self._held_out.estimate("current")
-            checks += check_value("current practice", self._mean_value(behaviour), observed, costs)
+            checks += check_value(
+                "current practice", self._value_in(self._mean, behaviour), observed, costs
+            )
         observed = self._held_out.estimate(policy)
-        return checks + check_value("the learned policy", self._mean_value(policy), observed, costs)
+        return checks + check_value(
+            "the learned policy", self._value_in(self._mean, policy), observed, costs
+        )
 
-    def _mean_value(self, policy: np.ndarray) -> float:
+    def _value_in(self, mdp: MDP, policy: np.ndarray) -> float:
         space = self.steps.space
         whole, states = completed(self._as_it_happens(policy), space), len(space.states)
-        added = [(0, 0)] * (whole.ndim - 2) + [(0, len(self._mean.states) - states), (0, 0)]
-        values = evaluate(self._mean, np.pad(whole, added), self.objective).values
+        added = [(0, 0)] * (whole.ndim - 2) + [(0, len(mdp.states) - states), (0, 0)]
+        values = evaluate(mdp, np.pad(whole, added), self.objective).values
         return float(values[self.steps.starts].mean())
 
 
@@ -296,78 +358,6 @@ def _probabilities(choices: np.ndarray, space: FiniteSpace) -> np.ndarray:
     return (chosen & space.allowed).astype(float)
 
 
-# Checks of the model against the log
-
-
-def check_transitions(steps: Trajectories, matrix: Any) -> Check:
-    """Pearson's test, with each pair's rare outcomes pooled.
-
-    A large log shows up any simplification, so this is a caution: what decides is the values.
-    """
-    matrix = sparse.csr_array(matrix)
-    rows = steps.space.allowed.ravel()[steps.pairs]
-    seen = sparse.csr_array(
-        (np.ones(rows.sum()), (steps.pairs[rows], steps.outcomes[rows])), matrix.shape
-    )
-    visits, size = seen.sum(axis=1), matrix.shape[0]
-    expected = sparse.coo_array(matrix * visits[:, None])
-    common = expected.data >= _LEAST_EXPECTED
-    pair, outcome, due = expected.row[common], expected.col[common], expected.data[common]
-    if not len(pair):
-        return Check("transitions", True, False, "No pair has enough rows to test its next states.")
-    counts = seen[pair, outcome]
-    rest_seen, rest_due = (visits - np.bincount(pair, x, size) for x in (counts, due))
-    misfit = np.bincount(pair, (counts - due) ** 2 / due, size)
-    misfit += (rest_seen - rest_due) ** 2 / np.maximum(rest_due, 1)
-    chance = special.chdtrc(len(pair), misfit.sum())
-    if chance >= _LEVEL:
-        return Check("transitions", True, False, f"Next states fit the model (p = {chance:.2g}).")
-    detail = (
-        f"Next states depart from the model (p < {_LEVEL}), most of all after "
-        f"{steps.space.name_pair(int(misfit.argmax()))}. The intervals do not allow for that."
-    )
-    return Check("transitions", False, False, detail)
-
-
-def check_returns(steps: Trajectories, modelled: Evaluation, costs: bool) -> Check:
-    """Rewards and the values of where steps led, against what the model expected of those steps."""
-    mdp, discount = modelled.mdp, discount_of(modelled.objective)
-    rows = steps.space.allowed.ravel()[steps.pairs]
-    values = np.where(np.isfinite(modelled.values), modelled.values, 0)
-    expected = mdp.mean_rewards.ravel() + discount * (mdp.matrix @ values)
-    targets = (steps.rewards + discount * values[steps.outcomes])[rows]
-    action = steps.actions[rows]
-    residuals = targets - expected[steps.pairs[rows]]
-    # By action, since errors of opposite sign would cancel and yet mislead the choice.
-    totals, squares = (np.bincount(action, residuals**power) for power in (1, 2))
-    scores = np.abs(totals) / np.maximum(np.sqrt(squares), 1e-6 * np.abs(expected).max() + 1e-300)
-    errors = totals / np.maximum(np.bincount(action), 1) * (scores > _LEEWAY * special.ndtri(0.975))
-    if not errors.any():
-        return Check("returns", True, True, "What followed each action is what the model expects.")
-    worst = int(np.abs(errors).argmax())
-    detail = (
-        f"What followed action {steps.space.actions[worst]!r} {'cost' if costs else 'was worth'} "
-        f"{abs(errors[worst]):.2g} {'more' if (errors[worst] > 0) != costs else 'less'} than the "
-        "model expects, which is "
-        f"{scores[worst]:.1f} standard errors."
-    )
-    return Check("returns", False, bool(abs(errors[worst]) > _MATERIAL * targets.std()), detail)
-
-
-def check_value(name: str, modelled: float, observed: Estimate, costs: bool) -> list[Check]:
-    """Against the log's own interval for the same policy, if it supports one."""
-    if observed.reason:
-        return []
-    estimate, low, high, _ = observed
-    reach = _LEEWAY * (estimate - low if modelled < estimate else high - estimate)
-    passed = abs(modelled - estimate) <= max(reach, (high - low) / 2, 0.01 * abs(estimate))
-    shown = figures(-modelled, -high, -low) if costs else figures(modelled, low, high)
-    detail = (
-        f"The model values {name} at {shown[0]}, and the log alone at {shown[1]} to {shown[2]}."
-    )
-    return [Check(f"value of {name}", bool(passed), True, detail)]
-
-
 # What is particular to a state that has an order
 
 
@@ -375,7 +365,7 @@ def _ordered_states(data: Dataset) -> range | None:
     """The whole numbers from the first state to the last, if the log skips some."""
     states, reading = data.trajectories.space.states, data.reading
     if len(reading.state) > 1:
-        raise InputError("Increments need a state of one column.")
+        raise InputError("Increments need a state of one ordered column, but several are named.")
     if reading.states is not None or reading.bins:
         return None
     if not all(isinstance(state, int) for state in states):
@@ -396,7 +386,10 @@ def _fitted_increments(prior: Increments, steps: Trajectories) -> Increments:
     }
     prior = replace(prior, resets=resets)
     if (steps.outcomes == len(space.states)).any():
-        raise InputError("Under Increments an episode ends only in a terminal state. Name it.")
+        raise InputError(
+            "Under Increments, an episode can end only in a terminal state. Name that state with "
+            "--terminal-states (terminal_states in Python)."
+        )
     moves = steps.outcomes - prior.origins(space).ravel()[steps.pairs]
     return replace(prior, steps=prior.steps or (min(moves.min(), 0), max(moves.max(), 0)))
 

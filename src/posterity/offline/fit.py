@@ -219,7 +219,9 @@ def _read(
 
     estimator = named or DoublyRobust()
     if not isinstance(estimator, DoublyRobust):
-        raise InputError(f"{option} needs the estimator for covariates, so name no other or model.")
+        raise InputError(
+            f"{option} needs the estimator for covariates. Leave out the model or other estimator."
+        )
     return estimator, estimator.read(log, reading, objective)
 
 
@@ -291,7 +293,7 @@ def _named_estimator(own: Any, prior: Any, lags: int, inputs: Columns) -> Estima
         from posterity.posteriors.priors import checked_prior, names_function_prior
 
         if own is not None:
-            raise InputError("A prior chooses its own estimator, so give one or the other.")
+            raise InputError("Give either a prior or an estimator. A prior has its own estimator.")
         if names_function_prior(prior):
             from posterity.offline.continuous_model import ContinuousModel
 
@@ -308,7 +310,10 @@ def _named_estimator(own: Any, prior: Any, lags: int, inputs: Columns) -> Estima
 def _reward_under_model(prior: Any, reward: Any, reward_table: Any) -> Any:
     """A model that returns the rewards needs none from the log, unless it is to learn from them."""
     if reward_table is not None or callable(reward):
-        raise InputError("The model's function returns the rewards, so give no other rule.")
+        raise InputError(
+            "The model's function already returns the rewards. Leave out the function or table of "
+            "rewards."
+        )
     if reward is None and prior.reward_noise in (None, "ignore"):
         return lambda state, action: 0.0  # the model's take their place
     return reward

@@ -28,6 +28,7 @@ from posterity.mdp.objectives import Objective, discount_of, horizon_of
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import FOLDS, independent_units, ratio
 from posterity.offline.estimator import Allowance, Estimate, Target, is_learned
+from posterity.offline.markov import follows
 from posterity.offline.missing import allowance_for_losses, excess_loss, lost_decisions
 from posterity.offline.plans import choose_by_stage
 from posterity.offline.tabular import LEAST_CLUSTERS, MOST_UNSUPPORTED, margin
@@ -190,14 +191,6 @@ def _features(columns: np.ndarray) -> np.ndarray:
     moments = Moments.of(columns)
     plain = (columns - moments.mean) / moments.scales()
     return np.hstack([plain, np.abs(plain)])
-
-
-def follows(steps: Trajectories) -> np.ndarray:
-    """Whether each row came one step after the row before it."""
-    assert steps.episodes is not None
-    assert steps.steps is not None
-    is_next = (np.diff(steps.episodes) == 0) & (np.diff(steps.steps) == 1)
-    return np.append(False, is_next & (steps.next_states[:-1] == steps.states[1:]).all(axis=1))
 
 
 class BehaviourPolicy:

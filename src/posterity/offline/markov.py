@@ -19,10 +19,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from posterity.mdp.columns import ColumnSpace, Variables
 from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.trajectories import Trajectories
+from posterity.report.diagnostics import MARKOV_LEVEL
 
-LEVEL = 0.05
 LEAST_ROWS = 100
 _WINDOW = 20  # earlier rows of the subject, whose mean is one feature of the past
 _BLOCKS = 12
@@ -44,10 +45,15 @@ If the source is the training rows, that is a regression's prediction. It is NaN
 """
 
 
-def markov_test(steps: Trajectories, seed: int = 0) -> dict[str, Any]:
-    """The strongest sign that the past matters, with a p-value that allows for the search."""
+def markov_test(
+    steps: Trajectories, seed: int = 0, further: np.ndarray | None = None
+) -> dict[str, Any]:
+    """The strongest sign that the past matters, with a p-value that allows for the search.
+
+    `further` `[row, column]` are numbers that count as part of the state, but are not predicted.
+    """
     rows = np.flatnonzero(follows(steps))
-    too_few = f"It needs {LEAST_ROWS} steps that follow another, in states that recur."
+    too_few = f"The test needs at least {LEAST_ROWS} pairs of consecutive steps in common states."
     if len(rows) < LEAST_ROWS:
         return untested(too_few)
     now, after = _state_features(steps)
@@ -60,10 +66,11 @@ def markov_test(steps: Trajectories, seed: int = 0) -> dict[str, Any]:
     ]
     # An ending may hide where it led, so only the other rows are evidence on the next state.
     goes_on = np.flatnonzero(~steps.terminated[rows] | _is_named_ending(steps)[rows])
+    given = steps if further is None or not further.size else _with_columns(steps, further)
     groups = [
-        (steps.rows(rows), [("the reward", steps.rewards[rows])], past),
+        (given.rows(rows), [("the reward", steps.rewards[rows])], past),
         (
-            steps.rows(rows[goes_on]),
+            given.rows(rows[goes_on]),
             [(f"the next {name}", values[rows[goes_on]]) for name, values in after],
             [(name, values[goes_on]) for name, values in past],
         ),
@@ -75,7 +82,7 @@ def markov_test(steps: Trajectories, seed: int = 0) -> dict[str, Any]:
     least = _LEAST_EXPLAINED["finite" if is_finite else "measured"]
     for test in tests:
         test["p_value"] = min(1.0, len(tests) * test["p_value"])  # Bonferroni
-        test["passed"] = test["p_value"] >= LEVEL or test["explained"] < least
+        test["passed"] = test["p_value"] >= MARKOV_LEVEL or test["explained"] < least
     for (some, outcomes, _), own in zip(groups, by_group, strict=True):
         if not is_finite and (failed := [test for test in own if not test["passed"]]):
             missed = _missed_shares(some, outcomes, seed)
@@ -85,8 +92,8 @@ def markov_test(steps: Trajectories, seed: int = 0) -> dict[str, Any]:
     strongest = min(tests, key=lambda x: (order(x["passed"]), x["p_value"], -x["explained"]))
     if strongest["passed"] is None:
         return untested(
-            f"A regression on the state misses too much of {strongest['outcome']} to tell whether "
-            "the past matters."
+            f"The test predicts {strongest['outcome']} from the state, and that prediction is too "
+            "rough to show whether earlier rows matter."
         )
     return strongest | {"withheld": None}
 
@@ -95,7 +102,19 @@ def follows(steps: Trajectories) -> np.ndarray:
     """Whether each row is the step after the row above."""
     assert steps.episodes is not None
     assert steps.steps is not None
-    return np.append(False, (np.diff(steps.episodes) == 0) & (np.diff(steps.steps) == 1))
+    led_to, states = steps.next_states[:-1], steps.states[1:]
+    is_same = (led_to == states) | (np.isnan(led_to) & np.isnan(states))
+    is_next = (np.diff(steps.episodes) == 0) & (np.diff(steps.steps) == 1)
+    return np.append(False, is_next & (is_same if states.ndim == 1 else is_same.all(axis=1)))
+
+
+def _with_columns(steps: Trajectories, further: np.ndarray) -> Trajectories:
+    space, states = steps.space, np.hstack([steps.states, further])
+    names = [f"column {at}" for at in range(states.shape[1])]
+    own = zip(names, space.variables.columns, strict=False)
+    categories = {new: space.categories[old] for new, old in own if old in space.categories}
+    wider = ColumnSpace.of(Variables(names), space.actions, categories, allows_missing=True)
+    return replace(steps, space=wider, states=states)
 
 
 def untested(reason: str) -> dict[str, Any]:

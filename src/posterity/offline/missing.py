@@ -63,6 +63,22 @@ def excess_loss(complete: np.ndarray, lost: np.ndarray) -> np.ndarray:
     )
 
 
+def weighted_excess_loss(
+    strata: np.ndarray, actions: np.ndarray, count: int, taken: np.ndarray, is_lost: np.ndarray
+) -> np.ndarray:
+    """As `excess_loss`, from rows that are weighted by 1 / the propensity of the action `taken`.
+
+    Otherwise a covariate that bears on both the action and the loss would pass for a difference
+    between the actions. `count` is the number of actions.
+    """
+    cells, size = strata * count + actions, (strata.max(initial=0) + 1) * count
+    totals, squares, lost = (
+        np.bincount(cells, values, size) for values in (1 / taken, taken**-2.0, is_lost / taken)
+    )
+    scale = totals / np.where(squares > 0, squares, 1)  # to the effective sample size
+    return excess_loss(*((x * scale).reshape(-1, count) for x in (totals - lost, lost)))
+
+
 def _significant_excess(
     level: float, surplus: np.ndarray, variance: np.ndarray, size: np.ndarray
 ) -> np.ndarray:

@@ -12,7 +12,7 @@ from posterity.offline.empirical import EmpiricalMDP
 from posterity.offline.estimator import Estimate, Estimator, Optimum
 
 DRAWS = 1000
-NOT_ALWAYS_A_CHOICE = "It is not worked out for a log in which some rows had no choice."
+NOT_ALWAYS_A_CHOICE = "These are not computed if some rows had no choice of action."
 _MOST_WORK = 200_000_000  # draws × stages × distinct transitions, unless draws are asked for
 
 
@@ -33,14 +33,16 @@ def bounded_optimum(estimator: Estimator, mdp: EmpiricalMDP) -> Optimum:
     high = max(inference.optimal_value.interval()[1], learned.high)
     optimal = Estimate(min(learned.estimate + regret.estimate, high), learned.low, high)
     if not np.isfinite([*regret[:3], *optimal[:3]]).all():
-        return Optimum.withheld("Under some models that fit the log, a policy could gain for ever.")
+        return Optimum.withheld(
+            "Under some models that fit the log, a policy could earn for ever. Use a discount."
+        )
     return Optimum(optimal, regret, inference.withheld.get("best_action", inference.best_action))
 
 
 def _reason_not_to_draw(mdp: EmpiricalMDP, draws: int | None) -> str | None:
     """Judged before any posterior is built, since most logs stop here."""
     if draws == 0:
-        return "It needs posterior draws, and none were asked for."
+        return "This needs posterior draws, and draws is 0."
 
     from posterity.inference.trust import VISITS_FOR_VALUES, thinness
 
@@ -53,12 +55,13 @@ def _reason_not_to_draw(mdp: EmpiricalMDP, draws: int | None) -> str | None:
         return thinness(mdp.space, is_thin, visits, VISITS_FOR_VALUES)
     if _is_confounded(mdp):
         return (
-            "The logged probabilities show that more than the state bore on both the choice of "
-            "action and its reward, which a posterior over these states cannot allow for."
+            "Within a state, rewards vary with the logged probabilities. So something outside the "
+            "state affected both the action and the reward. The other estimates allow for that by "
+            "weighting, but these cannot."
         )
     work = DRAWS * (mdp.horizon or 1) * (len(mdp.cell_pair) + 20 * mdp.visits.size)
     if draws is None and work > _MOST_WORK:
-        return "Posterior draws would be slow at this size. Ask for them: --draws 1000."
+        return "This needs posterior draws, which are slow here. To make them, say --draws 1000."
     return None
 
 

@@ -104,7 +104,8 @@ def _actions_by_row(policy: Any, data: CovariateLog) -> np.ndarray:
     chosen = np.array([stated.get(key_of(row), -1) for row in frame.itertuples(False, None)])
     if (chosen < 0).all():
         raise InputError(
-            f"The policy names no state of the log, which has {', '.join(data.reading.state)}."
+            "None of the policy's states is in the log. Each needs a value for each of these "
+            f"columns: {', '.join(data.reading.state)}."
         )
     return chosen
 
@@ -330,8 +331,8 @@ def _in_bands(estimator: Estimator) -> Summary:
     _, labels, chosen, visits = max(candidates, key=lambda candidate: candidate[0])
     commonest = np.eye(len(actions))[chosen.argmax(axis=1)] * chosen.any(axis=1, keepdims=True)
     note = (
-        "The policy depends on the whole state: a band shows only its commonest action there. "
-        "policy.csv has its action in every logged state."
+        "The table shows the policy's commonest action in each range of one column. The policy "
+        "itself looks at all the columns. policy.csv has its action in every logged state."
         + (" Both are for the first step." if horizon_of(estimator.objective) > 1 else "")
     )
     space, is_listed = FiniteSpace.of(labels, actions), np.ones((1, len(labels)), bool)

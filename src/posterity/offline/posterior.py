@@ -52,8 +52,8 @@ def confirmation(modelled: Estimate, held_out: Estimate) -> list[str]:
         return []
     _, low, high = figures(*held_out[:3], sign="+")
     return [
-        "The log does not confirm what the model says: held-out scores, which do not rest on the "
-        f"model, put the gain at {low} to {high}."
+        "The log does not confirm what the model says. Without the model, and on rows that the "
+        f"policy was not learned from, the gain is {low} to {high}."
     ]
 
 

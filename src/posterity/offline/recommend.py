@@ -128,7 +128,7 @@ class Recommender:
                 problem = f"has a policy of format {saved['format']}. Upgrade posterity to read it"
             elif saved["policy"] is None:
                 problem = (
-                    "is from an estimator whose policy is not data. Use fit.recommend in Python"
+                    "is from an estimator that cannot save its policy. Use fit.recommend in Python"
                 )
             else:
                 return cls(saved)._tried()
@@ -156,7 +156,7 @@ class Recommender:
         if reason := (self.saved["policy"] or {}).get("reason"):
             raise InputError(f"This fit recommends nothing. {reason}")
         if stage is not None and not self.reading["stages"]:
-            raise InputError("stage is for a fit with stages. Here each row has its own time.")
+            raise InputError("This fit has no stages, so leave out stage.")
         index = rows.index if isinstance(rows, pd.DataFrame) else None
         if index is not None and not len(index):
             return pd.Series([], index, object, "action")

@@ -14,7 +14,7 @@ from posterity.io.logs.labels import text_of
 from posterity.io.logs.reading import Reading
 from posterity.mdp.labels import as_list
 from posterity.mdp.objectives import Horizon, Objective, objective_to_json
-from posterity.offline.diagnostics import Diagnostics, diagnose
+from posterity.offline.diagnostics import Checks, Diagnostics
 from posterity.offline.estimator import Estimate, Estimator, Interval, Optimum, Target, is_learned
 from posterity.offline.missing import losses_by_action
 from posterity.offline.policies import (
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 VERSION = 1
 MOST_ARMS = 8  # in a report
 _OF_THE_POLICY = ("per_step", "thresholds", "selection_bias", "monte_carlo_error")
-_LOSSES_DIFFER = "Some actions lose more of their outcomes than others."
+_LOSSES_DIFFER = "Outcomes are missing more often after some actions than after others."
 
 Side: TypeAlias = Label | PolicyLike | TableLike | Rule
 """An action to take always, "current", "learned", or a policy."""
@@ -82,10 +82,11 @@ class Fit:
     ) -> None:
         self.estimator, self._costs = estimator, costs
         self._arms: dict[int, Target] = {}
+        self._checks = Checks(estimator)
         self._baseline, self._baseline_name = self._encoded(baseline)
         if self._baseline_name == "learned":
             raise InputError(
-                "The baseline is what the learned policy is compared with. Name another."
+                "The learned policy cannot be its own baseline. Name an action or a policy."
             )
         self._own = None if policy is None else self.evaluate(policy)
         self._excess = estimator.allowance("learned", self._baseline).excess
@@ -97,7 +98,7 @@ class Fit:
             "current": self._value("current"),
             "learned": self._value("learned"),
             "gain": self._comparison.gain,
-            "optimal": self._signed(optimal),
+            "optimal": optimal,
             "regret": regret,
         }
 
@@ -116,7 +117,7 @@ class Fit:
 
     @property
     def doubts(self) -> list[str]:
-        """Why the verdict is "inconclusive" although the outcomes seen, or a model, show a gain."""
+        """Why the verdict is "inconclusive" although there seems to be a gain."""
         return self._comparison.doubts
 
     @property
@@ -134,10 +135,11 @@ class Fit:
         """How much better the learned policy is than the baseline. With costs, what it saves."""
         return self._estimates["gain"].interval
 
-    @property
+    @cached_property
     def optimal(self) -> Interval | None:
         """The best value that any policy could have."""
-        return self._estimates["optimal"].interval
+        found = self._estimates["optimal"]
+        return None if found.reason else self._signed(self._no_less_than_others(found)).interval
 
     @property
     def regret(self) -> Interval | None:
@@ -180,7 +182,7 @@ class Fit:
 
         Its keys are `overlap`, `effective_sample_size`, `balance`, `markov` and `sensitivity`.
         """
-        return diagnose(self.estimator, self._comparison.gain, self.verdict == "better")
+        return self._checks.diagnostics(self._comparison.gain, self.verdict == "better")
 
     @property
     def policy(self) -> Any:
@@ -332,6 +334,7 @@ class Fit:
             "costs": self._costs,
             "baseline": self._baseline_name,
             **_numbers(self._estimates),
+            "optimal": self.optimal and self.optimal._asdict(),
             "doubts": self.doubts,
             **copy.deepcopy(self._arms_document),
             "best_action": None if best is None else summary.by_label(best),
@@ -410,6 +413,15 @@ class Fit:
             return self._arm(action), f"always {text_of(actions[action])}"
         return encode_policy(side, self.estimator), "the given policy"
 
+    def _no_less_than_others(self, optimal: Estimate) -> Estimate:
+        """No policy beats the best one, though its own estimate may be higher by chance."""
+        count = len(self.estimator.steps.space.actions)
+        others: list[Target] = ["current", *map(self._arm, range(count * (count <= MOST_ARMS)))]
+        others += ["rule"] if self._found_rule else []
+        found = [optimal, *map(self._estimate, others)]
+        best = max(one.estimate for one in found if not one.reason)
+        return optimal._replace(estimate=best, high=max(optimal.high, best))
+
     def _signed(self, found: Estimate) -> Estimate:
         """Estimators maximise, so costs were negated for them."""
         if not self._costs:
@@ -435,7 +447,9 @@ class Fit:
             return Comparison(seen, [])
         lost = self.estimator.allowance(policy, baseline)
         if _is_clear(gain := lost.widened(seen)):
-            return Comparison(gain, self.estimator.doubts(policy, baseline))
+            return Comparison(
+                gain, self.estimator.doubts(policy, baseline) or self._checks.doubts()
+            )
         return Comparison(
             gain, [wording.doubt_from_losses(lost.excess, *seen[:3])] * _is_clear(seen)
         )

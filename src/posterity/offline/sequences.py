@@ -19,7 +19,7 @@ from posterity.offline.empirical import normalised, visit_counts
 
 _LEAST_EXPECTED = 10  # times that a sequence should have occurred, for its absence to be by design
 _MOST_ACTIONS = 200
-RULE_KEEPS_TO_DESIGN = "The simple rule applies only where its action could follow the last one."
+RULE_KEEPS_TO_DESIGN = "The simple rule applies only where its action could follow the last action."
 
 Propensities = Callable[[Trajectories], tuple[np.ndarray, np.ndarray]]
 """From some choices, the index of each one's state, and the actions' probabilities `[s, a]`."""
@@ -51,8 +51,9 @@ def reason_not_to_plan(data: Dataset, propensities: Propensities = _shares_by_st
     if not (absent := _absent_sequence(data, _last_choices(data)[0], propensities)):
         return None
     return (
-        f"{absent}, and a plan under a model cannot keep to sequences of actions that occur. "
-        "For a policy that does, fit the log without the model."
+        f"{absent}. A plan under a model might take them in that order, though the log cannot show "
+        "the result. Fit the log without the model, for a policy that keeps to sequences that "
+        "occur."
     )
 
 
@@ -63,8 +64,8 @@ def respecting_design(data: Dataset) -> Dataset:
     if not (absent := _absent_sequence(data, last[0], _shares_by_state)):
         return data
     note = (
-        f"{absent}, so the last action is taken as part of the state, and the policy keeps to "
-        f"sequences of actions that occur. {RULE_KEEPS_TO_DESIGN}"
+        f"{absent}. So the last action is added to the state, and the policy keeps to sequences of "
+        f"actions that occur. {RULE_KEEPS_TO_DESIGN}"
     )
     space, width = steps.space, len(actions) + 1
 

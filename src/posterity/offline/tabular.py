@@ -432,28 +432,30 @@ def reason_to_withhold(mdp: EmpiricalMDP, scores: Scores) -> str | None:
         )
     if not steps.rewards.any():
         return (
-            "Every reward used is 0. If the outcome is on each subject's last row, mark that row "
-            "in a terminated column; under a horizon, also make the step part of the state."
+            "Every reward used is 0. A subject's last row is not used unless it ends the episode. "
+            "So if the outcome is on that row, mark it with --terminated. Under a horizon, also "
+            "add the step to the state."
         )
     if (chance := scores.unsupported.sum()) > MOST_UNSUPPORTED:
         worst = scores.unsupported.argmax()
-        remedy = (
-            "The policy takes an action never tried there, or never ends from there. Collect"
+        cause = (
+            "There the policy takes an action that was never tried, or its episodes never end. "
+            "Collect more data."
             if mdp.visits[worst].any()
-            else "If nothing is earned there or later, name it as terminal; if not, use fewer "
-            "states or collect"
+            else "The log has no step from there. If nothing more can be earned, name the state "
+            "with --terminal-states. Otherwise use fewer states, or collect more data."
         )
         return (
-            f"There is a {min(chance, 1):.0%} chance of reaching a point beyond which the log "
-            f"shows too little, most of all in state {text_of(mdp.space.states[worst])}. "
-            f"{remedy} more data."
+            f"The policy has a {min(chance, 1):.0%} chance of reaching a point where the log does "
+            f"not show what follows, most often in state {text_of(mdp.space.states[worst])}. "
+            f"{cause}"
         )
     if (most := scores.leverage.max()) > 1:
         state = text_of(mdp.space.states[mdp.groups.state[scores.leverage.argmax()]])
         return (
-            f"The objective looks further ahead than the log can support: one row in state {state} "
-            f"would stand for {most:,.1f} steps. Look less far ahead, collect more data, or state "
-            "a model."
+            f"The log has too few rows in state {state} to look this far ahead: one row there "
+            f"would decide {most:,.1f} steps of every episode. Use a shorter horizon or a smaller "
+            "discount, collect more data, or state a model."
         )
     return None
 

@@ -15,47 +15,60 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from posterity.offline.missing import allowance_for_losses
+
 _SINGULAR = 1e-10  # an eigenvalue, as a share of the largest
 _LEAST_CLUSTERS = 2.5  # effective ones, behind a term
 _LEAST_EVENTS = 5  # expected under each action, as for a chi-squared test
 _NEWTON_STEPS = 50
 _BATCH = 4_000_000  # numbers held at once
 
-_CONSTANT = "The outcome does not vary, beyond what the columns explain exactly."
-_NOT_IDENTIFIED = "It cannot be told apart from another term, or an action was never taken there."
-_FEW_CLUSTERS = "It rests on fewer than three subjects or clusters."
-_FEW_EVENTS = (
-    f"The outcome is too rare, or too common: each action needs rows enough to expect "
-    f"{_LEAST_EVENTS} events, and {_LEAST_EVENTS} rows without."
+_CONSTANT = "The outcome does not vary, or the columns adjusted for predict it exactly."
+_NOT_IDENTIFIED = (
+    "The log cannot separate this term from another. Two moderators may say the same thing, or an "
+    "action may never have been taken in some category."
 )
-_NO_RATIO = "There are too few events under some action or moderator for a finite risk ratio."
+_FEW_CLUSTERS = "Fewer than three subjects or clusters bear on this term. Merge rare categories."
+_FEW_EVENTS = (
+    "The outcome is too rare, or too common, for a log of this size. Each action needs enough rows "
+    f"to expect {_LEAST_EVENTS} with the outcome and {_LEAST_EVENTS} without it."
+)
+_NO_RATIO = "Some action or category has too few events, so the risk ratio has no finite estimate."
+_LOSSES_DIFFER = (
+    "Outcomes are missing more often after one action than another, which can bias a risk ratio. "
+    "Use the differences in risk, whose intervals allow for that."
+)
 
 
 class Terms(NamedTuple):
     """Arrays `[action − 1, term]`: the main effect, and then its slope on each moderator.
 
-    Where a term is withheld its numbers are NaN, and `reason` is not empty.
+    Where a term is withheld its numbers are NaN, and `reason` is not empty. Its interval is widened
+    by `below` and `above`, for outcomes that one action lost more often than another.
     """
 
     estimate: np.ndarray
     se: np.ndarray
     df: np.ndarray
     reason: np.ndarray
+    below: np.ndarray | float = 0.0
+    above: np.ndarray | float = 0.0
 
     @property
     def low(self) -> np.ndarray:
         """The lower limit of the 95% interval."""
-        return self.estimate - special.stdtrit(self.df, 0.975) * self.se
+        return self.estimate - special.stdtrit(self.df, 0.975) * self.se - self.below
 
     @property
     def high(self) -> np.ndarray:
         """The upper limit of the 95% interval."""
-        return self.estimate + special.stdtrit(self.df, 0.975) * self.se
+        return self.estimate + special.stdtrit(self.df, 0.975) * self.se + self.above
 
     @property
     def p_value(self) -> np.ndarray:
         """Two-sided, against a term of 0."""
-        return 2 * special.stdtr(self.df, -np.abs(self.estimate / self.se))
+        least = np.maximum(self.estimate - self.below, -self.estimate - self.above).clip(0)
+        return 2 * special.stdtr(self.df, -least / self.se)
 
     @classmethod
     def withheld(cls, shape: tuple[int, ...], reason: str) -> "Terms":
@@ -73,6 +86,7 @@ def wcls(
     *,
     action_count: int = 2,
     log_ratio: bool = False,
+    excess: np.ndarray | None = None,
 ) -> Terms:
     """The effect of each action against action 0, with small-sample standard errors.
 
@@ -84,6 +98,7 @@ def wcls(
         clusters: `[row]`, equal for the rows of one subject or cluster, in any order.
         controls, moderators: `[row, column]`, without an intercept.
         log_ratio: for outcomes of 0 and 1, give logarithms of risk ratios in place of differences.
+        excess: `[row]`, the share of like rows' outcomes that were lost beyond another action's.
 
     Example:
         >>> rng = np.random.default_rng(0)
@@ -100,6 +115,8 @@ def wcls(
     taken = np.bincount(actions, minlength=action_count)
     if lack := _lack_of_outcomes(outcomes, taken):
         return Terms.withheld(shape, lack)
+    if log_ratio and excess is not None:
+        return Terms.withheld(shape, _LOSSES_DIFFER)
 
     weights = _stabilised_weights(actions, probabilities, taken)
     design, to_terms = _design(actions, action_count, controls, moderators)
@@ -114,7 +131,8 @@ def wcls(
     slopes = design @ basis
     instruments = slopes * weights[:, None]
     contrasts = to_terms @ basis
-    effective = _effective_clusters(instruments @ contrasts.T, clusters)
+    loadings = instruments @ contrasts.T
+    effective = _effective_clusters(loadings, clusters)
     if not log_ratio:
         centred = outcomes - outcomes.mean()
         solution = instruments.T @ centred
@@ -136,7 +154,12 @@ def wcls(
         [~is_identified, effective < _LEAST_CLUSTERS], [_NOT_IDENTIFIED, _FEW_CLUSTERS], ""
     )
     estimate, se, df = np.where(reason == "", [contrasts @ solution, se, df], np.nan)
-    return Terms(*(column.reshape(shape) for column in (estimate, se, df, reason.astype(object))))
+    columns = [estimate, se, df, reason.astype(object)]
+    if excess is not None:
+        extremes = residuals.min(), residuals.max()
+        allowances = [allowance_for_losses(shift, excess, extremes) for shift in loadings.T]
+        columns += list(np.transpose([(one.below, one.above) for one in allowances]))
+    return Terms(*(column.reshape(shape) for column in columns))
 
 
 def is_binary(outcomes: np.ndarray) -> bool:

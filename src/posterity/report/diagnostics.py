@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
+MARKOV_LEVEL = 0.01
 _NAMED = 5  # columns
+_FEW_ROWS = "The intervals are wider for having so few such rows, so the verdict allows for this."
 
 
 class Finding(NamedTuple):
@@ -12,7 +14,14 @@ class Finding(NamedTuple):
 
     @property
     def line(self) -> str:
-        return f"{self.title}{' (CAUTION)' * (self.passed is False)}: {self.text}"
+        return f"{self.title}{f' ({self.label.upper()})' * bool(self.label)}: {self.text}"
+
+    @property
+    def label(self) -> str:
+        """A failure withholds the verdict, and a caution does not."""
+        if self.passed is not False:
+            return ""
+        return "Failed" if self.title in ("Balance", "Markov assumption") else "Caution"
 
 
 def findings(diagnostics: dict[str, Any]) -> list[Finding]:
@@ -30,6 +39,22 @@ def findings(diagnostics: dict[str, Any]) -> list[Finding]:
     ]
 
 
+def doubts(diagnostics: dict[str, Any]) -> list[str]:
+    """For each failed check that withholds a verdict, why it does."""
+    balance, memory, found = diagnostics["balance"], diagnostics["markov"], []
+    if balance["passed"] is False:
+        found.append(
+            f"The balance check failed: rows with different actions differ in {_unlike(balance)}, "
+            "even after weighting. That could account for a difference in outcomes."
+        )
+    if memory["passed"] is False:
+        found.append(
+            f"The Markov check failed: {memory['outcome']} depends on {memory['past']}, which the "
+            "state leaves out. That can bias a value over several steps."
+        )
+    return found
+
+
 def percent(share: float) -> str:
     """Never 0% or 100% by rounding."""
     if 0 < share < 0.001:
@@ -43,22 +68,24 @@ def _overlap(overlap: dict[str, Any]) -> str:
     rare = f"a probability under {percent(overlap['rare_below'])}"
     if not overlap["learned"]:
         return f"The learned policy never takes an action that had {rare} in the log."
-    return (
+    found = (
         f"In {percent(overlap['learned'])} of decisions the learned policy takes an action that "
-        f"had {rare} there." + ("" if overlap["passed"] else " The log says little about those.")
+        f"had {rare} there."
     )
+    return found if overlap["passed"] else f"{found} {_FEW_ROWS}"
 
 
 def _effective_size(sizes: dict[str, Any]) -> str:
-    return (
-        f"Weighted to follow the learned policy, the {sizes['rows']:,} decisions are worth about "
-        f"{sizes['learned']:,.0f}."
+    found = (
+        f"For judging the learned policy, the log's {sizes['rows']:,} decisions are worth about "
+        f"{sizes['learned']:,.0f} that follow it."
     )
+    return found if sizes["passed"] else f"{found} {_FEW_ROWS}"
 
 
 def _balance(balance: dict[str, Any]) -> str:
     if not (columns := balance["columns"]):
-        return "There is nothing on which to compare the actions."
+        return "There are no columns on which to compare the actions' rows."
     before, after = (max(column[when] for column in columns) for when in ("before", "after"))
     sizes = (
         f"Rows with different actions differ by up to {before:.2f} standard deviations before "
@@ -66,38 +93,51 @@ def _balance(balance: dict[str, Any]) -> str:
     )
     if balance["passed"]:
         return sizes + (" Chance could explain that." if after > 0.1 else "")
-    failed = [column["column"] for column in columns if not column["passed"]]
-    more = f" and {len(failed) - _NAMED} more" if len(failed) > _NAMED else ""
-    return (
-        f"{sizes} They remain unlike in {', '.join(failed[:_NAMED])}{more}, so the comparison may "
-        "be confounded."
+    remedy = (
+        "Check that the column of probabilities is right."
+        if balance["is_logged"]
+        else "Give the probabilities of the actions if you have them, or add to the state what "
+        "the choice of action depended on."
     )
+    return f"{sizes} They still differ in {_unlike(balance)}. {remedy}"
+
+
+def _unlike(balance: dict[str, Any]) -> str:
+    failed = [column["column"] for column in balance["columns"] if not column["passed"]]
+    more = f" and {len(failed) - _NAMED} more columns" if len(failed) > _NAMED else ""
+    return ", ".join(failed[:_NAMED]) + more
 
 
 def _markov(test: dict[str, Any]) -> str:
     if test["withheld"]:
         return f"Not tested. {test['withheld']}"
     chance = "p < 0.001" if test["p_value"] < 0.001 else f"p = {test['p_value']:.2g}"
-    if test["passed"] and test["p_value"] >= 0.05:
-        return f"Earlier rows add nothing detectable to the state ({chance})."
+    if test["passed"] and test["p_value"] >= MARKOV_LEVEL:
+        return f"Earlier rows do not clearly improve on the state's predictions ({chance})."
+    given = "the state, the action and a summary of earlier rows"
     found = (
-        f"Beyond the state and action, {percent(test['explained'])} of the variance of "
-        f"{test['outcome']} is explained by {test['past']} ({chance})."
+        f"Given {given if test['is_partly_modelled'] else 'the state and action'}, "
+        f"{percent(test['explained'])} of the variance of {test['outcome']} is explained by "
+        f"{test['past']} ({chance})."
     )
     if test["passed"]:
-        return f"{found} That is slight."
+        return f"{found} That is too little to fail the check."
     if test["is_partly_modelled"]:
-        return f"{found} The estimates use a summary of earlier rows, which may not hold all of it."
-    return f"{found} Values over several steps may be off; try adding it to the state."
+        return f"{found} Add that to the state, as a column."
+    return (
+        f"{found} Add that to the state, as a column. Or use --estimator covariates, which takes "
+        "account of each subject's earlier actions and rewards."
+    )
 
 
 def _sensitivity(found: dict[str, Any]) -> str:
     if found["withheld"]:
         return found["withheld"]
     return (
-        "If actions were not randomised, something unrecorded would have to explain at least "
-        f"{percent(found['to_change_verdict'])} of the remaining variance of both the action and "
-        f"the outcome to change the verdict, and {percent(found['to_remove_gain'])} to remove the "
-        f"gain. For comparison, the state explains {percent(found['state_explains_action'])} of "
-        f"the action and {percent(found['state_explains_reward'])} of the reward."
+        "If actions were not randomised, something unrecorded may have affected both them and the "
+        "outcome. To change the verdict, it would have to explain "
+        f"{percent(found['to_change_verdict'])} of the variance that the state leaves in each. To "
+        f"remove the whole gain, it would have to explain {percent(found['to_remove_gain'])}. For "
+        f"comparison, the state explains {percent(found['state_explains_action'])} of the variance "
+        f"of the action, and {percent(found['state_explains_reward'])} of that of the reward."
     )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from posterity.report.terminal import paragraphs, table_lines, wrapped
-from posterity.report.wording import Document, figures
+from posterity.report.wording import Document, figures, widened_for_losses
 
 
 def effects_text(document: Document) -> str:
@@ -36,16 +36,12 @@ def _explanations(document: Document) -> list[str]:
     if document["by"]:
         where = " and ".join(f"{name} is {value}" for name, value in document["by"].items())
         lines.append(
-            f"A main effect is that where {where}. A row with × is its change for one unit of that "
-            "moderator, or in that category."
+            f"The main effect is the effect where {where}. A row with × says how it changes for "
+            "one unit more of that moderator, or in that category."
         )
     withheld = [term["withheld"] for term in document["effects"] + (document["ratios"] or [])]
     lines += [f"Withheld: {reason}" for reason in dict.fromkeys(withheld) if reason]
-    if document["missingness_differs"]:
-        lines.append(
-            "Caution: outcomes are missing more often after one action than another, by more than "
-            "chance. If the missing ones were unlike the rest, the effects are biased."
-        )
+    lines += widened_for_losses(document)
     return lines
 
 
@@ -62,7 +58,9 @@ def _rows_used(document: Document) -> list[str]:
         )
         lines.append(f"Missing outcomes: {'; '.join(shares)}.")
     for name, count in document["partly_missing"].items():
-        lines.append(f"{name} is missing in {count:,} rows, which are kept and marked as such.")
+        lines.append(
+            f"{name} is missing in {count:,} rows, which are kept, with a term that marks them."
+        )
     return lines
 
 
@@ -80,9 +78,13 @@ def _assumptions(document: Document) -> list[str]:
         units += " (if a person has several, name the subject's column)"
     assumed = [chosen, units]
     if any(action["missing"] for action in document["actions"]):
-        assumed.append("missing outcomes were like the recorded ones in like rows")
+        assumed.append(
+            "missing outcomes were like the recorded ones in similar rows"
+            + ", apart from one action's excess" * bool(document["excess_loss"])
+        )
     return [
         f"Method: weighted and centred least squares{adjustment}, with Mancl–DeRouen standard "
-        "errors. An effect is on the next outcome only, averaged over what this trial did before.",
+        "errors. An effect is on the next outcome only. It is averaged over the earlier actions "
+        "that this trial took.",
         f"Assumed: {'; '.join(assumed)}.",
     ]

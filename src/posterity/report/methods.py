@@ -95,8 +95,8 @@ def methods(document: Document) -> tuple[str, list[str]]:
         f"The probabilities of the actions were {'as logged' if is_logged else 'estimated'}.",
         *_particulars(document),
         f"The learned policy counts as better than {wording.policy_name(document['baseline'])} "
-        "only if the whole 95% interval of its gain is above 0. Intervals are not adjusted for the "
-        "number of comparisons.",
+        "only if the whole 95% interval of its gain is above 0, and no check of balance or of the "
+        "Markov assumption fails. Intervals are not adjusted for the number of comparisons.",
         "Weights were checked by effective sample sizes (Kish 1965) and standardised differences "
         "(Austin and Stuart 2015).",
     ]
@@ -124,7 +124,7 @@ def _particulars(document: Document) -> Iterator[str]:
     if method.get("survival"):
         yield (
             "The outcome was the restricted mean survival time (Royston and Parmar 2013), with "
-            "weights for censoring."
+            "weights for censoring from Kaplan–Meier curves within strata of its estimated risk."
         )
     elif method.get("weighted_for_losses"):
         yield "Rows were weighted by the inverse probability that their outcomes were recorded."

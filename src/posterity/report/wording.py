@@ -22,13 +22,15 @@ _TITLES = {
     "best_action": "Chance of being best",
 }
 _SELECTION_BIAS = (
-    "A policy looks too good on the log that it was learned from, so an allowance for that is "
-    "taken off the estimates and lower limits of the learned policy, the gain and the best "
-    "possible. It is in proportion to the regret."
+    "A policy looks too good on the log that it was learned from. So the estimates and lower "
+    "limits of the learned policy, the gain and the best possible have been reduced to allow for "
+    "that."
 )
-_WIDENED = "The intervals allow that excess any outcome, from the worst seen to the best."
-_CENSORING = "Given the action, when follow-up ended says nothing of when the event would come."
-_MARKOV = "holds all of the past that matters, and its rules do not change over time."
+_CENSORING = (
+    "Among subjects with the same action and covariates, those whose follow-up ended early had the "
+    "same risk of the event as the rest."
+)
+_MARKOV = "holds all of the past that matters. The effects of actions do not change over time."
 _ESTIMATORS = {
     "tabular": "Estimator: tabular, which counts each state on its own.",
     "covariates": "Estimator: covariates, which learns from the state's columns by regression.",
@@ -90,10 +92,10 @@ def _verdict(document: Document, keeps: bool) -> str:
     if document["verdict"] == "better":
         return f"The learned policy is better than {baseline}{under}: it {effect} {size}."
     if document["doubts"] and gain["low"] > 0:
-        seems = "Under the stated model" if under else "On the outcomes seen,"
+        seems = "Under the stated model" if under else "At face value,"
         return f"Not confirmed. {seems} the learned policy {effect} {size}."
     if _is_rounding(document, gain):
-        return f"{lead}: the log gives no ground for doing anything else."
+        return f"{lead}: the log gives no reason to do anything else."
     ends = (-gain["high"], -gain["low"]) if document["costs"] else (gain["low"], gain["high"])
     _, low, high = figures(gain["estimate"], *ends, sign="+")
     than = "" if lead.startswith("Keep") else f" than {baseline}"
@@ -112,14 +114,23 @@ def _is_rounding(document: Document, gain: dict[str, float]) -> bool:
 def doubt_from_losses(excess: float, estimate: float, low: float, high: float) -> str:
     _, least, most = figures(estimate, low, high, sign="+")
     return (
-        f"{_excess(excess)}, which could account for the difference. Were the lost ones like "
-        f"those seen, the gain would be {least} to {most}."
+        f"{_excess(excess)} That could account for the difference. If the missing outcomes were "
+        f"like the recorded ones, the gain would be {least} to {most}."
     )
+
+
+def widened_for_losses(document: Document) -> list[str]:
+    if not document["excess_loss"]:
+        return []
+    return [
+        f"{_excess(document['excess_loss'])} The intervals are widened, so that the extra missing "
+        "outcomes may be anything from the worst seen to the best."
+    ]
 
 
 def _excess(excess: float) -> str:
     points = f"{100 * excess:.{int(excess < 0.1)}f} percentage points"
-    return f"Some actions lose more of their outcomes than others, by up to {points}"
+    return f"Outcomes are missing more often after some actions than others, by up to {points}."
 
 
 def _best_arm(document: Document) -> str:
@@ -308,7 +319,8 @@ def importance(document: Document) -> list[str]:
     shares = list(document.get("importance", {}).items())[:_COLUMNS_SHOWN]
     listed = ", ".join(f"{name} ({share:.0%})" for name, share in shares)
     return [
-        f"The learned policy leans most on {listed}. That does not show that they matter."
+        f"The learned policy depends most on {listed}. That describes the policy, and is no proof "
+        "that those columns affect the outcome."
     ] * bool(shares)
 
 
@@ -341,7 +353,7 @@ def rows_used(document: Document) -> list[str]:
         *filter(None, [_ESTIMATORS.get(document["method"].get("estimator"))]),
         *(f"{count:,} not used: {reason}." for reason, count in rows["unused"].items()),
         *_losses(document["losses"]),
-        *([f"{_excess(excess)}. {_WIDENED}"] if (excess := document["excess_loss"]) else []),
+        *widened_for_losses(document),
         *_censoring(document["method"].get("survival")),
         *document["notes"],
     ]
@@ -381,8 +393,8 @@ def assumptions(document: Document) -> list[str]:
         kind = f"The intervals are 95% {method['intervals']} intervals."
     else:
         kind = (
-            f"The intervals are 95% confidence intervals. They take {method['units']:,} "
-            f"{method['unit']} to be independent, and judge the learned policy on rows that it was "
+            f"The intervals are 95% confidence intervals. They assume that the {method['units']:,} "
+            f"{method['unit']} are independent. The learned policy is judged on rows that it was "
             "not learned from."
         )
     adjusted = " and the columns adjusted for" * bool(document["columns"]["adjust"])
@@ -393,20 +405,20 @@ def assumptions(document: Document) -> list[str]:
     chosen = (
         "Each action was chosen with the probability that the log gives."
         if document["diagnostics"]["overlap"]["probabilities"] == "logged"
-        else f"Nothing but the state{adjusted} bore on both the choice of action and what "
-        "followed. Randomisation ensures that. Without it, if worse cases in the same state got "
-        "more treatment, say, the gain can be wrong in size or sign."
+        else f"Nothing but the state{adjusted} affected both the choice of action and what "
+        "followed. Randomisation ensures that. Without it, the gain can be wrong in size or sign: "
+        "for example, if the sicker patients in a state were treated more often."
     )
     return [
         chosen,
         *([f"{state} {_MARKOV}"] if is_markov else []),
         *([_CENSORING] if method.get("survival") else []),
-        "Given the state and action, missing entries, missed visits and dropping out say nothing "
-        "of what came next"
-        + (
-            ", except where one action loses more than another." if document["excess_loss"] else "."
-        ),
-        "Future subjects start as those in the log did, and meet no kind of loss that it lacks.",
+        "Missing outcomes, missed visits and dropouts would have been like the recorded rows with "
+        "the same state and action."
+        + " That is not assumed of those that one action has in excess."
+        * bool(document["excess_loss"]),
+        "Future subjects start in states like those in the log.",
+        "There is no rare, very bad outcome that the log happens to lack.",
         kind,
         *([_SELECTION_BIAS] if method.get("selection_bias") else []),
         *([_SIMULATED] if "monte_carlo_error" in method else []),

@@ -167,6 +167,7 @@ class Account:
     rows: int
     unused: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # reasons to withhold a verdict
 
     def set_aside(self, usable: np.ndarray, faulty: np.ndarray, reason: str) -> np.ndarray:
         """Count the usable rows that are faulty, and return the mask of the rest."""

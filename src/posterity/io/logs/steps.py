@@ -16,6 +16,7 @@ from posterity.mdp.trajectories import Trajectories
 
 _LEAST_LATE = 10  # endings
 _BEYOND_CHANCE = 4  # standard errors
+_LIKE_GAPS = 0.05  # of the mean gap: a smaller difference between actions is let pass
 
 
 def is_known(states: np.ndarray) -> np.ndarray:
@@ -89,6 +90,8 @@ def find_steps(
     ):
         used = account.set_aside(used, faulty, reason)
     _require_steps(used, account)
+    if reading.max_gap is None and line.clock.gap is None and not reading.next_state:
+        account.doubts += _unequal_gaps(rows, line, used & ~ends)
 
     index = np.arange(rows.size, dtype=np.int32)
     is_first = np.roll(line.is_last | ends | is_over, 1)
@@ -156,6 +159,25 @@ def _require_steps(used: np.ndarray, account: Account) -> None:
             "No row of the log has all of a state, an action, a reward and a next state "
             f"({reasons}). If each row is an episode of its own, use a horizon of 1."
         )
+
+
+def _unequal_gaps(rows: Trajectories, line: Timeline, goes_on: np.ndarray) -> list[str]:
+    """At irregular times, an action may earn more in a step only because its steps are longer."""
+    if line.times is None or not goes_on.any():
+        return []
+    gaps, actions = np.diff(line.times, append=0)[goes_on], rows.actions[goes_on]
+    counts = np.bincount(actions)
+    means = np.bincount(actions, gaps)[counts >= _LEAST_LATE] / counts[counts >= _LEAST_LATE]
+    errors = gaps.std() / np.sqrt(counts[counts >= _LEAST_LATE])
+    margins = np.maximum(_BEYOND_CHANCE * errors / np.sqrt(2), _LIKE_GAPS * gaps.mean() / 2)
+    if not len(means) or (means - margins).max() <= (means + margins).min():
+        return []
+    return [
+        f"The mean time to the next row is {means.min():.3g} after one action and "
+        f"{means.max():.3g} after another. Each gap counts as one step, so a gain per step may be "
+        "no gain per unit of time. Give the log a row for each fixed period. If it is the gain "
+        "per step that you want, say --max-gap inf (max_gap in Python)."
+    ]
 
 
 def _refuse_late_endings(line: Timeline, goes_on: np.ndarray, next_is_over: np.ndarray) -> None:

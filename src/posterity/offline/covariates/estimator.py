@@ -23,7 +23,7 @@ from posterity.io.logs.reading import Reading
 from posterity.io.logs.stages import read_stages
 from posterity.mdp.continuous import Policy
 from posterity.mdp.objectives import AverageReward, Objective, horizon_of
-from posterity.offline.covariates.features import make_design, running_mean
+from posterity.offline.covariates.features import MAIN, make_design, running_mean
 from posterity.offline.covariates.intervals import MOST_UNSUPPORTED, interval, reason_against_log
 from posterity.offline.covariates.learning import LearnedPolicy, learn_policy
 from posterity.offline.covariates.losses import (
@@ -114,8 +114,7 @@ class DoublyRobust(Estimator):
         """Read the log, with its state as columns."""
         if isinstance(objective, AverageReward):
             raise InputError(
-                "The average reward needs finite states. With covariates, use a discount or a "
-                "horizon; or cut the columns into bins."
+                "The average reward is not available with covariates. Use a discount or a horizon."
             )
         if reading.event and horizon_of(objective) != 1:
             raise InputError("A time to an event follows one decision, so use a horizon of 1.")
@@ -137,7 +136,7 @@ class DoublyRobust(Estimator):
         if self.data.events is not None:
             limit = self.data.reading.restricted_to
             panel, self._survival = restricted_survival(
-                panel, self.data.events, limit, self.data.costs
+                panel, self._design, self.data.events, limit, self.data.costs
             )
         self._panel, rng = panel, stream(self.seed, 4)
         count = fold_count(panel, self._fold_count)
@@ -215,6 +214,12 @@ class DoublyRobust(Estimator):
         """`[step, action]`: as logged where those settle them, and otherwise held out."""
         return self._nuisances.propensities[self.data.is_whole]
 
+    def further_columns(self, steps: np.ndarray) -> np.ndarray:
+        """`[step, column]`: the summaries of earlier rows, and the columns adjusted for."""
+        design, own = self._design, len(self._panel.levels)
+        is_further = [f.column >= own and f.kind in MAIN for f in design.basis]
+        return design.at(np.flatnonzero(is_further), np.flatnonzero(self.data.is_whole)[steps]).T
+
     def saved_policy(self) -> dict[str, Any]:
         """The learned policy as plain data."""
         return {"kind": "covariates"} | self._handed_over.to_data()
@@ -264,7 +269,7 @@ class DoublyRobust(Estimator):
     def _reason_against(self, policy: Target) -> str | None:
         panel, actions = self._panel, self._scored(policy).actions
         if isinstance(policy, np.ndarray) and (policy >= 0).all() and (actions < 0).all():
-            return "The log never offers this policy's actions as a choice."
+            return "This policy's actions were never among the choices in the log."
         taken = np.where(actions < 0, panel.actions, actions)[panel.choice]
         is_unseen = ~np.isin(taken, panel.actions[panel.weights > 0])
         if is_unseen.sum() > MOST_UNSUPPORTED * len(taken):
@@ -347,7 +352,11 @@ class DoublyRobust(Estimator):
             return self._score_chosen(chosen[policy])
         actions = np.full(len(panel), -1) if isinstance(policy, str) else policy
         shared = panel, self._features, self._nuisances
-        return score_policy(*shared, self._advantages, actions, is_fixed=True)
+        scores = score_policy(*shared, self._advantages, actions, is_fixed=True)
+        if scores.memory == 1:
+            return scores
+        gain = (scores.totals - self._scored("current").totals).sum() / scores.episodes.sum()
+        return replace(scores, extrapolated=float(gain))
 
     def _score_chosen(self, choose: Callable[[int], np.ndarray]) -> Scores:
         """Score the policies that `choose` makes from each sample.

@@ -19,8 +19,15 @@ variance grows only by half.
 Estimated propensities and values miss some of the same detail, which leaves a share of the
 confounding that they removed. So one limit moves by such a share, against that confounding.
 
+A fixed policy may lead to states that the log seldom has. If its weights forget their past, the
+value function says what those are worth, and its ridge pulls the estimate towards the behaviour
+policy's by about a third of a standard error. A log that lacks the policy's rare, large outcomes
+does the same, and has a small variance too. So the interval reaches further on the other side.
+
 These are arguments checked by simulation, in benchmarks/covariates.py, and no theorems.
 """
+
+import math
 
 import numpy as np
 from scipy.special import stdtrit
@@ -33,6 +40,7 @@ LEAST_CLUSTERS = 10
 LEAST_EVENTS = 10  # rewards that differ from the commonest
 MOST_UNSUPPORTED = 0.1
 CONFOUNDING_LEFT = 0.1
+SHRINKAGE = 0.6  # standard errors
 INSTABILITY_BELOW, INSTABILITY_ABOVE = 0.5, 0.65
 
 
@@ -64,8 +72,11 @@ def interval(panel: Panel, scores: Scores, baseline: Scores | None = None) -> Es
     elif forgets and not chosen:
         fixed *= 1.5 if panel.has_outside_states else 2
     bias = CONFOUNDING_LEFT * (scores.confounding - (baseline.confounding if baseline else 0))
-    low = estimate - t * (fixed + below * chosen) ** 0.5 - max(bias, 0)
-    return Estimate(estimate, low, estimate + t * (fixed + above * chosen) ** 0.5 - min(bias, 0))
+    extrapolated = scores.extrapolated - (baseline.extrapolated if baseline else 0)
+    hidden = math.copysign(min(abs(extrapolated), SHRINKAGE * fixed**0.5), extrapolated)
+    down = t * (fixed + below * chosen) ** 0.5 + max(bias, 0) + max(-hidden, 0)
+    up = t * (fixed + above * chosen) ** 0.5 + max(-bias, 0) + max(hidden, 0)
+    return Estimate(estimate, estimate - down, estimate + up)
 
 
 def reason_against_log(panel: Panel) -> str | None:
@@ -80,7 +91,7 @@ def reason_against_log(panel: Panel) -> str | None:
     if (events := np.count_nonzero(rewards != np.median(rewards))) < LEAST_EVENTS:
         return (
             f"All but {events} of the rewards are equal. An interval needs at least "
-            f"{LEAST_EVENTS} that differ."
+            f"{LEAST_EVENTS} that differ from the rest."
         )
     horizon, endings = panel.horizon, np.count_nonzero(observed & (panel.decay == 0))
     if horizon is None and panel.discount == 1 and endings < LEAST_CLUSTERS:
@@ -90,8 +101,8 @@ def reason_against_log(panel: Panel) -> str | None:
         )
     if horizon is None and (chance := _chance_of_leaving(panel)) > MOST_UNSUPPORTED:
         return (
-            f"There is a {chance:.0%} chance that follow-up stops in a state beyond the range of "
-            "all that it goes on from, so the log cannot show what follows. Use a horizon."
+            f"In about {chance:.0%} of episodes, follow-up stops in a state beyond the range of "
+            "those that have a next step. The log cannot show what follows there. Use a horizon."
         )
     if horizon is not None and (longest := panel.steps[observed].max() + 1) < horizon:
         is_cut = np.roll(panel.first, -1) & ~observed
@@ -120,8 +131,7 @@ def reason_against_policy(scores: Scores) -> str | None:
         )
     if scores.effective_clusters < LEAST_CLUSTERS - 1:
         return (
-            "After importance weighting, the effective sample size is "
-            f"{scores.effective_clusters:.0f} subjects or clusters. An interval needs about "
-            f"{LEAST_CLUSTERS}."
+            "Too few subjects or clusters acted as this policy would. After weighting, they are "
+            f"worth {scores.effective_clusters:.0f}, and an interval needs about {LEAST_CLUSTERS}."
         )
     return None

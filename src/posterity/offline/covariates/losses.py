@@ -14,16 +14,16 @@ from scipy.special import expit
 from posterity._core.errors import InputError, positive_number
 from posterity.offline.covariates.features import Design
 from posterity.offline.covariates.panel import Panel, accumulate, previous, training_rows
-from posterity.offline.covariates.regression import fit_logistic
+from posterity.offline.covariates.regression import fit_logistic, strong_terms
 from posterity.offline.covariates.scores import Scores
-from posterity.offline.empirical import ratio
 from posterity.offline.estimator import Allowance
-from posterity.offline.missing import allowance_for_losses, excess_loss
+from posterity.offline.missing import allowance_for_losses, weighted_excess_loss
 
 _LEAST_SEEN = 0.05  # a floor on the probability, which bounds the weights
 _LEAST_LOST = 10  # with fewer, an action's losses are not modelled on the covariates
-_LEAST_FOLLOWED = 0.1  # of each arm, up to the time to which survival is restricted
-_USUALLY_FOLLOWED = 0.5  # up to the default time
+_LEAST_FOLLOWED = 0.1  # of each stratum, up to the time to which survival is restricted
+_USUALLY_FOLLOWED = 0.5  # of each arm, up to the default time
+_STRATUM, _MOST_STRATA = 60, 20  # the least subjects in one; and how many an arm may have
 
 
 def loss_weights(panel: Panel, design: Design, ends: np.ndarray) -> np.ndarray:
@@ -74,66 +74,92 @@ def _inverse_probabilities(
 def allowance(
     panel: Panel, is_lost: np.ndarray, taken: np.ndarray, policy: Scores, baseline: Scores | None
 ) -> Allowance:
-    """As for finite states, with a stratum for each pair of actions that the two sides take.
-
-    Rows count by the inverse of the propensity of the action `taken`. Otherwise a covariate that
-    bears on both the action and the loss would pass for a difference between the actions.
-    """
+    """As for finite states, with a stratum for each pair of actions that the two sides take."""
     count, rows = panel.action_count, panel.choice & (is_lost | (panel.weights > 0))
     keys, shift = policy.actions, policy.weights
     if baseline is not None:
         keys, shift = keys * (count + 1) + baseline.actions, shift - baseline.weights
-    _, strata = np.unique(keys, return_inverse=True)
-    cells, size = (strata * count + panel.actions)[rows], (strata.max() + 1) * count
-    totals, squares, lost, shifts = (
-        np.bincount(cells, values[rows], size)
-        for values in (1 / taken, taken**-2.0, is_lost / taken, shift / policy.episodes.sum())
-    )
-    scale = ratio(totals, squares)  # to the effective sample size
-    excess = excess_loss(*((x * scale).reshape(-1, count) for x in (totals - lost, lost)))
+    strata, actions = np.unique(keys[rows], return_inverse=True)[1], panel.actions[rows]
+    excess = weighted_excess_loss(strata, actions, count, taken[rows], is_lost[rows])
+    shifts = np.bincount(strata * count + actions, shift[rows], excess.size) / policy.episodes.sum()
     errors = policy.errors[panel.weights > 0]
     return allowance_for_losses(shifts, excess.ravel(), (errors.min(), errors.max()))
 
 
 def restricted_survival(
-    panel: Panel, events: np.ndarray, limit: float | None, costs: bool
+    panel: Panel, design: Design, events: np.ndarray, limit: float | None, costs: bool
 ) -> tuple[Panel, dict[str, Any]]:
     """The panel with min(time, limit) as its reward, whose mean is the restricted mean survival.
 
     That is known for a subject who had the event or was followed up to the limit. Those stand for
-    the others by the Kaplan–Meier estimate of staying uncensored in their arm (Tian, Zhao and Wei
-    2014). With costs the times come negated, and so does the reward.
+    the others by the Kaplan–Meier estimate of staying uncensored (Tian, Zhao and Wei 2014), among
+    the subjects of their arm with a like risk of censoring. With costs the times come negated, and
+    so does the reward.
     """
     is_timed = panel.weights > 0
     sign = -1.0 if costs else 1.0
     times = sign * panel.outcomes
     if (times[is_timed] < 0).any():
         raise InputError("With an event, the reward is the time to it, which cannot be negative.")
-    arms = [is_timed & (panel.actions == action) for action in np.unique(panel.actions[is_timed])]
-    curves = [_uncensored(times[arm], events[arm]) for arm in arms]
+    arms = [
+        np.flatnonzero(is_timed & (panel.actions == action))
+        for action in np.unique(panel.actions[is_timed])
+    ]
 
-    def followed_until(share: float) -> float:
+    def followed_until(share: float, groups: list[np.ndarray]) -> float:
+        curves = (_uncensored(times[rows], events[rows]) for rows in groups)
         ends = (at[np.argmax(curve < share)] for at, curve in curves if curve[-1] < share)
         return float(min(ends, default=times[is_timed].max()))
 
+    is_default = limit is None
     if limit is None:
-        limit = followed_until(_USUALLY_FOLLOWED)
-        unit = 10.0 ** (math.floor(math.log10(limit or 1)) - 1)
-        limit = float(f"{limit // unit * unit:.2g}")
-    elif positive_number("restricted_to", limit) > (most := followed_until(_LEAST_FOLLOWED)):
+        limit = followed_until(_USUALLY_FOLLOWED, arms)
+    else:
+        limit = positive_number("restricted_to", limit)
+    strata = [rows for arm in arms for rows in _strata(design, arm, times, events, limit)]
+    most = followed_until(_LEAST_FOLLOWED, strata)
+    if is_default:
+        limit = _rounded_down(min(limit, most))
+    elif limit > most:
         raise InputError(
-            f"Too few subjects of some arm were followed up to {limit:g}. Restrict survival to "
-            f"{most:g} or less."
+            f"Too few subjects were followed up to {limit:g}, in some arm or at some values of the "
+            f"covariates. Set restricted_to (--restricted-to) to {most:g} or less."
         )
     restricted, weights = np.minimum(times, limit), np.zeros(len(panel))
     is_known = events | (times >= limit)
-    for arm, (at, curve) in zip(arms, curves, strict=True):
-        rows = arm & is_known
-        before = np.append(1, curve)[at.searchsorted(restricted[rows])]
-        weights[rows] = panel.weights[rows] / before
+    for stratum in strata:
+        rows, (at, curve) = stratum[is_known[stratum]], _uncensored(times[stratum], events[stratum])
+        weights[rows] = panel.weights[rows] / np.append(1, curve)[at.searchsorted(restricted[rows])]
     censored = float(1 - is_known[is_timed].mean())
     survival = {"restricted_to": limit, "censored": censored}
     return replace(panel, outcomes=sign * restricted, weights=weights), survival
+
+
+def _rounded_down(time: float) -> float:
+    """To two figures."""
+    unit = 10.0 ** (math.floor(math.log10(time or 1)) - 1)
+    return float(f"{time // unit * unit:.2g}")
+
+
+def _strata(
+    design: Design, arm: np.ndarray, times: np.ndarray, events: np.ndarray, limit: float
+) -> list[np.ndarray]:
+    """An arm's rows, in groups with a like risk of censoring before the limit.
+
+    The risk is a regression of martingale residuals on the covariates (Therneau, Grambsch and
+    Fleming 1990). Where no covariate bears on it, the arm stays whole.
+    """
+    ends, is_censored = np.minimum(times[arm], limit), ~events[arm] & (times[arm] < limit)
+    count = min(len(arm) // _STRATUM, _MOST_STRATA)
+    if count < 2 or is_censored.sum() < _LEAST_LOST:
+        return [arm]
+    _, place, sizes = np.unique(ends, return_inverse=True, return_counts=True)
+    hazards = np.bincount(place, is_censored) / sizes[::-1].cumsum()[::-1]
+    x = design.values.take(arm, axis=1)
+    risks = strong_terms(design.basis, x, is_censored - hazards.cumsum()[place]).predict(x)[0]
+    cuts = np.unique(np.quantile(risks, np.arange(1, count) / count, method="lower"))
+    strata = cuts.searchsorted(risks)
+    return [arm[strata == stratum] for stratum in np.unique(strata)]
 
 
 def _uncensored(times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

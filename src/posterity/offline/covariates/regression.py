@@ -191,14 +191,20 @@ def fit_sparse(
     return terms
 
 
+def strong_terms(basis: Sequence[Feature], x: np.ndarray, target: np.ndarray) -> Terms:
+    """The constant, and those terms of an ordinary regression that pass their standard errors."""
+    terms = fit_sparse(basis, x, target, np.ones(len(target)))
+    spreads = np.array([(x[i] * x[j]).std() for i, j, _ in terms.factors])
+    strong = np.abs(terms.coefficients) * spreads * len(target) ** 0.5 > target.std()
+    strong[0] = True
+    return Terms(terms.factors[strong], terms.coefficients[strong])
+
+
 def fit_logistic(basis: Sequence[Feature], x: np.ndarray, labels: np.ndarray) -> Terms:
     """The log odds of labels [row], by Newton's method on the terms that a linear fit selects."""
     labels = 1.0 * labels
-    terms = fit_sparse(basis, x, labels, np.ones(len(labels)))
-    products = x[terms.factors[:, 0]] * x[terms.factors[:, 1]]
-    strong = np.abs(terms.coefficients) * products.std(axis=1) * len(labels) ** 0.5 > labels.std()
-    strong[0] = True
-    products = products[strong].astype(float)
+    factors = strong_terms(basis, x, labels).factors
+    products = (x[factors[:, 0]] * x[factors[:, 1]]).astype(float)
     ridge, slopes = np.r_[0.01, np.full(len(products) - 1, 2.0)], np.zeros(len(products))
     for _ in range(25):
         fitted = expit(slopes @ products)
@@ -207,7 +213,7 @@ def fit_logistic(basis: Sequence[Feature], x: np.ndarray, labels: np.ndarray) ->
         slopes += step / max(np.abs(step).max() / 2, 1)
         if np.abs(step).max() < 1e-2:
             break
-    return Terms(terms.factors[strong], slopes)
+    return Terms(factors, slopes)
 
 
 def _posterior_mean(

@@ -49,6 +49,7 @@ class Scores:
         confounding: how much higher its value would look, were estimated propensities ignored.
         memory: 1 if ω holds the whole product of earlier ratios, down to 0 if it holds none of it.
         effective_clusters: Kish's effective sample size, from each cluster's total weight.
+        extrapolated: for a fixed policy whose ω forgets, its gain over the behaviour policy.
     """
 
     totals: np.ndarray
@@ -61,6 +62,7 @@ class Scores:
     confounding: float
     memory: float
     effective_clusters: float
+    extrapolated: float = 0.0
 
 
 def score_policy(

@@ -50,9 +50,9 @@ class ValueFeatures:
 
     def at(self, rows: np.ndarray | slice) -> np.ndarray:
         """`[feature, row]`, in double precision."""
-        is_slice = isinstance(rows, slice)
-        parts = [x[:, rows] if is_slice else x.take(rows, 1, mode="clip") for x in self.blocks]
-        return np.concatenate(parts, dtype=float)
+        if isinstance(rows, slice):
+            return np.concatenate([block[:, rows] for block in self.blocks], dtype=float)
+        return np.concatenate([x.take(rows, axis=1, mode="clip") for x in self.blocks], dtype=float)
 
     def predict(self, coefficients: np.ndarray) -> np.ndarray:
         """`[..., row]`, from coefficients `[..., feature]`."""
