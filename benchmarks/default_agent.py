@@ -1,7 +1,7 @@
 """The default agent against the baselines: `python benchmarks/default_agent.py GROUP [AGENT ...]`.
 
 With no agent named, the strongest baselines get a few runs, and the best two then get more. The
-group is "faults", where `pooled-ucb` lost, or "fresh". No choice in any agent was made with "fresh"
+group is "faults", where a default agent once lost, or "fresh". No choice in any agent was made with "fresh"
 in view. Keep it so.
 """
 
@@ -52,6 +52,34 @@ def ladder() -> po.MDP:
     return model_of_rule(range(7), ["cash", "climb"], rule, objective=po.Discounted(0.98))
 
 
+def orchard() -> po.MDP:
+    """Three forks lead to eight trees. Seven give a sure crop, and the best fails half the time."""
+    crops = [0.3, 0.1, 0.35, 0.2, 0.15, None, 0.25, 0.05]
+
+    def rule(place: Any, turn: int) -> Branches:
+        if place in ("fed", "hungry"):
+            return []
+        if place < 8:
+            return [(1, 2 * place + turn, 0)]
+        crop = crops[place - 8]
+        return [(0.5, "fed", 1), (0.5, "hungry", 0)] if crop is None else [(1, "fed", crop)]
+
+    states = [*range(1, 16), "fed", "hungry"]
+    return model_of_rule(states, range(2), rule, objective=po.UntilTerminal())
+
+
+def toll_road() -> po.MDP:
+    """A round of nine towns pays once a lap. One toll gate in it sometimes opens on a short cut."""
+
+    def rule(town: int, move: str) -> Branches:
+        if move == "drive":
+            return [(1, (town + 1) % 9, town == 8)]
+        opens = 0.4 * (town == 2)
+        return [(opens, 8, -0.05), (1 - opens, town, -0.05)]
+
+    return model_of_rule(range(9), ["drive", "pay"], rule, objective=po.Discounted(0.95))
+
+
 def doses(rng: np.random.Generator) -> po.MDP:
     """Forty kinds of patient and eight doses, which differ little and much alike in each kind."""
     cures = rng.uniform(0.3, 0.6, (40, 1)) + rng.normal(np.linspace(-0.06, 0.06, 8), 0.03, (40, 8))
@@ -83,13 +111,16 @@ def cases(group: str) -> list[tuple[str, dict[str, Any]]]:
         noisy = po.environment("bandit", means=[0.5] * 9 + [0.7], sd=[0.01] * 9 + [2])
         return [
             ("noisy best arm", {"env": noisy, "reward_range": (0, 1), "steps": 100_000}),
+            ("ferry", {"env": ferry()}),
             ("coin river", {"env": coin_river()}),
             ("river", {"env": "river:theta=0.5", "objective": AVERAGE, "steps": 100_000}),
+            ("easier river", {"env": "river:theta=0.6", "objective": AVERAGE, "steps": 100_000}),
             ("stochastic deepsea", {"env": "deepsea:size=10,stochastic=true", "steps": 50_000}),
             ("blackjack", {"env": "blackjack", "steps": 20_000}),
         ]
     return [
-        ("ferry", {"env": ferry()}),
+        ("orchard", {"env": orchard()}),
+        ("toll road", {"env": toll_road()}),
         ("ladder", {"env": ladder()}),
         ("doses", {"env": doses}),
         ("mixed noise", {"env": mixed_noise}),

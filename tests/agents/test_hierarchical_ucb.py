@@ -58,18 +58,27 @@ def test_a_sweep_follows_the_formula(seed):
     own = by_pair(np.var, rewards)
     sd = np.sqrt(np.maximum(own, (n * own + 4 * (n * own).sum() / (n - 1).sum()) / (n + 4)))
     fair_share = sd * n.sum(1, keepdims=True) / sd.sum(1, keepdims=True)
-    z, b = 0.4 * np.log1p((2 * fair_share + 0.08 * 200 / 15) / n), n / (n + k)
-    surprises = 1 + (by_pair(lambda seen: len(set(seen)), after) - 1).sum(0)
-    w = 0.35 * (1 + surprises / surprises.mean()) / 2 * np.sqrt(201 / n) / 15 + 6 * sd**2 / (
-        1 + last_k
-    )
+    passed_over, b = np.log1p((2 * fair_share + 0.1 * 200 / 15) / n), n / (n + k)
+    z, wait = 0.022 * np.log(202) * passed_over, np.sqrt(200 / n)
+    outcomes = by_pair(lambda seen: len(set(seen)), after)
+    surprises = (outcomes - 1).sum(0)
+    usual = 0.25 + surprises.mean()
+    w = 0.14 * ((90 / 25 / outcomes) ** 2 + wait / 15) * (0.25 + surprises) / usual
     observed, expected = (
         (part / (n + 3)).sum(1, keepdims=True) + 4 * noise.mean()
         for part in (squares, (n - 1) * noise)
     )
     variance = (squares + 4 * noise * observed / expected) / (n + 4)
-    bounds = b * means + (1 - b) * prior + z * (1 + b) / 2 * np.sqrt(variance / (n + k))
-    bounds += (1 - by_pair(np.mean, rewards)) * w / (n + k + w)
+    bounds = b * means + (1 - b) * prior + z * (2 + b) / 3 * np.sqrt(variance / (n + k))
+    paid, next_value = by_pair(np.mean, rewards), by_pair(np.mean, later)
+    near = np.maximum(by_pair(np.max, later).max(1), 0.9 * values[:5])[:, None]
+    for gain, imagined in [
+        (1 - paid, w + (5 + wait / 4) * sd**2 / (1 + last_k)),
+        (0.9 * values[:5].max() - next_value, 0.2 * w),
+        (b * (near - next_value), 0.18 * passed_over * outcomes * surprises / usual),
+    ]:
+        bounds += gain * imagined / (n + last_k + imagined)
+    bounds += (0.5 - paid).clip(0) * 12 * sd**2 / (n + 12 * sd**2) * n / (n + last_k)
     assert_allclose(model.actions[0, NOISE], noise)
     assert_allclose(model.actions[0, PRIOR_VISITS], k)
     assert_allclose(model.values[0, :5], np.minimum(bounds.max(1), 1 + 0.9 * values.max()))
@@ -110,6 +119,25 @@ def test_no_run_sticks_where_the_best_arm_is_the_noisiest():
     regret = po.compare(bandit, agents, reward_range=(0, 1), **options).regret
     assert regret["default"].mean() < regret["pooled-ucb"].mean() / 4
     assert regret["default"].max() < 0.2 * 30_000 / 2
+
+
+@pytest.mark.parametrize("states", [3, 5, 8])
+def test_one_random_reward_among_sure_ones_is_found(states):
+    result = po.compare(f"lottery:states={states}", "default", steps=10_000, runs=100, seed=3)
+    assert result.regret["default"].mean() < 100  # giving up costs 0.13 a step
+
+
+def test_a_move_that_first_fails_is_tried_again_where_all_else_is_sure():
+    moves = np.zeros((7, 2, 7))
+    moves[:, 0], moves[:, 1] = np.eye(7), np.eye(7)[[1, 2, 3, 4, 5, 6, 6]]
+    moves[0, 0, [0, 6]] = 0.6, 0.4  # waiting at the start ends the trip in 2.5 steps, not 6
+    trip = po.MDP(moves, np.tile([-1, -1.2], (7, 1)), terminal=[6], objective=po.UntilTerminal())
+    result = po.compare(trip, "default", steps=10_000, runs=100, seed=3)
+    assert result.regret["default"].max() < 1000
+
+
+def test_bad_luck_on_the_chain_is_soon_made_good():
+    assert po.compare("chain", "default", runs=200, seed=3).regret["default"].max() < 1500
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """The default agent, which acts on the upper bounds of `agents.hierarchy`.
 
-Here are the allowances for what no variance can show (a reward, or a state, never yet seen), and
+Here are the allowances for what no variance can show (a reward, move or state never yet seen), and
 the choice of how much to plan. `docs/choosing.md` gives the evidence.
 """
 
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from posterity._core.errors import InputError, finite_number
 from posterity._core.jit import kernel, portable
 from posterity._core.loops import copy_into
 from posterity.agents.hierarchy import (
@@ -24,7 +23,7 @@ from posterity.agents.hierarchy import (
     sweep,
 )
 from posterity.agents.learner import ModelLearner, Rule
-from posterity.agents.spec import CountBasedSpec
+from posterity.agents.spec import CountBasedSpec, require_constants
 from posterity.mdp.objectives import checked_objective, discount_of, horizon_of
 from posterity.mdp.task import Task
 from posterity.mdp.trajectories import Trajectories, Transition
@@ -47,15 +46,19 @@ from posterity.solvers.bellman import stage_policy
 _WORK_A_STEP = 8000  # transitions that sweeps may read, on average
 # Sweeps stop once the changes in value span less than this, over the steps taken. With no horizon
 # it can be coarser, since the next plan goes on from there.
-_HORIZON_ACCURACY, _ACCURACY = 10, 40
+_HORIZON_ACCURACY, _ACCURACY = 10, 150
 _DAMPING = 0.9  # so that periodic chains settle
-# Beside rewards of variance v, a uniform prior on the range is worth 12v visits to its middle.
-# That raises the lowest mean about as far as half as many visits to its top.
-_TOP_VISITS = 6
 _LEAST_SD = 1e-6  # so that sure rewards have equal shares
 
+# How many visits are imagined; see `_write_allowances`. These were tuned with the options.
+_FIRST_DOUBT, _EXTRA_PAIRS = 90, 10
+_MOVE_DOUBT = 0.2  # of the doubt about its reward, for a pair that goes somewhere
+_NEAR_VISITS = 0.18  # for each outcome seen
+_TOP_VISITS, _TOP_GROWTH, _MIDDLE_VISITS = 5, 0.25, 12  # for each unit of a reward's variance
+_PRIOR_SURPRISES = 0.25
+
 # Of `Estimates.status`. Stages before FIRST_STAGE share its policy.
-LAST_STATE, PLANNED_AT, FIRST_STAGE, CREDIT, REWARD_NOISE, UNSEEN_WORTH = range(6)
+LAST_STATE, PLANNED_AT, FIRST_STAGE, CREDIT, REWARD_NOISE = range(5)
 
 
 class Constants(NamedTuple):
@@ -74,6 +77,7 @@ class Estimates(NamedTuple):
     counts: Counts
     model: Hierarchy
     is_reached: np.ndarray  # [s], even if only as an episode ended
+    outcomes: np.ndarray  # [pair]: how many it has had, or 1 if none
     surprises: np.ndarray  # [a]: the outcomes that its pairs have had, beyond the first of each
     status: np.ndarray
 
@@ -82,12 +86,13 @@ class Estimates(NamedTuple):
         counts, used = self.counts, self.counts.totals[USED]
         is_full = counts.update(transition)
         self.is_reached[state] = self.is_reached[next_state] = True
+        pair = state * counts.actions + action
+        self.outcomes[pair] += counts.totals[USED] - used
         self.surprises[action] += counts.totals[USED] - used
         self.status[LAST_STATE] = state
         if reward:
             outcome = outcome_of(counts.terminal, next_state, terminated)
-            entry = _entry(counts.entries, state * counts.actions + action, outcome)
-            self.model.outcome_rewards[entry] += reward
+            self.model.outcome_rewards[_entry(counts.entries, pair, outcome)] += reward
         return is_full
 
 
@@ -115,7 +120,7 @@ class PlanBounds(NamedTuple):
 @kernel
 def _plan(rule: PlanBounds, estimates: Estimates) -> None:
     """Sweep on from the last plan or, if that is more than the steps have paid for, back up."""
-    counts, model, _, _, status = estimates
+    counts, model, status = estimates.counts, estimates.model, estimates.status
     steps = counts.totals[STEPS]
     if status[PLANNED_AT] == steps:  # planning twice at a step must not move the values on
         return
@@ -140,12 +145,13 @@ def _plan(rule: PlanBounds, estimates: Estimates) -> None:
 
 @kernel(inline=True)
 def _sweep_all(rule: PlanBounds, estimates: Estimates, discount: float, most_sweeps: int) -> None:
-    counts, model, _, _, status = estimates
+    counts, model, status = estimates.counts, estimates.model, estimates.status
     steps, cost = counts.totals[STEPS], counts.totals[USED]
     steps_left = discount / (1 - discount) if discount < 1 else np.inf
     if rule.has_horizon:
         steps_left = min(steps_left, len(rule.policy) - 1)
-    status[UNSEEN_WORTH] = min(math.log(steps + 1), steps_left) * _has_unseen_state(estimates)
+    unseen_worth = min(math.log(steps + 1), steps_left) * _has_unseen_state(estimates)
+    model.frontier[0] = rule.constants.frontier * unseen_worth
     status[REWARD_NOISE] = _pooled_variance(counts.pairs) / model.scale**2
     highest = _write_allowances(rule, estimates, 0, len(counts.terminal))
     status[CREDIT] -= cost
@@ -165,14 +171,16 @@ def _sweep_all(rule: PlanBounds, estimates: Estimates, discount: float, most_swe
 @kernel
 def _write_allowances(rule: PlanBounds, estimates: Estimates, first: int, stop: int) -> float:
     """For some states. Return the highest reward, raised if a mean is above the range."""
-    counts, model, _, surprises, status = estimates
-    width, neglect, _, doubt, frontier = rule.constants
+    counts, model, _, outcomes, surprises, status = estimates
+    width, neglect, _, doubt, _ = rule.constants
     seen, pairs, steps = counts.pairs, model.pairs, counts.totals[STEPS]
     prior_visits = model.actions[int(status[FIRST_STAGE]), PRIOR_VISITS]
-    doubt *= math.sqrt(steps + 1) / rule.pair_count
-    frontier *= status[UNSEEN_WORTH] / rule.pair_count
-    usual_surprises = 1 + mean_of(surprises)
+    width *= math.log(steps + 2)
     neglect *= steps / rule.pair_count
+    # Among K pairs, each is less likely to be the one that misleads, and all cost more to check.
+    first_doubt = doubt * (_FIRST_DOUBT / (rule.pair_count + _EXTRA_PAIRS)) ** 2
+    later_doubt = doubt / rule.pair_count
+    per_surprise = 1 / (_PRIOR_SURPRISES + mean_of(surprises))
     highest = rule.top_reward
     for state in range(first, stop):
         state_visits, all_sds = 0.0, 0.0
@@ -181,34 +189,53 @@ def _write_allowances(rule: PlanBounds, estimates: Estimates, first: int, stop: 
                 pair = np.uint64(state * counts.actions + action)
                 state_visits += seen[pair, VISITS]
                 all_sds += _write_rewards(rule, estimates, pair)
+        # Neyman's allocation: a pair's fair share of the visits follows its noise.
+        visits_per_sd = 2 * state_visits / all_sds if state_visits else 0.0
         for action in range(counts.actions if state_visits else 0):
             pair = np.uint64(state * counts.actions + action)
-            visits, sd = max(seen[pair, VISITS], 1.0), pairs.reward_sds[pair]
-            # Neyman's allocation: a pair's fair share of the visits follows its noise.
-            due = 2 * state_visits * sd / all_sds + neglect
-            pairs.widths[pair] = width * math.log(1 + due / visits)
-            variety = (1 + surprises[action]) / usual_surprises
-            pairs.frontiers[pair] = frontier * variety
-            pairs.imagined[pair] = doubt * (1 + variety) / 2 / math.sqrt(visits)
-            if seen[pair, VISITS]:
-                pairs.imagined[pair] += _TOP_VISITS * sd**2 / (1 + prior_visits[action])
-                highest = max(highest, pairs.rewards[pair])
+            visits, sd, kinds = seen[pair, VISITS], pairs.reward_sds[pair], outcomes[pair]
+            per_visit = 1 / max(visits, 1.0)
+            passed_over = math.log(1 + (visits_per_sd * sd + neglect) * per_visit)
+            wait = math.sqrt(steps * per_visit)  # it has no limit, so no pair is given up for good
+            variety = (_PRIOR_SURPRISES + surprises[action]) * per_surprise
+            doubted = variety * (first_doubt / kinds**2 + later_doubt * wait)
+            pairs.widths[pair], pairs.doubts[pair] = width * passed_over, doubted
+            if not visits:
+                continue
+            mean, count = pairs.rewards[pair], visits + prior_visits[action]
+            # A move that has only ever failed is the likeliest to work at last.
+            stays = kinds == 1 and counts.entries[pair, OUTCOME] == state
+            moves = doubted if stays else _MOVE_DOUBT * doubted
+            pairs.best_shares[pair] = moves / (count + moves)
+            if surprises[action]:
+                # As in a Chinese restaurant process, a pair with many outcomes will have more.
+                near = _NEAR_VISITS * passed_over * kinds * surprises[action] * per_surprise
+                pairs.near_shares[pair] = near / (count + near)
+            tops, lift = doubted, 0.0
+            if sd > _LEAST_SD:
+                tops += (_TOP_VISITS + _TOP_GROWTH * wait) * sd**2 / (1 + prior_visits[action])
+                # A high mean is not lowered to the middle, lest its pair never be tried again.
+                middles = _MIDDLE_VISITS * sd**2
+                lift = max(rule.top_reward - 0.5 - mean, 0.0) * middles / (visits + middles)
+                lift *= visits / count
+            shortfall = max(rule.top_reward - mean, 0.0)
+            pairs.reward_bonuses[pair] = lift + shortfall * tops / (count + tops)
+            highest = max(highest, mean)
     return highest
 
 
 @kernel(inline=True)
 def _write_rewards(rule: PlanBounds, estimates: Estimates, pair: np.uint64) -> float:
     """Summarise a pair's rewards, and return a standard deviation that errs on the high side."""
-    seen, pairs, scale = estimates.counts.pairs, estimates.model.pairs, estimates.model.scale
+    seen, pairs, unit = estimates.counts.pairs, estimates.model.pairs, 1 / estimates.model.scale
     visits, pooling = seen[pair, VISITS], rule.constants.pooling
-    mean, squares = seen[pair, MEAN] / scale, seen[pair, SQUARES] / scale**2
+    mean, squares = seen[pair, MEAN] * unit, seen[pair, SQUARES] * unit**2
     variance = (squares + pooling * estimates.status[REWARD_NOISE]) / (visits + pooling)
     if visits:
         # A mean below the range shows noise, even after one visit.
         squares += visits * max(rule.top_reward - 1 - mean, 0.0) ** 2
         variance = max(variance, squares / visits)
     pairs.rewards[pair], pairs.reward_squares[pair] = mean, squares
-    pairs.shortfalls[pair] = max(rule.top_reward - mean, 0.0)
     pairs.reward_sds[pair] = max(math.sqrt(variance), _LEAST_SD)
     return pairs.reward_sds[pair]
 
@@ -238,29 +265,28 @@ class HierarchicalUCB(CountBasedSpec):
     reward.
 
     Attributes:
-        width: the bound is `width` · ln(1 + (2M + `neglect` · t/K)/n) standard errors up: wide for
-            a pair that is passed over and narrow for a favourite, like a Gittins index.
+        width: the bound is `width` · ln t · ln(1 + (2M + `neglect` · t/K)/n) standard errors up:
+            wide for a pair that is passed over and narrow for a favourite, like a Gittins index.
         neglect: the weight of time, without which a state that once looked bad is never revisited.
         pooling: each level of the hierarchy counts as this many members of the level below.
-        doubt: each pair is credited with `doubt` · √(t/n)/K imagined highest rewards, in case its
-            reward only looks certain. Half of them are shared out as `frontier`'s are.
-        frontier: while a state is unseen, the pairs share this many imagined visits to it, each
-            worth ln t steps of reward. Most go to the actions whose outcomes have varied.
+        doubt: in case it only looks certain, a pair with m outcomes is credited with about
+            `doubt` · ((90/(m(K + 10)))² + √(t/n)/K) imagined highest rewards, and with fewer moves to
+            the best state. Most go to the actions whose outcomes have varied.
+        frontier: while a state is unseen, each of those rewards comes with this many imagined
+            visits to it, each worth ln t steps of reward.
     """
 
     schedule: Any = "quarter"
-    width: float = 0.4
-    neglect: float = 0.08
-    pooling: float = 6.0
-    doubt: float = 0.35
-    frontier: float = 7.0
+    width: float = 0.022
+    neglect: float = 0.1
+    pooling: float = 5.0
+    doubt: float = 0.14
+    frontier: float = 0.25
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in Constants._fields:
-            value, least = getattr(self, name), 0.01 if name == "pooling" else 0
-            if not least <= finite_number(name, value) <= 1e6:
-                raise InputError(f"{name} must be from {least} to a million, not {value}.")
+        require_constants(self, Constants._fields)
+        require_constants(self, ["pooling"], least=0.01)
 
     def learned_from(self, task: Task, seen: Trajectories | Arrays | None) -> ModelLearner:
         if isinstance(seen, Trajectories):
@@ -282,15 +308,17 @@ class HierarchicalUCB(CountBasedSpec):
             PairSummaries(*np.zeros((len(PairSummaries._fields), allowed.size))),
             allowed,
             first_actions(len(policy), counts.actions),
-            np.zeros(len(policy)),
+            np.zeros((len(policy), 2)),
             np.zeros((horizon + 1, len(allowed))),
+            np.zeros(1),
             np.zeros((4, counts.actions)),
             constants.pooling,
             highest - lowest,
         )
-        visits, actions = counts.visits(), counts.listed()[:, 0] % counts.actions
-        surprises = np.bincount(actions, minlength=counts.actions) - (visits > 0).sum(axis=0)
-        estimates = Estimates(counts, model, visits.sum(axis=1) > 0, surprises, np.zeros(6))
+        outcomes = np.bincount(counts.listed()[:, 0], minlength=allowed.size).clip(1)
+        surprises = (outcomes - 1).reshape(allowed.shape).sum(axis=0)
+        is_reached = counts.visits().sum(axis=1) > 0
+        estimates = Estimates(counts, model, is_reached, outcomes, surprises, np.zeros(5))
         estimates.status[PLANNED_AT] = -1
         _restore(estimates, stored)
         top, discount = highest / model.scale, discount_of(objective)
@@ -324,13 +352,14 @@ def _listed_entries(counts: Counts) -> np.ndarray:
 
 def _plan_arrays(estimates: Estimates) -> Arrays:
     model = estimates.model
-    held = {"actions": model.actions, "caps": model.caps, "values": model.values}
-    return held | {"is_reached": estimates.is_reached, "status": estimates.status}
+    held = {"actions": model.actions, "tops": model.tops, "values": model.values}
+    held |= {"frontier": model.frontier, "is_reached": estimates.is_reached}
+    return held | {"status": estimates.status}
 
 
 def _restore(estimates: Estimates, stored: Arrays) -> None:
     """Compiled code checks no bounds, so what a file holds is checked here."""
-    counts, model, _, _, status = estimates
+    counts, model, status = estimates.counts, estimates.model, estimates.status
     if stored:
         model.outcome_rewards[_listed_entries(counts)] = stored["outcome_rewards"]
     if "status" in stored:
@@ -340,6 +369,6 @@ def _restore(estimates: Estimates, stored: Arrays) -> None:
         all(np.isfinite(array).all() for array in stored.values())
         and (model.actions[:, [SPREAD, PRIOR_VISITS]] > 0).all()
         and 0 <= status[LAST_STATE] < len(counts.terminal)
-        and 0 <= status[FIRST_STAGE] < len(model.caps)
+        and 0 <= status[FIRST_STAGE] < len(model.tops)
     ):
         raise ValueError("the last plan is not one for this task")

@@ -19,7 +19,6 @@ from typing import NamedTuple
 import numpy as np
 
 from posterity._core.jit import kernel
-from posterity._core.loops import fill
 from posterity.posteriors.counts import CAN_END, COUNT, NEXT, OUTCOME, VISITS, Counts
 
 _TIE = 1e-9
@@ -31,27 +30,30 @@ NOISE, SPREAD, EFFECT, PRIOR_VISITS = range(4)  # of `actions`: σ², τ², β a
 
 
 class PairSummaries(NamedTuple):
-    """Each is indexed by pair. The agent writes all but the last three, which are for sweeps."""
+    """Each is indexed by pair. The agent writes all but the last four, which are for sweeps."""
 
     rewards: np.ndarray  # the mean
     reward_squares: np.ndarray  # squared deviations from it
     reward_sds: np.ndarray
     widths: np.ndarray  # z
-    imagined: np.ndarray  # w
-    shortfalls: np.ndarray  # how much more an imagined visit pays
-    frontiers: np.ndarray  # f
+    doubts: np.ndarray  # w
+    reward_bonuses: np.ndarray  # what imagined rewards add to the mean
+    best_shares: np.ndarray  # the weight of imagined moves to the best state of all
+    near_shares: np.ndarray  # and of those to the best that this state has led to
     means: np.ndarray  # of the targets
     squares: np.ndarray  # their squared deviations
+    best_laters: np.ndarray  # the highest γV(s') among its outcomes
     weights: np.ndarray  # b
 
 
 class Hierarchy(NamedTuple):
     """A pair with n visits, whose action's prior is worth k visits, has the bound
 
-        b·mean + (1 − b)(μ + β) + z·(1 + b)/2·σ/√(n + k) + shortfall·w/(n + k + w) + f/(n + k),
+        b·mean + (1 − b)(μ + β) + z·(2 + b)/3·σ/√(n + k) + f·w/(n + k) + bonuses,
 
     where b = n/(n + k); or the cap if that is lower: the highest reward, then the best state.
-    The width falls to half as b does, since one more visit then teaches little.
+    The width falls by a third as b does, since one more visit then teaches little. Each bonus is the
+    weight of some imagined visits, times how much better they are than those that it has had.
     """
 
     counts: Counts
@@ -59,8 +61,9 @@ class Hierarchy(NamedTuple):
     pairs: PairSummaries
     allowed: np.ndarray  # [s, a]
     actions: np.ndarray  # [stage, quantity, a]
-    caps: np.ndarray  # [stage]
+    tops: np.ndarray  # [stage, 2]: the highest reward, and the highest γV(s')
     values: np.ndarray  # [stage, s]: one more stage than the horizon, or else just one
+    frontier: np.ndarray  # one number, f, which is 0 once every state has been seen
     sums: np.ndarray  # [4, a], room for a sweep
     pooling: float
     scale: float  # the width of the range of rewards
@@ -85,11 +88,11 @@ def sweep(
     """Fit the model to a stage and back up every state. Return the span of the changes in value."""
     later, values = model.values[_next_stage(model, stage)], model.values[stage]
     top, least_spread = _fit_noise(model, stage, discount)
-    model.caps[stage] = highest_reward + discount * top
+    model.tops[stage, 0], model.tops[stage, 1] = highest_reward, discount * top
     _clear(model.sums)
     low, high = (0.0, 0.0) if model.counts.totals[CAN_END] else (np.inf, -np.inf)
     for state in range(len(model.counts.terminal)):
-        policy[state], best = _best_bound(model, stage, state)
+        policy[state], best = _best_bound(model, stage, discount, state)
         if policy[state] >= 0:
             change = best - later[state]
             low, high = min(low, change), max(high, change)
@@ -105,7 +108,7 @@ def back_up(model: Hierarchy, stage: int, discount: float, state: int) -> int:
     for pair in range(state * actions, (state + 1) * actions):
         if model.counts.pairs[pair, VISITS] > 0:
             _summarise(model, np.uint64(pair), discount, later)
-    choice, model.values[stage, state] = _best_bound(model, stage, state)
+    choice, model.values[stage, state] = _best_bound(model, stage, discount, state)
     return choice
 
 
@@ -117,7 +120,8 @@ def _next_stage(model: Hierarchy, stage: int) -> int:
 @kernel(inline=True)
 def _clear(sums: np.ndarray) -> None:
     for row in range(len(sums)):
-        fill(sums[row], 0.0)
+        for action in range(sums.shape[1]):
+            sums[row, action] = 0.0
 
 
 @kernel(inline=True)
@@ -127,21 +131,22 @@ def _summarise(model: Hierarchy, pair: np.uint64, discount: float, later: np.nda
     # One pass, about the first value, so that a sure outcome has no variance at all.
     origin, entry = later[np.uint64(entries[pair, OUTCOME])], np.uint64(entries[pair, NEXT])
     pairs.means[pair] = pairs.rewards[pair] + discount * origin
-    pairs.squares[pair] = pairs.reward_squares[pair]
+    pairs.squares[pair], pairs.best_laters[pair] = pairs.reward_squares[pair], discount * origin
     if not entry:
         return 0.0
-    total, squares, products = 0.0, 0.0, 0.0
+    total, squares, products, best = 0.0, 0.0, 0.0, 0.0
     while entry:
         step = discount * (later[np.uint64(entries[entry, OUTCOME])] - origin)
         total += entries[entry, COUNT] * step
         squares += entries[entry, COUNT] * step * step
         products += model.outcome_rewards[entry] * step
-        entry = np.uint64(entries[entry, NEXT])
+        entry, best = np.uint64(entries[entry, NEXT]), max(best, step)
     mean = total / model.counts.pairs[pair, VISITS]
     squares = max(squares - total * mean, 0.0)
     # A reward that ends an episode can cancel the value that ends with it.
     products = products / model.scale - pairs.rewards[pair] * total
     pairs.means[pair] += mean
+    pairs.best_laters[pair] += best
     pairs.squares[pair] = max(pairs.squares[pair] + squares + 2 * products, 0.0)
     return squares
 
@@ -195,10 +200,10 @@ def _fit_noise(model: Hierarchy, stage: int, discount: float) -> tuple[float, fl
 
 
 @kernel(inline=True)
-def _state_mean(model: Hierarchy, stage: int, state: int) -> tuple[float, float]:
-    """μ(s) and its precision, which is 0 if no action has been tried."""
+def _state_mean(model: Hierarchy, stage: int, state: int) -> tuple[float, float, float]:
+    """μ(s); its precision, which is 0 if no action has been tried; and the best γV(s') seen."""
     actions, fitted, pairs = model.counts.actions, model.actions[stage], model.pairs
-    total, precision = 0.0, 0.0
+    total, precision, best = 0.0, 0.0, -np.inf
     for action in range(actions):
         pair = np.uint64(state * actions + action)
         visits = model.counts.pairs[pair, VISITS]
@@ -206,7 +211,9 @@ def _state_mean(model: Hierarchy, stage: int, state: int) -> tuple[float, float]
         own = pairs.weights[pair] / fitted[SPREAD, action]
         total += own * (pairs.means[pair] - fitted[EFFECT, action])
         precision += own
-    return (total / precision if precision else 0.0), precision
+        if visits:
+            best = max(best, pairs.best_laters[pair])
+    return (total / precision if precision else 0.0), precision, best
 
 
 @kernel(inline=True)
@@ -233,12 +240,14 @@ def mean_of(vector: np.ndarray) -> float:
 
 
 @kernel(inline=True)
-def _best_bound(model: Hierarchy, stage: int, state: int) -> tuple[int, float]:
+def _best_bound(model: Hierarchy, stage: int, discount: float, state: int) -> tuple[int, float]:
     """An action, or −1 if none is allowed, and its bound. Ties go to the least tried."""
     actions, fitted, pairs = model.counts.actions, model.actions[stage], model.pairs
-    state_mean, precision = _state_mean(model, stage, state)
+    state_mean, precision, near = _state_mean(model, stage, state)
+    near = max(near, discount * model.values[_next_stage(model, stage), state])
     state_noise = _state_noise(model, stage, state)
-    cap, choice, best, fewest = model.caps[stage], -1, 0.0, 0.0
+    top = model.tops[stage, 1]
+    cap, choice, best, fewest = model.tops[stage, 0] + top, -1, 0.0, 0.0
     for action in range(actions):
         if not model.allowed[state, action]:
             continue
@@ -247,15 +256,21 @@ def _best_bound(model: Hierarchy, stage: int, state: int) -> tuple[int, float]:
         if precision:
             prior_mean, weight = state_mean + fitted[EFFECT, action], pairs.weights[pair]
             residual = pairs.means[pair] - prior_mean
+            count = visits + fitted[PRIOR_VISITS, action]
+            doubt = pairs.doubts[pair]
+            bonus = model.frontier[0] * doubt / count
             if visits:
                 _tally(model.sums, fitted, action, residual, weight, precision, state_noise)
-            count, imagined = visits + fitted[PRIOR_VISITS, action], pairs.imagined[pair]
+                later = pairs.means[pair] - pairs.rewards[pair]
+                bonus += max(top - later, 0.0) * pairs.best_shares[pair]
+                bonus += weight * (near - later) * pairs.near_shares[pair]
+                bonus += pairs.reward_bonuses[pair]
+            else:
+                bonus += (cap - prior_mean) * doubt / (count + doubt)
             squares = pairs.squares[pair] + model.pooling * state_noise * fitted[NOISE, action]
-            error = (1 + weight) / 2 * math.sqrt(squares / ((visits + model.pooling) * count))
-            shortfall = pairs.shortfalls[pair] if visits else cap - prior_mean
-            allowance = shortfall * imagined / (count + imagined) + pairs.frontiers[pair] / count
+            error = (2 + weight) / 3 * math.sqrt(squares / ((visits + model.pooling) * count))
             estimate = prior_mean + weight * residual
-            bound = min(estimate + pairs.widths[pair] * error + allowance, cap)
+            bound = min(estimate + pairs.widths[pair] * error + bonus, cap)
         if choice < 0 or bound > best + _TIE or (bound > best - _TIE and visits < fewest):
             choice, best, fewest = action, bound, visits
     return choice, best

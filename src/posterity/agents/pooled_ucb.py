@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from posterity._core.errors import InputError, finite_number
 from posterity._core.jit import kernel, portable
 from posterity._core.loops import fill
 from posterity.agents.learner import Rule
-from posterity.agents.spec import CountBasedSpec
+from posterity.agents.spec import CountBasedSpec, require_constants
 from posterity.mdp.objectives import checked_objective, discount_of, horizon_of
 from posterity.mdp.tabular import empty_rows
 from posterity.mdp.task import Task
@@ -200,10 +199,7 @@ class PooledUCB(CountBasedSpec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in Constants._fields:
-            value = getattr(self, name)
-            if not 0 <= finite_number(name, value) <= 1e6:
-                raise InputError(f"{name} must be from 0 to a million, not {value}.")
+        require_constants(self, Constants._fields)
 
     def parts(self, task: Task, counts: Counts, stored: Arrays) -> tuple[PooledEstimates, Rule]:
         constants = Constants(*(float(getattr(self, name)) for name in Constants._fields))

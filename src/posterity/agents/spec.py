@@ -2,14 +2,14 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from posterity._core.errors import InputError, one_of, whole_number
+from posterity._core.errors import InputError, finite_number, one_of, whole_number
 from posterity._core.users_code import why_interpreted
 from posterity.agents.exploration import Exploration, greedy_part
 from posterity.agents.learner import Learner, ModelLearner, Rule, Schedule, first_progress
@@ -174,3 +174,11 @@ class CountBasedSpec(ModelBasedSpec):
     def _service_greedy(self, learner: ModelLearner, task: Task) -> ModelLearner:
         counts, stored = learner.posterior.counts.with_room(), self.stored(learner.posterior)
         return learner._replace(posterior=self.parts(task, counts, stored)[0])
+
+
+def require_constants(spec: AgentSpec, names: Iterable[str], least: float = 0) -> None:
+    """Refuse any of these options that is not a number from `least` to a million."""
+    for name in names:
+        value = getattr(spec, name)
+        if not least <= finite_number(name, value) <= 1e6:
+            raise InputError(f"{name} must be from {least} to a million, not {value}.")
