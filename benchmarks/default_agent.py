@@ -1,8 +1,8 @@
 """The default agent against the baselines: `python benchmarks/default_agent.py GROUP [AGENT ...]`.
 
 With no agent named, the strongest baselines get a few runs, and the best two then get more. The
-group is "faults", where a default agent once lost, or "fresh". No choice in any agent was made with "fresh"
-in view. Keep it so.
+group is "faults", where a default agent once lost, or "fresh". No choice in any agent was made with
+"fresh" in view. Keep it so.
 """
 
 import sys

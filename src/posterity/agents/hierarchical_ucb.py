@@ -270,8 +270,8 @@ class HierarchicalUCB(CountBasedSpec):
         neglect: the weight of time, without which a state that once looked bad is never revisited.
         pooling: each level of the hierarchy counts as this many members of the level below.
         doubt: in case it only looks certain, a pair with m outcomes is credited with about
-            `doubt` · ((90/(m(K + 10)))² + √(t/n)/K) imagined highest rewards, and with fewer moves to
-            the best state. Most go to the actions whose outcomes have varied.
+            `doubt` · ((90/(m(K + 10)))² + √(t/n)/K) imagined highest rewards, and with fewer moves
+            to the best state. Most go to the actions whose outcomes have varied.
         frontier: while a state is unseen, each of those rewards comes with this many imagined
             visits to it, each worth ln t steps of reward.
     """

@@ -52,8 +52,8 @@ class Hierarchy(NamedTuple):
         b·mean + (1 − b)(μ + β) + z·(2 + b)/3·σ/√(n + k) + f·w/(n + k) + bonuses,
 
     where b = n/(n + k); or the cap if that is lower: the highest reward, then the best state.
-    The width falls by a third as b does, since one more visit then teaches little. Each bonus is the
-    weight of some imagined visits, times how much better they are than those that it has had.
+    The width falls by a third as b does, since one more visit then teaches little. Each bonus is
+    the weight of some imagined visits, times how much better they are than those that it has had.
     """
 
     counts: Counts
