@@ -108,7 +108,7 @@ def test_any_policy_has_its_exact_gain_bias_and_total(mdp):
         ([[0.5, 0.4], [1, 0]], "state 'well' an action, or probabilities that sum to 1"),
         ({"well": "wait"}, "state 'ill' an action"),
         ({"well": "wait", "ill": "pray"}, "Unknown action 'pray'"),
-        ([1, 1], "state 'well', action 'treat': not allowed"),
+        ([1, 1], "state 'well', action 'treat', which is not allowed"),
         ([0, 0, 0], r"shape \(3,\)"),
     ],
 )

@@ -133,7 +133,10 @@ class Agent:
                 key.name: getattr(self.spec, key.name) for key in fields(self.spec) if key.init
             }
         elif self.spec.name not in AGENTS:
-            raise InputError(f"{self.spec.name} has no name that load_agent could make it from.")
+            raise InputError(
+                f"{self.spec.name} cannot be saved, because it has no name that load_agent could "
+                "make it from."
+            )
         document = {
             "name": self.spec.name,
             "is_own": is_own,
@@ -154,7 +157,9 @@ class Agent:
 
 def _model_based(spec: AgentSpec) -> ModelBasedSpec:
     if not isinstance(spec, ModelBasedSpec):
-        raise InputError(f"{spec.name} can only act and observe. This needs a model-based agent.")
+        raise InputError(
+            f"{spec.name} can only act and observe. This needs a model-based agent, such as psrl."
+        )
     return spec
 
 

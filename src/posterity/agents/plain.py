@@ -59,7 +59,7 @@ class PlainAgent(AgentSpec):
     def _made(self, offered: dict[str, Any]) -> Any:
         agent = self.make(**_wanted(self.make, offered))
         if not all(callable(getattr(agent, name, None)) for name in ("act", "observe")):
-            raise InputError(f"{agent!r} is no agent: it needs the methods act and observe.")
+            raise InputError(f"{agent!r} is not an agent: it needs the methods act and observe.")
         return agent
 
 
@@ -127,7 +127,7 @@ def _wanted(make: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]
         signature.bind(**wanted)
     except TypeError as error:
         raise InputError(
-            f"Cannot make an agent from {make!r}: {error}. Its arguments can be any of "
-            f"{', '.join(offered)}; fix others with functools.partial."
+            f"Cannot make an agent from {make!r}: {error}. posterity can pass it any of "
+            f"{', '.join(offered)}. Give other arguments with functools.partial."
         ) from None
     return wanted

@@ -131,7 +131,10 @@ class ProblemSource:
         if is_continuous(getattr(env, "observation_space", None)):
             return gym_problem(env, make, objective, bounds, self.grid)
         if self.grid is not None:
-            raise InputError("actions is a grid for a Gymnasium environment with Box observations.")
+            raise InputError(
+                "actions lists the values of a continuous action, for a Gymnasium environment "
+                "with Box observations. Leave it out here."
+            )
         if isinstance(env, ContinuousMDP):
             return cohort_problem(env, objective, bounds)
         if isinstance(env, MDP):

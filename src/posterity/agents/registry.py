@@ -95,7 +95,10 @@ def _users_recipe(make: Any, options: dict[str, Any]) -> AgentSpec:
     if isinstance(make, type) and issubclass(make, AgentSpec):
         spec = call_with_options(make.__name__, _complete(make), options)
     elif hasattr(make, "choose") and not hasattr(make, "act"):
-        raise InputError(f"{make.__name__} is a rule. Give the TabularSpec that makes it.")
+        raise InputError(
+            f"{make.__name__} is a rule for choosing actions, and not a whole agent. Give the "
+            "TabularSpec that makes it."
+        )
     else:
         spec = PlainAgent.of(make, options)
     object.__setattr__(spec, "options", options)

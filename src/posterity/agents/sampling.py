@@ -79,7 +79,10 @@ class PosteriorSampling(ModelBasedSpec):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.concentration is not None and self.prior is not None:
-            raise InputError("Give prior or concentration, which is short for a Dirichlet prior.")
+            raise InputError(
+                "Give prior or concentration, not both. concentration=c is short for "
+                "prior=Dirichlet(c)."
+            )
         if self.is_for_continuous_states:
             checked_planner(self.planner)
         else:
@@ -133,7 +136,10 @@ class PosteriorSampling(ModelBasedSpec):
             return MixedLearner.of(posterior, Cohort(posterior), *timing)
         if isinstance(posterior, MultiplayerPosterior):
             if self.independent:
-                raise InputError("An independent learner plays one part. Give it its own actions.")
+                raise InputError(
+                    "An independent learner acts for one player of a game. Give it only that "
+                    "player's actions."
+                )
             # Play may end anywhere, so the draws have a state for that.
             running = posterior.running(ACTING_TOLERANCE, task.space.with_end)
             return GameLearner(running, SolveGameDraw(running.space, objective), *timing)

@@ -137,8 +137,8 @@ class ModelBasedSpec(AgentSpec):
         """Refuse continuous states."""
         if isinstance(task.space, ColumnSpace):
             raise InputError(
-                f"{self.name} counts on meeting the same state again, so it needs finite states. "
-                "Use epsilon-ts, ds-psrl, tsde or psrl."
+                f"{self.name} relies on visiting the same state again, so it needs finite "
+                "states. Use epsilon-ts, ds-psrl, tsde or psrl."
             )
 
 
@@ -158,7 +158,8 @@ class CountBasedSpec(ModelBasedSpec):
         self.require_finite_states(task)
         if isinstance(task.space, GameSpace):
             raise InputError(
-                f"{self.name} plays one part, not all. Give it one player's actions, or use play."
+                f"{self.name} can act for only one player of a game. Give it one player's "
+                "actions, or use play."
             )
         if isinstance(seen, dict):
             parts = self.parts(task, counts_from_arrays(task, seen), stored_part(seen))

@@ -292,6 +292,6 @@ def _check_methods(rule: Any) -> None:
     for name in () if hasattr(rule, "learn") else ("observe", "update"):
         if callable(getattr(rule, name, None)) and not is_called_within(kind, name):
             raise InputError(
-                f"Nothing calls {kind.__name__}.{name}. The method that hears of each step is "
-                "learn(self, counts, stage, transition)."
+                f"Nothing calls {kind.__name__}.{name}. To learn from each step, write the "
+                "method learn(self, counts, stage, transition)."
             )

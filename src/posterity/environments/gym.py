@@ -57,7 +57,9 @@ class ModelEnv(gymnasium.Env[int, int]):
         state, action = self._environment.current_state(), self._actions.find(action)
         if not self.mdp.allowed[state, action]:
             pair = self.mdp.space.name_pair(state * len(self._actions) + action)
-            raise InputError(f"Not allowed: {pair}. See info['action_mask'].")
+            raise InputError(
+                f"Not allowed: {pair}. info['action_mask'] shows the actions that are allowed."
+            )
         step = self._environment.take(action, self.np_random)
         self._needs_reset = step.terminated or step.truncated
         state, info = self._observation()
@@ -225,8 +227,9 @@ def from_gymnasium(env: str | gymnasium.Env[Any, Any], **options: Any) -> MDP:
         )
     if not has_model(checked_env(env)):
         raise InputError(
-            f"{env} has no table of transitions, or a wrapper, subclass or option that departs "
-            "from it, so its model is unknown. Agents can still be compared on it, by reward."
+            f"{env} has no table of transitions, or a wrapper, subclass or option changes what "
+            "the table says. So its model is unknown. Agents can still be compared on it, by "
+            "reward."
         )
     core: Any = env.unwrapped
     if isinstance(core, ModelEnv):

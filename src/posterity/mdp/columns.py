@@ -80,7 +80,10 @@ class Variables:
         given = [inputs] if isinstance(inputs, str) else inputs
         inputs = tuple(names[at] for at in sorted(set(map(Labels("variable", names).find, given))))
         if inputs == names:
-            raise InputError("Every variable is an input, so there are no dynamics. Leave one out.")
+            raise InputError(
+                "Every variable is listed as an input, so no dynamics are left to learn. Take "
+                "at least one out of inputs."
+            )
         checked = {"names": names, "low": low, "high": high, "lags": lags, "inputs": inputs}
         for name, value in (checked | {"categories": _categories(categories, names)}).items():
             object.__setattr__(self, name, value)

@@ -119,7 +119,10 @@ class ContinuousMDP:
     def normal(self, states: np.ndarray, actions: np.ndarray) -> Normal:
         """The law of the next values of the variables that are not inputs, from `density`."""
         if self.density is None:
-            raise InputError("d_μ compares densities, so give the ContinuousMDP its density=.")
+            raise InputError(
+                "The Hellinger distance needs the density of the next state. Give the "
+                "ContinuousMDP its density=."
+            )
         means, covariance = self.density(states, self.space.labels[actions])
         size = len(self.space.outputs)
         return Normal(

@@ -339,8 +339,9 @@ class MDP:
 def checked_model(mdp: Any) -> MDP:
     if hasattr(mdp, "first_states"):
         raise InputError(
-            "This needs a table of transitions, and a model with continuous states has none. Use "
-            "plan for a policy, compare to run agents on it, or its own first_states and step."
+            "This needs a table of transitions, and a model with continuous states has none. "
+            "Use po.plan to find a policy, or po.compare to run agents. To simulate it, call "
+            "its first_states and step."
         )
     if not isinstance(mdp, MDP):
         raise InputError(
@@ -411,7 +412,8 @@ def mdp_from_outcomes(
     if (dead_ends := ~terminal & ~allowed.any(axis=1)).any():
         raise InputError(
             f"State {space.states[dead_ends.argmax()]!r} is reached, but has no outcomes of its "
-            "own. Check its spelling, list them, or mark every way into it as terminated."
+            "own. Check its spelling. Then list its outcomes, or mark every way into it as "
+            "terminated."
         )
     space = FiniteSpace.of(space.states, space.actions, terminal, allowed)
     if (diverted := ends & ~terminal[successors]).any():

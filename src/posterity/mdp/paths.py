@@ -175,7 +175,8 @@ def _by_elimination(chain: sparse.csr_array, start: np.ndarray) -> np.ndarray:
     shares = visits * (masses / np.maximum(np.bincount(classes, visits, count), 1))[classes]
     if not abs(shares.sum() - 1) + np.abs(shares @ chain - shares).sum() < 1e-8:
         raise ConvergenceError(
-            "The stationary distribution is lost in rounding, since some states all but never meet."
+            "The stationary distribution cannot be computed accurately, because some states are "
+            "almost never reached from others. Simulate the policy instead."
         )
     return np.maximum(shares, 0)
 

@@ -33,7 +33,9 @@ def policy_probabilities(policy: Any, space: FiniteSpace, horizon: int = 0) -> n
             "probabilities that sum to 1."
         )
     check_pairs(
-        space.allowed | ~probabilities.any(axis=0), space, "The policy uses {}: not allowed."
+        space.allowed | ~probabilities.any(axis=0),
+        space,
+        "The policy uses {}, which is not allowed.",
     )
     probabilities[:, ~space.terminal] /= probabilities[:, ~space.terminal].sum(2, keepdims=True)
     return probabilities

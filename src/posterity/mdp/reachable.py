@@ -186,7 +186,10 @@ class _Search:
     def listed(self) -> tuple[Outcomes, list[Any]]:
         """The outcomes found, and the labels of their actions."""
         if not self._successors:
-            raise InputError("The start has no action with an outcome, so there is no model.")
+            raise InputError(
+                "The starting state has no action with an outcome, so there is no model. Check "
+                "start, actions and outcomes."
+            )
         origins, choices, counts = np.asarray(self._pairs).reshape(-1, 3).T
         names = list(self._actions)
         if not self._is_listed:

@@ -170,7 +170,10 @@ class FiniteSpace(StateSpace):
             at, after = self.states.find(state), self.states.find(next_state)
             chosen = self.actions.find(action)
         if not allowed[at][chosen]:
-            raise InputError(f"Not allowed: {self.name_pair(at * len(self.actions) + chosen)}.")
+            raise InputError(
+                f"Not allowed: {self.name_pair(at * len(self.actions) + chosen)}. Give one of "
+                "that state's allowed actions."
+            )
         if not (type(reward) is float and abs(reward) <= MAX_REWARD):
             reward = self._reward(reward)
         ends, is_cut = terminal[after] or bool(terminated), bool(truncated)

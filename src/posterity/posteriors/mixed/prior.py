@@ -111,7 +111,10 @@ class MixedEffects(Prior):
     def posterior(self, task: Task[ColumnSpace], rewards: Rewards = None) -> "MixedPosterior":
         """The posterior before any data. The task's objective says how far ahead doses count."""
         if rewards is not None or task.terminal is not None:
-            raise InputError("MixedEffects learns rewards and not endings. Leave both options out.")
+            raise InputError(
+                "MixedEffects learns the rewards itself, and has no terminal states. Leave out "
+                "the options rewards and terminal."
+            )
         return MixedPosterior.of(task, self)
 
     def priors(self, terms: Terms, units: np.ndarray) -> Priors:
@@ -320,7 +323,10 @@ class MixedPosterior(Posterior):
     def _models(self, coefficients: np.ndarray, start: Any) -> list[ResponseModel]:
         self.require_rewards()
         if start is not None:
-            raise InputError("With MixedEffects, contexts are like those seen. Leave start out.")
+            raise InputError(
+                "MixedEffects draws contexts from those that it has seen, so it takes no start. "
+                "Leave start out."
+            )
         centre, scale = self.fitted.rewards
         coefficients = coefficients * scale
         coefficients[:, self.terms.at["intercept"]] += centre
