@@ -399,7 +399,7 @@ def mdp_from_outcomes(
         raise InputError(f"A probability of {space.name_pair(pairs[negative][0])} is negative.")
     allowed = np.bincount(pairs, minlength=size * choices).reshape(size, choices) > 0
 
-    possible = outcomes.probability != 0
+    possible = slice(None) if outcomes.probability.all() else outcomes.probability != 0
     pairs = pairs[possible]
     origins, _, successors, probabilities, rewards, ends = (part[possible] for part in outcomes)
     if start is None:
@@ -420,21 +420,34 @@ def mdp_from_outcomes(
         space, start = space.with_end, np.append(start, 0.0)
         successors = np.where(diverted, size, successors)
 
-    shape = (space.allowed.size, len(space.states))
-    cells, first, cell = np.unique(
-        pairs * shape[1] + successors, return_index=True, return_inverse=True
-    )
-    totals = np.bincount(cell, probabilities, len(cells))
-    with np.errstate(invalid="ignore"):  # MDP names the pair of a reward that is not finite
-        # Averaged as departures from the first, so that a lone reward is kept to the last digit.
-        departures = np.bincount(cell, probabilities * (rewards - rewards[first][cell]), len(cells))
-        means = rewards[first] + departures / totals
-    at = np.divmod(cells, shape[1])
-    transitions, by_outcome = (sparse.csr_array((data, at), shape) for data in (totals, means))
+    transitions, by_outcome, differs = _merged(space, pairs, successors, probabilities, rewards)
     mdp = model_over(space, transitions, by_outcome, start=start, **options)
     used = mdp.allowed.ravel()[pairs]
-    if (rewards != rewards[first][cell])[used].any():
+    if (differs & used).any():
         normalised = probabilities / np.bincount(pairs, probabilities)[pairs]
         listed = np.column_stack([pairs, successors, normalised, mdp.sign * rewards])
         mdp.keep_unmerged(listed[used])
     return mdp
+
+
+def _merged(
+    space: FiniteSpace,
+    pairs: np.ndarray,
+    successors: np.ndarray,
+    probabilities: np.ndarray,
+    rewards: np.ndarray,
+) -> tuple[sparse.csr_array, sparse.csr_array, np.ndarray]:
+    """Each transition's probability and mean reward, and the outcomes whose reward differs."""
+    shape = rows, width = space.allowed.size, len(space.states)
+    cells, first, cell = np.unique(
+        pairs * width + successors, return_index=True, return_inverse=True
+    )
+    totals, means = np.bincount(cell, probabilities, len(cells)), rewards[first]
+    with np.errstate(invalid="ignore"):  # MDP names the pair of a reward that is not finite
+        # Averaged as departures from the first, so that a lone reward is kept to the last digit.
+        departures = rewards - means[cell]
+        means = means + np.bincount(cell, probabilities * departures, len(cells)) / totals
+    offsets = np.searchsorted(cells, np.arange(rows + 1) * width)
+    cells %= width
+    transitions = sparse.csr_array((totals, cells, offsets), shape)
+    return transitions, sparse.csr_array((means, cells, offsets), shape), departures != 0
