@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test lint docs figures benchmark baselines peers
+.PHONY: demo quick test lint docs figures oldest benchmark baselines peers
 
 demo: .venv/.installed
 	$(BIN)/posterity compare riverswim --agents psrl,ucrl2 --steps 10000 --runs 100 --out results/demo
@@ -24,14 +24,28 @@ docs: .venv/.installed-dev
 figures: .venv/.installed-dev
 	$(BIN)/python tests/manual.py
 
+oldest: .venv/.installed-dev
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) .peers/oldest
+	$(BIN)/uv pip install --quiet --python .peers/oldest --resolution lowest-direct . "pytest>=8"
+	.peers/oldest/bin/pytest -q tests/test_docs.py -k tutorials
+
 benchmark: .venv/.installed-dev peers
+	$(BIN)/python benchmarks/first_runs.py
 	$(BIN)/python benchmarks/features.py
 	$(BIN)/python benchmarks/simulation.py .peers/rlberry/bin/python
 	$(BIN)/python benchmarks/solvers.py
-	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/planning.py --peer-python .peers/planning/bin/python
 	$(BIN)/python benchmarks/inference.py
-	$(BIN)/python benchmarks/games.py
-	$(BIN)/python benchmarks/game_coverage.py
+	$(BIN)/python benchmarks/games.py --seed 3
+	$(BIN)/python benchmarks/parametric.py
+	$(BIN)/python benchmarks/logs.py
+	$(BIN)/python benchmarks/covariates_large.py 1
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/study.py memory
+	$(BIN)/python benchmarks/study.py speed 200000
+	$(BIN)/python benchmarks/study.py service
+	$(BIN)/python benchmarks/trials.py planning
 
 baselines: .venv/.installed .peers/rlberry/.installed .peers/statisticalrl/.installed
 	$(BIN)/python benchmarks/baselines.py .peers/rlberry/bin/python .peers/statisticalrl/bin/python
@@ -47,7 +61,12 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable ".[dev,docs]"
 	touch $@ .venv/.installed
 
-peers: .peers/rlberry/.installed .peers/statisticalrl/.installed .peers/games/.installed
+peers: $(patsubst %,.peers/%/.installed,rlberry statisticalrl games planning)
+
+.peers/planning/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet stormpy mdpsolver scipy
+	touch $@
 
 # rlberry needs an older Gymnasium than ours, so it gets an environment of its own.
 .peers/rlberry/.installed:

@@ -1,7 +1,7 @@
 """Large known models, beside Storm and mdpsolver, in CPU seconds on one thread.
 
-    python -m venv peers && peers/bin/pip install stormpy mdpsolver scipy
-    python benchmarks/planning.py --peer-python peers/bin/python [--shuffle] [--only tandem]
+    make peers
+    python benchmarks/planning.py --peer-python .peers/planning/bin/python [--shuffle] [--only NAME]
 
 Our time includes building the `MDP`, and is the best of three. A peer's is one run with its default
 method and tolerance, and leaves out building its model.

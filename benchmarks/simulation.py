@@ -3,7 +3,7 @@
     make peers
     .venv/bin/python benchmarks/simulation.py .peers/rlberry/bin/python
 
-Each figure is the best of three by the wall clock, but for the one first run of `compare`.
+Each figure is the best of three by the wall clock.
 """
 
 import argparse
@@ -102,19 +102,6 @@ def stepping() -> Iterator[Row]:
         yield f"`act` + `observe`: `{name}`, {objective}", f"{cost:.1f} µs", ""
 
 
-def command_line(scratch: Path) -> Iterator[Row]:
-    posterity = partial(python, "-m", "posterity", POSTERITY_CACHE=str(scratch / "cache"))
-    compare = partial(posterity, "compare", "riverswim", "--runs", 10)
-    writing = partial(compare, "--out", scratch / "results")
-    for name, work, repeats in (
-        ("`posterity --help`", partial(posterity, "--help"), REPEATS),
-        ("`posterity compare riverswim --runs 10 --out DIR`, the first time", writing, 1),
-        ("The same, once compiled", writing, REPEATS),
-        ("The same, without `--out`", compare, REPEATS),
-    ):
-        yield name, f"{seconds(work, repeats):.2f} s", ""
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time simulation, beside rlberry.")
     parser.add_argument("peer", help="a Python that has rlberry 0.6.0; see `make peers`")
@@ -122,12 +109,7 @@ def main() -> None:
     print("| What | Measured | Against |\n|---|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        for rows in (
-            episodic_psrl(peer, scratch),
-            large_models(),
-            stepping(),
-            command_line(scratch),
-        ):
+        for rows in (episodic_psrl(peer, scratch), large_models(), stepping()):
             for row in rows:
                 print("|", " | ".join(row), "|", flush=True)
 
