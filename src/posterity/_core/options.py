@@ -29,7 +29,8 @@ def parse_options(text: str) -> tuple[str, dict[str, Any]]:
         key = key.lower().replace("-", "_")
         if not (key and equals and value) or key in options:
             raise InputError(
-                f"Cannot read {text!r}. Write name:key=value,key=value, each key once."
+                f"Cannot read {text!r}. Write options as name:key=value,key=value, and give each "
+                "key only once."
             )
         options[key] = converted(value)
     return name.strip(), options

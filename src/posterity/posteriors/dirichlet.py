@@ -61,7 +61,9 @@ class Dirichlet(TabularPrior["DirichletPosterior"]):
     def __post_init__(self) -> None:
         if self.concentration is not None:
             if np.ndim(self.concentration):
-                raise InputError("concentration is one number. Give an array of them as counts.")
+                raise InputError(
+                    "concentration must be a single number. For an array, use counts= instead."
+                )
             if finite_number("concentration", self.concentration) < 0:
                 raise InputError(f"concentration must be at least 0, not {self.concentration}.")
         for name in ("counts", "possible"):

@@ -91,9 +91,15 @@ class Increments(TabularPrior["IncrementsPosterior"]):
     def _moves(self, task: Task) -> "Moves":
         space = task.space
         if self.steps is None:
-            raise InputError("Give Increments its steps: the lowest and highest increment.")
+            raise InputError(
+                "Increments needs steps=(lowest, highest): the smallest and the largest change of "
+                "state in one step."
+            )
         if task.ends_unannounced:
-            raise InputError("Under Increments an episode ends only in a terminal state. Name it.")
+            raise InputError(
+                "Under Increments, an episode can end only in a terminal state. List those states "
+                "in terminal=."
+            )
         low, high = self.steps
         cells = space.allowed.size * (high - low + 1)
         whole_number("States × actions × increments", cells, most=MAX_DENSE_CELLS)

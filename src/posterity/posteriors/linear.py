@@ -56,7 +56,7 @@ class Linear(FunctionPrior):
             object.__setattr__(self, "features", tuple(features))
             whole_number("The number of features", len(self.features), 0, MAX_FEATURES)
             if not all(isinstance(each, str) or callable(each) for each in self.features):
-                raise InputError(f"Each feature is a name or a function, not so in {listed!r}.")
+                raise InputError(f"Each feature must be a name or a function. Check {listed!r}.")
         if (self.prior_sd is None) != (self.noise_sd is None):
             raise InputError("Give both prior_sd and noise_sd for a fixed prior, or neither.")
         if self.prior_sd is not None:

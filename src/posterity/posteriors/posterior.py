@@ -92,7 +92,9 @@ class Posterior:
 
         space = state_space(states, actions, terminal, allowed, players)
         if kind is not None and not space.reward_shape:
-            raise InputError("kind is for a game. Give its players too, as players=2.")
+            raise InputError(
+                "kind is only for games. For a game, give the players too, as in players=2."
+            )
         if isinstance(space, FiniteSpace):
             told: dict[str, Any] = (
                 {} if start is None else {"start": start_distribution(start, space)}

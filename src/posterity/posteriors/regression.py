@@ -138,8 +138,8 @@ class RegressionPosterior(Posterior):
         space, on_increments = self.task.space, self.prior.on_increments
         if not len(space.outputs):
             raise InputError(
-                "No number follows the dynamics. Make one that is not an input or, if all the "
-                "variables are categories, list the states."
+                "There is no numeric variable to predict, since each is an input or a category. "
+                "If they are all categories, list the states instead."
             )
 
         def moves(seen: Trajectories) -> np.ndarray:

@@ -99,7 +99,7 @@ def solve(
     if isinstance(mdp, Game):
         return solve_game(mdp, objective, near, progress)
     if near is not None:
-        raise InputError("near chooses among a game's equilibria. An MDP has no use for it.")
+        raise InputError("near is only for games, where it chooses among equilibria. Leave it out.")
     objective = checked_model(mdp).objective_or_own(objective)
     if (matrix := _large_sparse_matrix(mdp, objective)) is not None:
         model = Tabular(rows_of(matrix), thawed(mdp.mean_rewards), mdp.allowed)

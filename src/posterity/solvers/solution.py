@@ -182,7 +182,7 @@ class Solution(Evaluation):
             kept = kept & (parts[names[names.find(name)]] == value).to_numpy(bool, na_value=False)
         where = ", ".join(f"{name} = {value}" for name, value in fixed.items())
         if not kept.any():
-            raise InputError(f"No state has {where}. Choose others, with at=.")
+            raise InputError(f"No state has {where}. Give at= the values of a state that exists.")
         rows = np.flatnonzero(kept)
         measure = "cost" if mdp.costs else "value"
         measure = measure if self.gains is None else f"relative {measure} (bias)"
@@ -197,7 +197,10 @@ class Solution(Evaluation):
         Where episodes end, it is the probability of ending in each terminal state.
         """
         if self._horizon:
-            raise InputError("Under a horizon there is no long run. Use simulate.")
+            raise InputError(
+                "With a horizon, episodes end, so there is no long run. Use simulate() to see "
+                "which states are visited."
+            )
         return long_run_distribution(self._one_model("stationary"), self.policy)
 
     def simulate(self, steps: int | None = None, paths: int = 1, rng: Seed = 0) -> "pd.DataFrame":
@@ -224,7 +227,10 @@ class Solution(Evaluation):
 
     def _one_model(self, method: str) -> MDP:
         if self.mdp.batch_size is not None:
-            raise TypeError(f"{method} describes one model. Solve mdp[k], or use the arrays.")
+            raise TypeError(
+                f"{method} describes one model, and this is a batch. Solve mdp[k] alone, or read "
+                "the arrays policy and values."
+            )
         return self.mdp
 
     def _policy_at(self, step: int) -> np.ndarray:

@@ -325,7 +325,7 @@ class MixedPosterior(Posterior):
         if start is not None:
             raise InputError(
                 "MixedEffects draws contexts from those that it has seen, so it takes no start. "
-                "Leave start out."
+                "Leave start= out."
             )
         centre, scale = self.fitted.rewards
         coefficients = coefficients * scale

@@ -75,7 +75,10 @@ def _temper(atoms: Atoms, renew: Renew, log_likelihood: LogLikelihood, fine: boo
             return renew(atoms, logs, log_likelihood, fine)[0]
         atoms, logs = renew(atoms, power * logs, _scaled(log_likelihood, power), False)
         logs = logs / power
-    raise ConvergenceError("The posterior of the parameters did not settle.")
+    raise ConvergenceError(
+        "The approximation to the posterior did not converge. Use fewer parameters, or a tighter "
+        "prior."
+    )
 
 
 def _scaled(log_likelihood: LogLikelihood, power: float) -> LogLikelihood:

@@ -103,8 +103,9 @@ class Parametric(TabularPrior[Running]):
             self.parameters.check_function(self.likelihood, "likelihood", *steps)
             if noise != NO_NOISE:
                 raise InputError(
-                    "With a likelihood, θ is learned from transitions alone. Leave out "
-                    "reward_noise or, to learn from rewards too, the likelihood."
+                    "With likelihood=, θ is learned from transitions alone, so reward_noise= has "
+                    "no effect. Leave it out. To learn from rewards too, leave out likelihood= "
+                    "instead."
                 )
 
     @cached_property
@@ -285,8 +286,9 @@ class Parametric(TabularPrior[Running]):
             return NO_NOISE
         if self.reward_noise is None:
             raise InputError(
-                "The function's rewards depend on its parameters, so say what an observed reward "
-                'tells of them: reward_noise="bernoulli", a standard deviation, or "ignore".'
+                "The rewards depend on the parameters, so their noise must be stated. Set "
+                'reward_noise to "bernoulli" or to a standard deviation. To learn from '
+                'transitions alone, set it to "ignore".'
             )
         if noise != NO_NOISE and family.rewards_by_outcome:
             raise InputError("To learn from rewards, return them by state and action alone.")

@@ -179,7 +179,10 @@ class Profile(Shown):
         Where episodes end, it is the probability of ending in each terminal state.
         """
         if horizon_of(self.objective):
-            raise InputError("Under a horizon there is no long run. Use simulate.")
+            raise InputError(
+                "With a horizon, episodes end, so there is no long run. Use simulate() to see "
+                "which states are visited."
+            )
         game, everyone = self.game, Coalition(self.game.space, ())
         moves = sparse.csr_array(everyone.matrix(everyone.probabilities(self.staged), game.matrix))
         chain = MDP(
