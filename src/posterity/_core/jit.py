@@ -2,7 +2,7 @@
 
 Code is compiled without reference counting unless it asks to allocate: counting the arrays of
 nested components would cost more than a simulated step. Such code may write into arrays but not
-make them. It returns only numbers: a caller that allocates would free a returned array too early.
+make them. It must not return an array to Python or to code that allocates, which would free it.
 """
 
 import contextlib
