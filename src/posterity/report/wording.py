@@ -311,6 +311,8 @@ def rule_value(rule: dict[str, Any]) -> str:
     if rule["gain"] is None:
         return f"Its gain is withheld. {rule['withheld']['gain']}"
     estimate, low, high = figures(**rule["gain"], sign="+")
+    if rule["verdict"] != "better" and rule["gain"]["low"] > 0:
+        return f"Its gain seems to be {estimate} ({low} to {high}), but that is not confirmed."
     shown = "is better than" if rule["verdict"] == "better" else "is not shown to beat"
     return f"This rule {shown} the baseline: its gain is {estimate} (95% interval {low} to {high})."
 
