@@ -131,33 +131,25 @@ def _plan(rule: PlanBounds, estimates: Estimates) -> None:
     # Looking further than this, the agent would chase states that it can hardly ever reach.
     reach = len(model.allowed) + math.sqrt(steps)
     discount = 1 - 1 / reach if rule.discount == 1 and not rule.has_horizon else rule.discount
-    if status[CREDIT] > 0:
-        _sweep_all(rule, estimates, discount, int(reach))
+    if status[CREDIT] <= 0:
+        state, first = int(status[LAST_STATE]), int(status[FIRST_STAGE])
+        _write_allowances(rule, estimates, state, state + 1)
+        for stage in range(len(rule.policy) - 1, -1, -1):
+            if stage >= first:
+                rule.policy[stage, state] = back_up(model, stage, discount, state)
+            else:
+                rule.policy[stage, state] = rule.policy[first, state]
         return
-    state, first = int(status[LAST_STATE]), int(status[FIRST_STAGE])
-    _write_allowances(rule, estimates, state, state + 1)
-    for stage in range(len(rule.policy) - 1, -1, -1):
-        if stage >= first:
-            rule.policy[stage, state] = back_up(model, stage, discount, state)
-        else:
-            rule.policy[stage, state] = rule.policy[first, state]
 
-
-@kernel(inline=True)
-def _sweep_all(rule: PlanBounds, estimates: Estimates, discount: float, most_sweeps: int) -> None:
-    counts, model, status = estimates.counts, estimates.model, estimates.status
-    steps, cost = counts.totals[STEPS], counts.totals[USED]
-    steps_left = discount / (1 - discount) if discount < 1 else np.inf
-    if rule.has_horizon:
-        steps_left = min(steps_left, len(rule.policy) - 1)
-    unseen_worth = min(math.log(steps + 1), steps_left) * _has_unseen_state(estimates)
-    model.frontier[0] = rule.constants.frontier * unseen_worth
+    # The sweeps stay in this function, since each level of calls compiles them again.
+    model.frontier[0] = rule.constants.frontier * _unseen_worth(rule, estimates, discount)
     status[REWARD_NOISE] = _pooled_variance(counts.pairs) / model.scale**2
     highest = _write_allowances(rule, estimates, 0, len(counts.terminal))
+    cost = counts.totals[USED]
     status[CREDIT] -= cost
     stage, step_size = len(rule.policy) - 1, 1.0 if rule.has_horizon else _DAMPING
     accuracy = (_HORIZON_ACCURACY if rule.has_horizon else _ACCURACY) / (steps + 1)
-    for _ in range(len(rule.policy) if rule.has_horizon else most_sweeps):
+    for _ in range(len(rule.policy) if rule.has_horizon else int(reach)):
         span = sweep(model, stage, discount, highest, step_size, rule.policy[stage])
         status[CREDIT] -= cost
         status[FIRST_STAGE] = stage
@@ -241,11 +233,15 @@ def _write_rewards(rule: PlanBounds, estimates: Estimates, pair: np.uint64) -> f
 
 
 @kernel(inline=True)
-def _has_unseen_state(estimates: Estimates) -> bool:
+def _unseen_worth(rule: PlanBounds, estimates: Estimates, discount: float) -> float:
+    """In steps of reward, or 0 if every state has been seen."""
+    steps_left = discount / (1 - discount) if discount < 1 else np.inf
+    if rule.has_horizon:
+        steps_left = min(steps_left, len(rule.policy) - 1)
     for state in range(len(estimates.is_reached)):
         if not (estimates.is_reached[state] or estimates.counts.terminal[state]):
-            return True
-    return False
+            return min(math.log(estimates.counts.totals[STEPS] + 1), steps_left)
+    return 0.0
 
 
 @kernel(inline=True)
