@@ -240,8 +240,8 @@ def test_subjects_who_differ_are_not_taken_for_an_effect():
     def fit(seed):
         rng = np.random.default_rng(seed)
         level, habit = rng.normal(size=(30, 1)), rng.uniform(0.1, 0.9, (30, 1))
-        columns = {"action": 1 * (rng.random((30, 40)) < habit), "x": rng.normal(size=(30, 40))}
-        log = panel(30, 40, reward=rng.normal(2 * level, size=(30, 40)), **columns)
+        columns = {"action": 1 * (rng.random((30, 100)) < habit), "x": rng.normal(size=(30, 100))}
+        log = panel(30, 100, reward=rng.normal(2 * level, size=(30, 100)), **columns)
         return po.fit(log, ONE_STEP, state="x", prior="linear", draws=100)
 
     fits = [fit(seed) for seed in range(10)]
