@@ -42,7 +42,7 @@ def bounded_optimum(estimator: Estimator, mdp: EmpiricalMDP) -> Optimum:
 def _reason_not_to_draw(mdp: EmpiricalMDP, draws: int | None) -> str | None:
     """Judged before any posterior is built, since most logs stop here."""
     if draws == 0:
-        return "This needs posterior draws, and draws is 0."
+        return "It needs posterior draws, and none were asked for."
 
     from posterity.inference.trust import VISITS_FOR_VALUES, thinness
 
