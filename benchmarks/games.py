@@ -29,7 +29,6 @@ CASES = {  # random_game's arguments, and the target ratio
     "2 players, 5 states, 3 × 3": ((5, 3, 2), 30),
     "3 players, 5 states, 2 × 2 × 2": ((5, 2, 3), 30),
 }
-SCATTERED = "random moves and rewards"  # only one is tried, since it is slow to fail
 OBSERVATIONS, DRAWS = 100, 50  # of each state and joint action; from each game's posterior
 
 
@@ -90,7 +89,7 @@ def large_games(rng: np.random.Generator) -> dict[str, po.Game]:
         "soccer, moving costs": (soccer.matrix, goals - rng.uniform(0.005, 0.05) * efforts),
         "soccer, noisy rewards": (soccer.matrix, goals + 0.1 * rng.random(goals.shape)),
         "soccer's moves, random rewards": (soccer.matrix, rng.random(goals.shape)),
-        SCATTERED: (scattered, rng.random(goals.shape)),
+        "random moves and rewards": (scattered, rng.random(goals.shape)),
     }
     return {name: po.Game(*own, objective=soccer.objective) for name, own in parts.items()}
 
@@ -99,7 +98,7 @@ def time_large_games(count: int, rng: np.random.Generator) -> None:
     po.solve(po.random_game(60))
     sets = [large_games(rng) for _ in range(count)]
     for name in sets[0] if sets else ():
-        games = [own[name] for own in sets[: 1 if name == SCATTERED else count]]
+        games = [own[name] for own in sets]
         seconds, found = zip(*(timed(partial(attempt, game)) for game in games), strict=True)
         times = ", ".join(f"{each:.1f}" for each in sorted(seconds))
         solved = [equilibrium.exploitability for equilibrium in found if equilibrium]

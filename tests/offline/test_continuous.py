@@ -44,6 +44,8 @@ def test_fit_finds_the_true_values(log):
     assert fit.to_dict()["transitions"] == 60 * 23 == fit.agent().posterior.transitions
     assert po.fit(log.sample(frac=1, random_state=0), po.Horizon(12), **options).gain == fit.gain
     assert fit.evaluate(0)["gain"]["high"] < 0
+    assert "approximate planner" in fit.withheld["regret"]
+    assert fit.optimal.low <= fit.learned.low < fit.learned.high <= fit.optimal.high
 
 
 def ragged_log(rng, subjects):

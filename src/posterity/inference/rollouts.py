@@ -25,7 +25,6 @@ from posterity.inference.ties import BIAS_PER_GAP
 from posterity.inference.trust import too_few_uses
 from posterity.mdp.continuous import Chooser, Policy, Simulator, chooser, returns, rollout_steps
 from posterity.mdp.objectives import Objective, discount_of
-from posterity.posteriors.gaussian_process import GaussianProcess
 from posterity.posteriors.posterior import Prior
 from posterity.posteriors.regression import RegressionPosterior
 from posterity.posteriors.widened import widened
@@ -55,13 +54,14 @@ class Simulated(NamedTuple):
         return Draws(self.central.mean() + self.changes.mean(axis=1) + self.shifts)
 
     def value_under(self, prior: Prior) -> Draws:
-        """Errors in a flexible function shift a value on average, where it is curved in them.
+        """Errors in a fitted function shift a value on average, where it is curved in them.
 
         The mean model has that bias once and a draw has it twice, as in the basic bootstrap.
         """
-        if not isinstance(prior, GaussianProcess):
+        if getattr(prior, "noise_sd", None):  # the paper's fixed prior is taken at its word
             return self.draws
-        return Biased(self.draws.draws, self.draws.draws - 2 * self.changes.mean())
+        bias = 2 * float(self.changes.mean())
+        return Draws(self.draws.draws, below=max(bias, 0), above=max(-bias, 0))
 
     @property
     def error(self) -> float:
@@ -90,7 +90,7 @@ class Valued(NamedTuple):
         best = np.max([simulated.draws.draws for simulated in self.by_name.values()], axis=0)
         return Draws(best), Draws(best - self.by_name[name].draws.draws)
 
-    def optimum(self, name: str) -> tuple[Draws, Draws]:
+    def optimum(self, name: str, prior: Prior) -> tuple[Draws, Draws]:
         """`shortfall`, with intervals whose lower limits come from one plan.
 
         Every draw finds states in which another action seems better, even if in truth none is.
@@ -99,7 +99,8 @@ class Valued(NamedTuple):
         bias = BIAS_PER_GAP * self.shortfall("learned")[1].mean
         achieved = self.by_name["learned"].draws.draws - bias
         least = np.maximum(achieved - self.by_name[name].draws.draws, 0)
-        return Biased(optimal.draws, achieved), Biased(regret.draws, least)
+        above = self.by_name["learned"].value_under(prior).above  # it is at least that plan's value
+        return Biased(optimal.draws, achieved, above=above), Biased(regret.draws, least)
 
 
 def simulate_values(
@@ -173,7 +174,7 @@ def infer_by_rollouts(
         **options,
     )
     best, given = valued.by_name["replanned"], valued.by_name.get("given")
-    optimal, regret = valued.optimum("learned" if given is None else "given")
+    optimal, regret = valued.optimum("learned" if given is None else "given", posterior.prior)
     errors = {"optimal_value": best.error}
     if given is not None:
         errors |= {"value": given.error, "regret": best.minus(given).error}

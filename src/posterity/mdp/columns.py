@@ -220,8 +220,17 @@ class ColumnSpace(StateSpace):
         """With an indicator of each label in place of its index, which has no order or size."""
         if not self.levels:
             return states
-        indicators = (states[:, [at]] == np.arange(len(own)) for at, own in self.levels.items())
-        return np.hstack([np.delete(states, list(self.levels), axis=1), *indicators])
+        sources, indices = self._indicated
+        points = states.T.take(sources, axis=0)  # by column, which is quicker
+        points[-len(indices) :] = points[-len(indices) :] == indices
+        return points.T
+
+    @cached_property
+    def _indicated(self) -> tuple[np.ndarray, np.ndarray]:
+        """The column behind each of `with_indicators`, and the label that each indicator is of."""
+        plain = np.delete(np.arange(len(self.variables.columns)), list(self.levels))
+        marks = np.array([(at, k) for at, own in self.levels.items() for k in range(len(own))])
+        return np.append(plain, marks[:, 0]), marks[:, 1:]
 
     @cached_property
     def is_input(self) -> np.ndarray:

@@ -66,6 +66,10 @@ from posterity.posteriors.widened import widened
 from posterity.solvers.approximate import plan
 
 _BEST_ACTION = "It varies within each band. For a state, see fit.agent().probabilities(state)."
+_NO_REGRET = (
+    "With measured states, the best policy is known only from the same approximate planner as the "
+    "learned one, so the gap between them would be understated."
+)
 _MOST_ARMS = 8  # that are simulated before they are asked for
 _MOST_ROWS = 20_000
 _FEWEST_EPISODES = 10
@@ -154,9 +158,10 @@ class ContinuousModel(Estimator):
         return self._arms[action]
 
     def optimum(self) -> Optimum:
-        optimal, regret = map(self._interval, self._valued.optimum("learned"))
+        optimal = self._interval(self._valued.optimum("learned", self._posterior.prior)[0])
         least = min(optimal.low, self.estimate("learned").low)
         optimal = self._bias.taken_from(optimal)._replace(low=least)
+        regret = Estimate.withheld(self._reason or _NO_REGRET)
         return Optimum(optimal, regret, self._reason or _BEST_ACTION)
 
     def method(self) -> dict[str, Any]:

@@ -102,9 +102,9 @@ class DrawnModel:
         if self.categories is not None:
             chances = (indicators(space, states) + self.categories(states, actions)).clip(0, 1)
             for at in space.categorical_outputs:
-                own, chances = np.hsplit(chances, [len(space.levels[at])])
-                totals = own.cumsum(axis=1)
-                values[at] = (totals < rng.random((len(own), 1)) * totals[:, -1:]).sum(axis=1)
+                count = len(space.levels[at])
+                totals, chances = list(itertools.accumulate(chances.T[:count])), chances[:, count:]
+                values[at] = (totals < rng.random(len(states)) * totals[-1]).sum(axis=0)
         for cosine, sine in self.angles:
             radii = np.hypot(values[cosine], values[sine]) + 1e-300
             values[cosine] /= radii
@@ -136,8 +136,10 @@ def angles_in(seen: Trajectories[ColumnSpace], extremes: np.ndarray) -> tuple[tu
 
 def indicators(space: ColumnSpace, states: np.ndarray) -> np.ndarray:
     """Of each label of each category that follows the dynamics."""
-    own = [states[:, [at]] == np.arange(len(space.levels[at])) for at in space.categorical_outputs]
-    return np.hstack(own, dtype=float)
+    own = [
+        states[:, at] == k for at in space.categorical_outputs for k in range(len(space.levels[at]))
+    ]
+    return np.array(own, float).T
 
 
 def sorted_inputs(space: ColumnSpace, states: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ takes the shape of its residuals, and a spread that may change with the state an
 Learned rewards may be noisier in some states than in others.
 """
 
-import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -44,17 +43,17 @@ class Terms(NamedTuple):
 
     def plain(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
         scores = (_columns(self.space, states, actions) - self.centre) / self.scales
-        return scores.clip(-_FARTHEST, _FARTHEST)
+        return scores.clip(-_FARTHEST, _FARTHEST, out=scores)
 
     def curved(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """With their squares and products."""
-        plain = self.plain(states, actions).T.copy()
-        pairs = itertools.combinations_with_replacement(plain[:_MOST_CURVED], 2)
-        return np.array([*plain, *(one * other for one, other in pairs)]).T
+        plain = self.plain(states, actions).T
+        first = plain[:_MOST_CURVED]
+        return np.concatenate([plain, *(one * first[at:] for at, one in enumerate(first))]).T
 
 
 def _columns(space: ColumnSpace, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    return np.column_stack([space.codes[actions], space.with_indicators(states)])
+    return np.concatenate([space.codes[None, actions], space.with_indicators(states).T]).T
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,9 @@ class _CurvedBasis(NamedTuple):
     targets: np.ndarray
 
     def features(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return np.hstack([self.named(states, actions), self.terms.curved(states, actions)])
+        return np.concatenate(
+            [self.named(states, actions).T, self.terms.curved(states, actions).T]
+        ).T
 
     def regression(self, moments: Moments) -> Regression | None:
         if not moments.size:

@@ -2,7 +2,8 @@
 
 A cooperative game is an MDP over joint actions, and a zero-sum game has minimax values. A
 general-sum game may have many equilibria: the one chosen is the end of the logit path or, given the
-equilibrium of a similar game, the one near it. In a large game, annealing stands in for the path.
+equilibrium of a similar game, the one near it. In a large game, annealing or value iteration
+stands in for the path.
 """
 
 import itertools
