@@ -47,6 +47,7 @@ class Annealing:
         self, matrix: Any, payoffs: np.ndarray, discount: float, allowed: list[np.ndarray]
     ) -> None:
         self._matrix, self._allowed, self._rng = matrix, allowed, stream(0)
+        self._rounds_done = 0
         self._equations = equations = equations_of(matrix, payoffs, discount, allowed)
         self._point = first_point(equations, np.ones(equations.allowed.shape))
         self._z = self._point[: equations.allowed.size].reshape(equations.allowed.shape)
@@ -77,18 +78,19 @@ class Annealing:
 
     def go_on(self, report: Report, rounds: int | None = None, *, is_patient: bool) -> np.ndarray:
         """At temperature 0. Unless it is patient, it stops while many states are far from rest."""
-        for done in range(rounds or _ROUNDS):
+        for done in range(self._rounds_done, rounds or _ROUNDS):
+            self._rounds_done += 1
             lately = np.zeros(len(self._z))
             for _ in range(_STEPS_IN_A_ROUND):
                 error = linearise(self._equations, self._point)
                 if is_settled(self._equations, self._point, error):
                     return last_policy(self._equations)
                 lately = _MEMORY * lately + (errors := self._step())
-            if not is_patient and done >= _FIRST_ROUNDS and np.mean(errors > _FAR) > _MANY:
-                break
             if error > 1e-9:
                 self._solve_subgames(lately)
             report(1 - 5 / (10 + done))
+            if not is_patient and done >= _FIRST_ROUNDS and np.mean(errors > _FAR) > _MANY:
+                break
         normalise(self._equations, self._point)
         return last_policy(self._equations)
 

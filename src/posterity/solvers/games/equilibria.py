@@ -208,6 +208,7 @@ def _search_large(
     if len(counts) == 2 and max(counts) <= nash_iteration.MOST_ACTIONS:
         for guess in itertools.islice(nash_iteration.guesses(*problem), _GUESSES):
             yield Annealing(*problem).from_guess(*guess, report, rounds=1), _ITERATED
+            yield annealing.go_on(report, is_patient=False), _ANNEALED  # it may settle after all
     yield annealing.go_on(report, is_patient=True), _ANNEALED
     if shape[0] <= _LAST_RESORT_UP_TO:
         steps = 1 + _LAST_RESORT // shape[0] ** 2
