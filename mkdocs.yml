@@ -1,5 +1,6 @@
 site_name: posterity
 site_description: Bayesian decisions in Markov decision processes
+use_directory_urls: false # so that links work without a server
 theme:
   name: material
   font: false
@@ -20,10 +21,13 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/doctests.py]
             heading_level: 3
             show_root_heading: true
             show_source: false
             separate_signature: true
+            show_signature_annotations: true
+            docstring_section_style: list # a table would call grouped parameters "required"
             merge_init_into_class: true
             members_order: source
             filters: ["!^_"]
