@@ -106,6 +106,13 @@ def test_the_hierarchy_recovers_a_known_model():
     assert (np.sqrt(fitted[SPREAD, :3]) < 0.05).all()
 
 
+@pytest.mark.parametrize("objective", [po.Discounted(0.99), po.UntilTerminal()])
+def test_it_leaves_a_safe_loop_that_pays_nothing(objective):
+    """It can stay in FrozenLake's top row for ever. The best policy wins about 85 times here."""
+    result = po.compare("FrozenLake-v1", "default", objective, steps=5000, runs=10, seed=1)
+    assert result.reward["default"].min() > 30
+
+
 def test_actions_that_are_alike_at_the_last_stage_are_told_apart_before_it():
     moves = np.array([[[0.9, 0.1], [0.1, 0.9]]] * 2)
     mdp = po.MDP(moves, [[0, 0], [1, 1]], objective=po.Horizon(2))

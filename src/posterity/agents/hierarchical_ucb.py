@@ -28,6 +28,7 @@ from posterity.mdp.objectives import checked_objective, discount_of, horizon_of
 from posterity.mdp.task import Task
 from posterity.mdp.trajectories import Trajectories, Transition
 from posterity.posteriors.counts import (
+    CAN_END,
     MEAN,
     NEXT,
     OUTCOME,
@@ -57,8 +58,9 @@ _NEAR_VISITS = 0.18  # for each outcome seen
 _TOP_VISITS, _TOP_GROWTH, _MIDDLE_VISITS = 5, 0.25, 12  # for each unit of a reward's variance
 _PRIOR_SURPRISES = 0.25
 
-# Of `Estimates.status`. Stages before FIRST_STAGE share its policy.
-LAST_STATE, PLANNED_AT, FIRST_STAGE, CREDIT, REWARD_NOISE = range(5)
+# Of `Estimates.status`. Stages before FIRST_STAGE share its policy. UNENDED counts the steps since
+# the last plan or termination.
+LAST_STATE, PLANNED_AT, FIRST_STAGE, CREDIT, REWARD_NOISE, UNENDED = range(6)
 
 
 class Constants(NamedTuple):
@@ -90,6 +92,7 @@ class Estimates(NamedTuple):
         self.outcomes[pair] += counts.totals[USED] - used
         self.surprises[action] += counts.totals[USED] - used
         self.status[LAST_STATE] = state
+        self.status[UNENDED] = 0 if terminated else self.status[UNENDED] + 1
         if reward:
             outcome = outcome_of(counts.terminal, next_state, terminated)
             self.model.outcome_rewards[_entry(counts.entries, pair, outcome)] += reward
@@ -127,7 +130,7 @@ def _plan(rule: PlanBounds, estimates: Estimates) -> None:
     # Where the prior is worth many visits, one more step changes little.
     prior_visits = mean_of(model.actions[int(status[FIRST_STAGE]), PRIOR_VISITS])
     status[CREDIT] += (steps - status[PLANNED_AT]) * _WORK_A_STEP / (1 + prior_visits)
-    status[PLANNED_AT] = steps
+    unended, status[UNENDED], status[PLANNED_AT] = status[UNENDED], 0, steps
     # Looking further than this, the agent would chase states that it can hardly ever reach.
     reach = len(model.allowed) + math.sqrt(steps)
     discount = 1 - 1 / reach if rule.discount == 1 and not rule.has_horizon else rule.discount
@@ -149,6 +152,10 @@ def _plan(rule: PlanBounds, estimates: Estimates) -> None:
     status[CREDIT] -= cost
     stage, step_size = len(rule.policy) - 1, 1.0 if rule.has_horizon else _DAMPING
     accuracy = (_HORIZON_ACCURACY if rule.has_horizon else _ACCURACY) / (steps + 1)
+    if counts.totals[CAN_END] and not rule.has_horizon:
+        # A sweep takes only 1 − γ off the stale value of a loop that avoids every ending. An agent
+        # in such a loop seldom plans, so the longer it has gone round, the further this plan goes.
+        accuracy *= max(1 / max(unended, 1.0), 1 - discount)
     for _ in range(len(rule.policy) if rule.has_horizon else int(reach)):
         span = sweep(model, stage, discount, highest, step_size, rule.policy[stage])
         status[CREDIT] -= cost
@@ -314,7 +321,7 @@ class HierarchicalUCB(CountBasedSpec):
         outcomes = np.bincount(counts.listed()[:, 0], minlength=allowed.size).clip(1)
         surprises = (outcomes - 1).reshape(allowed.shape).sum(axis=0)
         is_reached = counts.visits().sum(axis=1) > 0
-        estimates = Estimates(counts, model, is_reached, outcomes, surprises, np.zeros(5))
+        estimates = Estimates(counts, model, is_reached, outcomes, surprises, np.zeros(6))
         estimates.status[PLANNED_AT] = -1
         _restore(estimates, stored)
         top, discount = highest / model.scale, discount_of(objective)
