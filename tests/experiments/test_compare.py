@@ -175,6 +175,14 @@ def test_regret_is_withheld_where_an_agent_avoids_it_by_never_finishing():
     assert compared([1, 0], [-1, 0]).regret["Always"].tolist() == [0]  # it is best to stay
 
 
+def test_an_agent_that_ends_episodes_and_waits_for_a_rare_reward_does_not_wander():
+    transitions, rewards = np.zeros((2, 3, 2, 3))
+    transitions[:, :, 1:], rewards[0, :, 2] = [1 - 1e-6, 1e-6], 1
+    model = po.MDP(transitions, rewards, terminal=[1, 2])
+    result = po.compare(model, Always, po.UntilTerminal(), steps=2000, runs=1)
+    assert result.regret["Always"].tolist() == [0]
+
+
 def test_a_batch_gives_each_run_its_model():
     batch = po.MDP(np.ones((3, 1, 2, 1)), [[[1, 0]], [[2, 0]], [[0, 5]]], objective=po.Horizon(1))
     assert po.compare(batch, Always, steps=10, runs=3).regret["Always"].tolist() == [10, 20, 0]

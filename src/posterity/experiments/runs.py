@@ -20,7 +20,7 @@ from posterity._core.work import Job
 from posterity.agents import play
 from posterity.agents.footprint import MemoryUse, learner_size, memory_use
 from posterity.agents.lineup import LineupLearner
-from posterity.agents.loop import MISTAKES, QUANTITIES, REGRET, REWARD, Pace, new_metrics
+from posterity.agents.loop import EPISODES, MISTAKES, QUANTITIES, REGRET, REWARD, Pace, new_metrics
 from posterity.agents.play import GameProblem, Play
 from posterity.agents.problem import Problem, ProblemSource
 from posterity.agents.registry import agent_specs
@@ -131,14 +131,14 @@ class ComparisonSpec:
 
 
 def _has_stalled(problem: Problem, curves: np.ndarray, checkpoints: np.ndarray) -> bool:
-    """Whether a run's second half earned nothing, yet had less regret than one lost episode."""
+    """Whether a run's second half ended no episode and earned nothing, yet had little regret."""
     mdp, objective = problem.mdp, problem.task.objective
     if mdp is None or not isinstance(objective, UntilTerminal):
         return False
     half = checkpoints.searchsorted(checkpoints[-1] / 2, side="right")
     added = curves[:, -1] - (curves[:, half - 1] if half else 0)
     is_long = checkpoints[-1] >= max(_STALLED_STEPS, 20 * len(mdp.states))
-    if not is_long or added[REWARD]:
+    if not is_long or added[REWARD] or added[EPISODES]:
         return False
     return bool(added[REGRET] < solve(mdp.in_rewards(), objective).value / 2)
 
