@@ -234,6 +234,8 @@ def test_a_code_that_may_be_no_number_is_asked_about(tmp_path, write, rewards, l
         ([-5, 0, 1], {-5: "much worse", 5: "much better"}),
         ([-1, 0, 2], {-1: "worse", 0: "no response", 1: "better", 2: "cured"}),
         ([3, 12, 99], {99: "99 or more"}),
+        ([0, 1, 1], {0: "Refused", 1: "Vaccinated"}),
+        ([1, 0, 0], {0: "Not reported", 1: "Reported"}),
     ],
 )
 def test_scales_and_their_end_points_are_numbers(tmp_path, rewards, labels):

@@ -25,6 +25,8 @@ def doubtful_codes(values: Collection[float], labels: Mapping[float, str]) -> li
     Either the label says so, or the code is a special one that is not part of a scale. The second
     test does not depend on the language.
     """
+    if {*values} <= {0, 1}:  # yes or no, even if no is called "refused" or "not available"
+        return []
     labels = {code: _OWN_CODE_FIRST.sub("", label) for code, label in labels.items()}
     special = {code for code, label in labels.items() if _is_special(code, label)}
     scale = _scale(sorted({*values, *labels}), special)
