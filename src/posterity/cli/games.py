@@ -10,8 +10,6 @@ from posterity.cli import flags, reading
 from posterity.cli.flags import option, parts
 from posterity.cli.output import note, print_json, print_text
 
-_POLICY_FILE = "state, player, action[, probability], as solve --out writes"
-
 
 def play(
     context: typer.Context,
