@@ -106,7 +106,7 @@ def test_the_hierarchy_recovers_a_known_model():
     assert (np.sqrt(fitted[SPREAD, :3]) < 0.05).all()
 
 
-@pytest.mark.parametrize("objective", [po.Discounted(0.99), po.UntilTerminal()])
+@pytest.mark.parametrize("objective", [*map(po.Discounted, (0.99, 0.999)), po.UntilTerminal()])
 def test_it_leaves_a_safe_loop_that_pays_nothing(objective):
     """It can stay in FrozenLake's top row for ever. The best policy wins about 85 times here."""
     result = po.compare("FrozenLake-v1", "default", objective, steps=5000, runs=10, seed=1)

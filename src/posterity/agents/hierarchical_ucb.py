@@ -133,7 +133,9 @@ def _plan(rule: PlanBounds, estimates: Estimates) -> None:
     unended, status[UNENDED], status[PLANNED_AT] = status[UNENDED], 0, steps
     # Looking further than this, the agent would chase states that it can hardly ever reach.
     reach = len(model.allowed) + math.sqrt(steps)
-    discount = 1 - 1 / reach if rule.discount == 1 and not rule.has_horizon else rule.discount
+    discount, can_end = rule.discount, counts.totals[CAN_END] > 0
+    if not rule.has_horizon and (discount == 1 or can_end):
+        discount = min(discount, 1 - 1 / reach)
     if status[CREDIT] <= 0:
         state, first = int(status[LAST_STATE]), int(status[FIRST_STAGE])
         _write_allowances(rule, estimates, state, state + 1)
@@ -152,7 +154,7 @@ def _plan(rule: PlanBounds, estimates: Estimates) -> None:
     status[CREDIT] -= cost
     stage, step_size = len(rule.policy) - 1, 1.0 if rule.has_horizon else _DAMPING
     accuracy = (_HORIZON_ACCURACY if rule.has_horizon else _ACCURACY) / (steps + 1)
-    if counts.totals[CAN_END] and not rule.has_horizon:
+    if can_end and not rule.has_horizon:
         # A sweep takes only 1 − γ off the stale value of a loop that avoids every ending. An agent
         # in such a loop seldom plans, so the longer it has gone round, the further this plan goes.
         accuracy *= max(1 / max(unended, 1.0), 1 - discount)
