@@ -102,7 +102,7 @@ def fit(
     lags: Annotated[int, option("N", "With --model: earlier steps that belong to the state.")] = 0,
     inputs: Annotated[
         str | None,
-        option("C[,C]", "With --model: columns that no action affects, such as weather."),
+        option("C[,C]", "With --model: columns that come from outside, such as weather."),
     ] = None,
     estimator: Annotated[
         str | None, option("tabular|covariates", "By default, the one that suits the log.")

@@ -42,7 +42,7 @@ ForceFlag = Annotated[
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _SOURCES = (
-    "A built-in (riverswim, deepsea, glucose, random:states=100), a Gymnasium id "
+    "A built-in (riverswim, deepsea, blackjack, random:states=100), a Gymnasium id "
     "(FrozenLake-v1:map_name=8x8), a table such as a CSV or Excel file, an .npz, or "
     "module.name for a model of your own, or a function that makes one."
 )
