@@ -142,6 +142,15 @@ def test_intervals_cover_where_actions_tie(objective, candidates):
     assert central <= 12
 
 
+def test_the_allowance_for_ties_stops_at_0_where_no_reward_is_negative():
+    barren = po.MDP(np.full((3, 4, 3), 1 / 3), np.zeros((3, 4)))
+    rng = np.random.default_rng(0)
+    posterior = observed(barren, 100, rng, rewards=po.Beta(), reward_range=(0, 1))
+    best = po.infer(posterior, DISCOUNTED, draws=200).optimal_value
+    assert best.quantile(0.025) - best.below < 0
+    assert best.interval()[0] == 0
+
+
 @pytest.mark.parametrize("objective", [DISCOUNTED, po.Horizon(4)])
 def test_an_interval_is_central_where_the_best_policy_is_sure(objective):
     # With a horizon, it pays to move to the second state at every step but the last.

@@ -84,6 +84,8 @@ def infer_exactly(
     if _learns_each_pair(blocks) and not reasons["optimal_value"]:
         favourite = choices[max(chosen, key=chosen.__getitem__)] if chosen else None
         bias = _bias_from_ties(blocks, best, favourite, keep_q)
+    stated = posterior.task.given_range
+    cannot_lose = stated is not None and stated[0] >= 0 and not (best.value < 0).any()
     regret = None
     if own is not None and followed is not None:
         used = followed.max(axis=0) > 0
@@ -96,7 +98,7 @@ def infer_exactly(
     return Inference(
         blocks.posterior,
         objective,
-        optimal_value=kept(best.value, bias[0]),
+        optimal_value=kept(best.value, bias[0], 0.0 if cannot_lose else -np.inf),
         optimal_values=kept(best.values, bias[1]) if keep_q else None,
         q=kept(best.q, bias[2]) if keep_q else None,
         best_action=best.wins / np.maximum(best.wins.sum(axis=1, keepdims=True), 1),
