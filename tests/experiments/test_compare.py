@@ -186,7 +186,7 @@ def test_an_agent_that_ends_episodes_and_waits_for_a_rare_reward_does_not_wander
 def test_a_batch_gives_each_run_its_model():
     batch = po.MDP(np.ones((3, 1, 2, 1)), [[[1, 0]], [[2, 0]], [[0, 5]]], objective=po.Horizon(1))
     assert po.compare(batch, Always, steps=10, runs=3).regret["Always"].tolist() == [10, 20, 0]
-    with pytest.raises(po.InputError, match="one of 3 models"):
+    with pytest.raises(po.InputError, match="The batch has 3 models"):
         po.compare(batch, Always, runs=4)
 
 

@@ -250,7 +250,7 @@ def test_a_killed_command_resumes_and_two_at_once_share_the_work(capsys):
     Path("begun").unlink()
     rivals = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     printed = [rival.communicate()[0] for rival in rivals]
-    assert begun() == 30 - done
+    assert begun() == 30 - done + 2  # each command repeats one stored run, to check it
     assert run(line) == 0
     assert printed == [capsys.readouterr().out] * 2
 

@@ -70,7 +70,7 @@ def test_a_game_is_stored_resumed_and_reported(project, capsys, monkeypatch):
         with pytest.raises(RuntimeError, match="broken off"):
             run([*line, "--out", "out"])
     assert run([*line, "--out", "out"]) == 0
-    assert Path("begun").stat().st_size == 3 + 2
+    assert Path("begun").stat().st_size == 3 + 2 + 1  # one stored run is repeated, to check it
     assert Path("out/exploitability.png").exists()
     resumed = json.loads(capsys.readouterr().out)
     for again in (line, ["report", "out", "--json"]):

@@ -126,7 +126,7 @@ def test_terminal_states_and_barred_actions_get_no_row():
         ({"concentration": 0}, "no possible next state"),
         ({"concentration": -1}, "at least 0"),
         ({"concentration": np.nan}, "finite"),
-        ({"concentration": [1, 1]}, "as counts"),
+        ({"concentration": [1, 1]}, "use counts="),
         ({"counts": [[[1, -1]], [[1, 1]]]}, "at least 0"),
         ({"counts": np.ones((3, 1, 3))}, r"shape \(2, 1, 2\)"),
         ({"counts": np.ones((2, 2))}, "state, action, next state"),
