@@ -37,7 +37,7 @@ benchmark: .venv/.installed-dev peers
 	$(BIN)/python benchmarks/solvers.py
 	$(BIN)/python benchmarks/planning.py --peer-python .peers/planning/bin/python
 	$(BIN)/python benchmarks/inference.py
-	$(BIN)/python benchmarks/games.py --seed 3
+	$(BIN)/python benchmarks/games.py --seed 3 --peer-games 40
 	$(BIN)/python benchmarks/parametric.py
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/covariates_large.py 1
