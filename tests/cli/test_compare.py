@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import posterity as po
+from posterity._core.options import split_names
 from posterity.agents.registry import AGENTS
 from posterity.cli.app import run
 
@@ -52,6 +53,18 @@ def test_the_table_names_agents_with_their_options(printed):
     table = printed(f"compare riverswim {SMALL} --agents psrl,ucrl2:delta=0.1,radius=osband")
     assert "riverswim, horizon 20: 3 runs of 200 steps" in table
     assert "psrl − ucrl2:delta=0.1,radius=osband" in table
+
+
+def test_an_option_may_be_a_list_of_numbers(printed):
+    Path("last.py").write_text(OWN_AGENT.replace("= action", "= action[-1]"))
+    agents = "last.Always:action=1,0,last.Always:action=0,0,2"
+    line = f"compare bandit:means=0.2,0.5,0.9 --agents {agents} --steps 10 --runs 1 --json"
+    regrets = [own["regret"]["mean"] for own in json.loads(printed(line))["agents"].values()]
+    assert regrets == pytest.approx([7, 0])
+    assert split_names("a:x=1,-2.5 vs b:y=3,4,c") == ["a:x=1,-2.5 vs b:y=3,4", "c"]
+    bandit = {"name": "bandit", "options": {"means": [[0.2, 0.9], [0.1, 0.3, 0.4]]}}
+    grid = {"environments": [bandit], "agents": ["last.Always:action=1,0"], "steps": 10, "runs": 1}
+    assert po.run_experiment(grid).summary()["regret"].tolist() == pytest.approx([7, 3])
 
 
 def test_help_names_every_agent(printed):

@@ -60,6 +60,23 @@ def test_users_agents_and_parametric_models_give_the_local_results(client, proje
         assert_same(po.load_results("out")[name], local)
 
 
+def test_a_file_that_only_the_workers_have_is_checked_there(client, project):
+    class Reader:
+        def act(self, state):
+            return len(Path("rates.txt").read_text()) % 2
+
+        def observe(self, *step, **flags):
+            pass
+
+    client.run(lambda: Path("rates.txt").write_text("1"))
+    settings = {"steps": 5, "runs": 2, "client": client, "out": "out"}
+    for _ in range(2):
+        po.compare("riverswim", Reader, **settings)
+    client.run(lambda: Path("rates.txt").write_text("2"))
+    with pytest.raises(po.InputError, match=r"rates\.txt, which has changed"):
+        po.compare("riverswim", Reader, **settings)
+
+
 @pytest.mark.parametrize(
     "env",
     [

@@ -1,4 +1,5 @@
 import importlib
+import os
 import shutil
 import subprocess
 import sys
@@ -123,11 +124,23 @@ def test_a_file_that_a_users_agent_reads_counts_too():
     first = po.compare("riverswim", Reader, **settings)
     assert po.compare("riverswim", Reader, **settings).curves().equals(first.curves())
     Path("action.txt").write_text("1")
-    with pytest.raises(po.InputError, match=r"runs of Reader .* come out differently"):
+    with pytest.raises(po.InputError, match=r"depend on .*action\.txt, which has changed"):
         po.compare("riverswim", Reader, **settings)
     assert (
         not po.compare("riverswim", Reader, **settings, force=True).curves().equals(first.curves())
     )
+
+
+def test_what_is_in_no_file_is_checked_by_repeating(monkeypatch):
+    class Told(Reader):
+        def __init__(self):
+            self.action = os.getenv("ACTION")
+
+    monkeypatch.setenv("ACTION", "0")
+    po.compare("riverswim", Told, steps=200, runs=2, jobs=1, out="out")
+    monkeypatch.setenv("ACTION", "1")
+    with pytest.raises(po.InputError, match=r"runs of Told .* come out differently"):
+        po.compare("riverswim", Told, steps=200, runs=2, jobs=1, out="out")
 
 
 def test_an_agent_that_never_repeats_keeps_its_runs(caplog):

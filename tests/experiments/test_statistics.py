@@ -99,7 +99,24 @@ def test_an_experiment_is_corrected_as_a_whole_and_a_baseline_makes_fewer_tests(
 
 def test_a_crossing_is_the_last_one():
     excess = np.array([[1, -1, 3, -1], [-1, -1, -1, -1], [-1, -1, -1, 1], [1, 0, 0, 0]])
-    assert last_crossings(np.array([10, 20, 30, 40]), excess).tolist() == [37.5, 10, np.inf, 20]
+    found = last_crossings(np.array([10, 20, 30, 40]), excess + 2, 2, sums=False)
+    np.testing.assert_array_equal(found.step, [37.5, np.nan, np.inf, 20])
+    assert found.earliest.tolist() == [30, 1, np.inf, 10]
+    assert found.latest.tolist() == [40, 10, np.inf, 20]
+
+
+@pytest.mark.parametrize("level", [0.02, 0.1, 0.5])
+@pytest.mark.parametrize("spacing", [7, 50, 250])
+def test_checkpoints_bound_the_step_that_the_whole_curve_shows(level, spacing):
+    rng, steps = np.random.default_rng(spacing), np.arange(1, 1001)
+    regret = (rng.random((300, 1000)) < rng.uniform(0, 9, (300, 1)) / steps).cumsum(axis=1)
+    last_over = np.where(regret > level * steps, steps, 0).max(axis=1)
+    seen = np.unique([*steps[spacing - 1 :: spacing], 1000])
+    found = last_crossings(seen, regret[:, seen - 1], level, sums=True)
+    ends = last_over < 1000
+    assert (np.isfinite(found.latest) == ends).all()
+    assert (found.earliest[ends] <= last_over[ends] + 1 + 1e-9).all()
+    assert (found.latest[ends] >= last_over[ends]).all()
 
 
 def test_the_time_to_learn_of_an_agent_that_errs_a_known_number_of_times():
@@ -118,3 +135,7 @@ def test_the_time_to_learn_of_an_agent_that_errs_a_known_number_of_times():
     row = result.time_to_learn(0.1).loc["Slow"]  # a regret of 12 is 0.1 for each of 120 episodes
     assert row[["learned", "median", "low", "high"]].tolist() == pytest.approx([6, 240, 240, 240])
     assert result.time_to_learn(0.01).loc["Slow", ["learned", "median"]].tolist() == [0, np.inf]
+    early = result.time_to_learn(0.8).loc["Slow"]  # at step 30, and the first checkpoint is 43
+    assert early[["learned", "low", "high"]].tolist() == pytest.approx([6, 1, 30])
+    assert np.isnan(early["median"])
+    assert "first checkpoint, step 43" in early["withheld"]

@@ -208,18 +208,27 @@ def rewards_in(path, **options):
     [
         ([3, 12, 99], {99: "refused"}),
         ([60, 140, 99], {99: "ei vastausta"}),
-        ([0, 900, 5000, -1], {0: "none", -1: "ei vastausta"}),
-        ([0, 3, 20, 999], {0: "none", 999: "999. ei vastausta"}),
+        ([900, 5000, -1], {0: "none", -1: "ei vastausta"}),
+        ([3, 20, 999], {0: "none", 999: "999. ei vastausta"}),
         ([1, 5, 9], POOR_TO_EXCELLENT | {9: "ei vastausta"}),
         ([1, 5, 6], POOR_TO_EXCELLENT | {6: "Don't know"}),
+        ([1, 5, 6], POOR_TO_EXCELLENT | {6: "en osaa sanoa"}),
+        ([1, 5, 0], POOR_TO_EXCELLENT | {0: "ei koske"}),
+        ([1, 2, 5, 6], {6: "en osaa sanoa"}),
+        ([1, 2, 5, 3], {3: "3 en osaa sanoa"}),
+        ([1, 2, 5, 6], {1: "huono", 5: "hyvä", 6: "en osaa sanoa"}),
+        ([1, 2, 5, 7], {1: "huono", 5: "hyvä", 7: "en osaa sanoa"}),
+        ([2, 3, 7], {1: "huono", 4: "hyvä", 7: "en osaa sanoa"}),
+        ([0, 1, 2], {0: "ei", 1: "kyllä", 2: "en osaa sanoa"}),
+        ([3, 12, 10], {0: "ei yhtään", 10: "en osaa sanoa"}),
     ],
 )
 def test_a_code_that_may_be_no_number_is_asked_about(tmp_path, write, rewards, labels):
     path, marker = rewarded(tmp_path, rewards, labels, write), f"reward={rewards[-1]}"
-    with pytest.raises(InputError, match=f"say --missing {marker} "):
+    with pytest.raises(InputError, match=f"{rewards[-1]} .{labels[rewards[-1]]}.*say --missing"):
         rewards_in(path)
     assert rewards_in(path, missing=marker) == rewards[:-1]  # and subject 99 is not missing
-    assert rewards_in(path, not_missing=marker) == rewards
+    assert rewards_in(path, not_missing="reward=all") == rewards
 
 
 @pytest.mark.parametrize(
@@ -227,13 +236,49 @@ def test_a_code_that_may_be_no_number_is_asked_about(tmp_path, write, rewards, l
     [
         ([1, 2, 5], POOR_TO_EXCELLENT | {9: "refused"}),
         ([1, 7, 9], dict(zip(range(1, 10), "abcdefghi", strict=True))),
+        ([-1, 0, 2], {-1: "worse", 0: "no response", 1: "better", 2: "cured"}),
+        ([3, 12, 99], {99: "99 or more"}),
+        ([0, 900, 5000], {0: "none"}),
+        ([1, 5, 1], {1: "ja", 5: "nein"}),
+    ],
+)
+def test_a_scale_that_looks_like_one_with_a_missing_code_needs_a_word(tmp_path, rewards, labels):
+    path = rewarded(tmp_path, rewards, labels)
+    for unrelated in ({}, {"not_missing": ["all", *map(str, rewards)], "missing": "-99"}):
+        with pytest.raises(InputError, match="--not-missing reward=all"):
+            rewards_in(path, **unrelated)
+    assert rewards_in(path, not_missing="reward=all") == rewards
+    assert rewards_in(path, not_missing=[f"reward={code}" for code in labels]) == rewards
+
+
+def test_naming_one_missing_code_does_not_pass_another_off_the_scale(tmp_path):
+    path = rewarded(tmp_path, [1, 5, 8, 9], POOR_TO_EXCELLENT | {8: "eos", 9: "ei vastausta"})
+    with pytest.raises(InputError, match="8 'eos'"):
+        rewards_in(path, missing="reward=9")
+    assert rewards_in(path, missing=["reward=9", "reward=eos"]) == [1, 5]
+
+
+def test_codes_that_are_kept_as_text_are_asked_about_too(tmp_path):
+    path = rewarded(tmp_path, ["1", "5", "6"], {"6": "en osaa sanoa"})
+    with pytest.raises(InputError, match="say --missing reward=6 "):
+        rewards_in(path)
+    assert rewards_in(path, missing="reward=6") == [1, 5]
+
+
+def test_a_labelled_time_may_be_no_time(tmp_path):
+    with pytest.raises(InputError, match="3 'tuntematon'"):
+        read_steps(labelled(tmp_path, time={1: "Visit 1", 2: "Visit 2", 3: "tuntematon"}))
+
+
+@pytest.mark.parametrize(
+    ("rewards", "labels"),
+    [
+        ([1, 2, 5], {1: "poor", 5: "excellent", 9: "refused"}),
         ([0, 3, 10], {0: "no pain", 5: "moderate", 10: "worst pain"}),
         ([1, 3, 5, 7], {1: "disagree", 7: "agree"}),
         ([2, 3, 7], {1: "disagree", 7: "agree"}),
         ([0, 35, 100], {0: "worst", 100: "best"}),
         ([-5, 0, 1], {-5: "much worse", 5: "much better"}),
-        ([-1, 0, 2], {-1: "worse", 0: "no response", 1: "better", 2: "cured"}),
-        ([3, 12, 99], {99: "99 or more"}),
         ([0, 1, 1], {0: "Refused", 1: "Vaccinated"}),
         ([1, 0, 0], {0: "Not reported", 1: "Reported"}),
     ],
@@ -309,7 +354,7 @@ def test_a_frame_from_read_sas(tmp_path):
 def test_value_labels_name_states_and_their_codes_are_numbers(tmp_path):
     frame = pd.DataFrame({"time": [0, 4, 8], "state": [1, 2, 3], "action": 0, "reward": [1, 0, 1]})
     labels = {
-        "time": {0: "Baseline", 4: "Midway", 8: "End"},
+        "time": {0: "Baseline", 4: "Week 4", 8: "Week 8"},
         "state": {1: "low", 2: "high"},
         "reward": {0: "no", 1: "yes"},
     }

@@ -155,6 +155,8 @@ def test_a_missed_month_shows_in_any_spelling():
         (["31.01", "01.02"], "could be a decimal"),
         (["1", "2", "soon"], r"cannot be read in row 1 \('soon'\)"),
         ([2020.9, 2020.10, 2020.11], "could be a decimal"),
+        ([2020.8, 2020.9, 2020.10], "could be a decimal"),
+        ([2020.4, 2020.7, 2020.10, 2021.1], "could be a decimal"),
         (["2023-01-01 01:00 IST", "2023-01-01 02:00 CST"], "zone is .* ambiguous"),
         (["2023-01-01 01:00 -0500", "2023-01-01 02:00"], "zone is lacking"),
         (["24-01-31", "24-02-01"], "may start with the year"),

@@ -47,7 +47,9 @@ def split_names(text: str) -> list[str]:
     """Split a list at its commas, except those between one name's options."""
     names: list[str] = []
     for part in filter(None, map(str.strip, text.split(","))):
-        if names and ":" in names[-1] and "=" in part.partition(":")[0]:
+        first = part.partition(" vs ")[0]  # in a game, the next player's agent may follow
+        is_option = "=" in first.partition(":")[0] or type(converted(first)) in (int, float)
+        if names and ":" in names[-1] and is_option:
             names[-1] += f",{part}"
         else:
             names.append(part)

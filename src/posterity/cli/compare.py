@@ -79,7 +79,9 @@ def compare(
     options: dict[str, Any] = {"steps": steps, "runs": runs, "seed": seed, "reward_range": bounds}
     if actions is not None:
         options["actions"] = flags.numbers("--actions", actions)
-    spec = comparison_spec(environment, specs, objective, name=env, **options)
+    spec = comparison_spec(
+        environment, specs, objective, name=env, is_kept=out is not None, **options
+    )
     [result] = run_comparisons(
         "comparison", [spec], out=out, force=force, jobs=jobs, client=scheduler
     )

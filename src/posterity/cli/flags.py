@@ -69,7 +69,9 @@ CategoricalFlag = Annotated[
 NotMissingFlag = Annotated[
     str | None,
     typer.Option(
-        metavar="X,Y", help="Values that look missing but are real, such as NA for North America."
+        metavar="X,Y",
+        help="Values that look missing but are real, such as NA for North America. Write pain=all "
+        "if every labelled code of a column is an amount.",
     ),
 ]
 StepsFlag = Annotated[

@@ -119,6 +119,7 @@ def compare(
         reward_range=reward_range,
         actions=actions,
         checkpoints=checkpoints,
+        is_kept=out is not None,
     )
     [result] = run_comparisons(
         "comparison", [spec], out=out, force=force, jobs=jobs, client=client, progress=progress
@@ -177,7 +178,7 @@ def run_comparisons(
         with resumed(out, kind, specs, executor, progress, force) as store:
             _result(kind, store.comparisons())._claim(out, force)
             steps = pending_steps(store.tables)
-            with tracked_job("Running", steps, progress) as job, store.saving(job):
+            with tracked_job("Running", steps, progress) as job, store.saving(specs, job):
                 executor.complete(store.as_stored(specs), store.tables, job)
             comparisons = store.comparisons()
             _result(kind, comparisons).save(out, force=force)

@@ -11,7 +11,7 @@ import numpy as np
 from posterity._core.errors import InputError, positive_number
 from posterity.experiments import figures
 from posterity.experiments.results import Results, Row
-from posterity.experiments.statistics import interquartile_mean, last_crossings
+from posterity.experiments.statistics import Crossings, interquartile_mean, last_crossings
 from posterity.experiments.sweeps import Sweep, Variant
 from posterity.inference.estimates import mean_band, mean_over_runs
 from posterity.mdp.objectives import Objective, horizon_of, objective_text
@@ -138,18 +138,24 @@ class Comparison(Results):
         return replace(self, _chosen_measure=measure)
 
     def learning_times(self, threshold: float = 0.1) -> Curves:
-        """Each agent's `time_to_learn` in each run, or infinity if it never learned."""
-        allowed: Any = positive_number("threshold", threshold)
+        """Each agent's `time_to_learn` in each run.
+
+        It is infinite if the run never learned, and NaN if it had learned by the first checkpoint.
+        """
+        return {name: own.step for name, own in self._crossings(threshold).items()}
+
+    def _crossings(self, threshold: float) -> dict[str, Crossings]:
+        level = positive_number("threshold", threshold)
         measure = next(iter(self._measures))
         if self.regret_curves is not None:
-            allowed = allowed * self.checkpoints / (horizon_of(self.objective) or 1)
+            level /= horizon_of(self.objective) or 1
         elif self.exploitability_curves is None:
             raise InputError(
                 f"The time to learn needs regret, which is withheld for {self.environment}. "
                 f"{self.regret_withheld}"
             )
         return {
-            name: last_crossings(self.checkpoints, curves - allowed)
+            name: last_crossings(self.checkpoints, curves, level, sums=measure == "regret")
             for name, curves in self._measures[measure].items()
         }
 

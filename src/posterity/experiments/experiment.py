@@ -80,7 +80,7 @@ def run_experiment(
     else:
         settings = checked(_Experiment, read_toml(experiment), experiment)
         folder = readable_file(experiment).parent
-    specs = _comparison_specs(settings, folder)
+    specs = _comparison_specs(settings, folder, is_kept=out is not None)
     return Comparisons(
         run_comparisons(
             "experiment", specs, out=out, force=force, jobs=jobs, client=client, progress=progress
@@ -141,7 +141,7 @@ class _Point(NamedTuple):
     settings: dict[str, Any]
 
 
-def _comparison_specs(experiment: _Experiment, folder: Path) -> list[ComparisonSpec]:
+def _comparison_specs(experiment: _Experiment, folder: Path, is_kept: bool) -> list[ComparisonSpec]:
     agents, agent_points = {}, _grid("agents", experiment.agents, {})
     for point in agent_points:
         with _blaming(point.label):
@@ -157,7 +157,9 @@ def _comparison_specs(experiment: _Experiment, folder: Path) -> list[ComparisonS
                 env = starting_from(env, str(start))
             named = {key: settings.pop(key) for key in _OBJECTIVES if key in settings}
             objective = ObjectiveSettings(**named).objective()
-            specs.append(comparison_spec(env, agents, objective, name=label, **settings))
+            specs.append(
+                comparison_spec(env, agents, objective, name=label, is_kept=is_kept, **settings)
+            )
             specs[-1].source.release()  # so that only one model's action gaps are held at a time
     written = [parse_options(p.name.partition(VERSUS)[0])[1] | p.options for p in agent_points]
     swept = sweeps(variants, list(map(agent_variant, specs[0].agents, written)))
@@ -252,4 +254,5 @@ def _named_environment(text: str, options: Mapping[str, Any], folder: Path) -> A
             return named_source(str(file))
         if is_dotted(name) and ("=" in text or name == text):  # Gymnasium has module:id
             return users_object("model", name, parse_options(text)[1] | dict(options), folder)
-    return named_source(with_options(text, options))
+    lists = {k: ",".join(map(str, v)) for k, v in options.items() if isinstance(v, list)}
+    return named_source(with_options(text, dict(options) | lists))

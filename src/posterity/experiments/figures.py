@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from posterity._core.errors import InputError
-from posterity.experiments.statistics import Summary, median
+from posterity.experiments.statistics import Summary
 from posterity.experiments.sweeps import Value, Variant, varied, with_options
 from posterity.inference.estimates import mean_over_runs
 
@@ -149,7 +149,7 @@ def sweep_figure(
         result = next(iter(panel.lines.values()))[0].result
         name, spread = _axis_name(result), "mean at the last step, with 95% intervals"
         if threshold is not None:
-            name, spread = "Steps to learn", "median, 95% intervals; none if never"
+            name, spread = "Steps to learn", "median, 95% intervals; none if never or too soon"
         style.label(axes, option, name, _title(panel.title, spread, len(panels) == 1))
     if not scaling:
         style.share_legend(figure, lines)
@@ -161,7 +161,7 @@ def _summary(point: _Point, threshold: float | None) -> Summary:
     if threshold is None:
         mean, _, low, high = map(float, mean_over_runs(result.totals[agent]))
         return Summary(mean, low, high)
-    centre, low, high = median(result.learning_times(threshold)[agent])
+    centre, low, high = result._crossings(threshold)[agent].median()
     return Summary(centre if centre < math.inf else math.nan, low, np.minimum(high, result.steps))
 
 

@@ -203,8 +203,9 @@ def leaderboard(
     specs |= agent_specs([name for name in others if name not in specs])
     steps = whole_number("steps", steps, 5)
     groups = {name: own for name, own in GROUPS.items() if name != "sepsis" or icu_sepsis_assets()}
+    sepsis_steps = max(steps // _SEPSIS_SHARE, 5)
     wanted = [
-        case.spec(specs, max(steps // _SEPSIS_SHARE, 5) if name == "sepsis" else steps, runs, seed)
+        case.spec(specs, sepsis_steps if name == "sepsis" else steps, runs, seed, out is not None)
         for name, own in groups.items()
         for case in own
     ]

@@ -3,19 +3,22 @@
 import contextlib
 import dis
 import hashlib
+import importlib.util
+import os
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cache, cached_property, lru_cache
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import platformdirs
 from scipy import sparse
 
-from posterity._core.cache import source_digest
+from posterity._core.cache import cache_folder, source_digest
 from posterity.agents.plain import PlainAgent
 from posterity.agents.registry import AGENTS
 from posterity.agents.spec import AgentSpec
@@ -57,6 +60,24 @@ def is_users_module(name: str | None) -> bool:
         return True
     file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
     return isinstance(file, str) and file.endswith(".py") and not _is_installed(name, file)
+
+
+@lru_cache(maxsize=10_000)
+def is_users_file(path: str) -> bool:
+    """Whether it is no part of the system, a cache or an installed library. `path` is absolute."""
+    file = Path(path)
+    others = ["/proc", "/sys", str(cache_folder().absolute()), str(Path(__file__).parents[1])]
+    if not Path.cwd().is_relative_to(caches := platformdirs.user_cache_dir()):
+        others.append(caches)
+    return not (
+        any(map(file.is_relative_to, (*others, *_library_folders())))
+        or file.parent.suffix in (".dist-info", ".egg-info")
+        or any(
+            file.parts[len(folder.parts)] in _installed_in(folder.parts)
+            for folder in file.parents
+            if str(folder) in sys.path
+        )
+    )
 
 
 def pickled_with_code(value: Any) -> bytes:
@@ -122,6 +143,17 @@ def has_users_code(value: Any) -> bool:
         or (isinstance(part, type | FunctionType) and is_users_module(part.__module__))
         for part, _ in _parts(value)
     )
+
+
+def files_named(value: Any) -> set[str]:
+    """The user's modules that it holds, and the data files whose paths it does."""
+    found = set()
+    for part, _ in _parts(value):
+        if isinstance(part, ModuleType) and _is_users_package(part.__name__):
+            found.add(getattr(part, "__file__", None) or "")
+        elif isinstance(part, str | PurePath) and os.path.splitext(part)[1] not in ("", ".py"):  # noqa: PTH122
+            found.add(str(part))
+    return {os.path.abspath(name) for name in found if os.path.isfile(name)}  # noqa: PTH100, PTH113
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, bytes | memoryview]]:
@@ -220,9 +252,55 @@ def _code_contents(code: Any) -> Iterator[Any]:
         read = sorted(_globals_read(code.__code__) & code.__globals__.keys())
         yield from (code.__code__, code.__defaults__, code.__kwdefaults__)
         yield [(name, code.__globals__[name]) for name in read]
+        modules = [code.__globals__[name] for name in read] + list(_imported_within(code))
+        yield from _attributes_read(code.__code__, modules)
+
+
+def _imported_within(function: FunctionType) -> Iterator[ModuleType]:
+    """The user's modules that its body imports. They are loaded, as a run would load them."""
+    for code in _nested(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            if step.opname == "IMPORT_NAME":
+                level, names = steps[at - 2].argval, steps[at - 1].argval
+                with contextlib.suppress(Exception):  # it may be optional
+                    if level or _is_users_package(step.argval):
+                        yield __import__(step.argval, function.__globals__, None, names, level)
+
+
+def _is_users_package(name: str) -> bool:
+    """Whether a module is in one, told without importing it. It needs no `__init__.py`."""
+    with contextlib.suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(name.partition(".")[0]):
+            places = [spec.origin] if spec.has_location else spec.submodule_search_locations
+            return any(is_users_file(str(Path(str(place)).absolute())) for place in places or ())
+    return False
+
+
+def _attributes_read(code: CodeType, values: list[Any]) -> Iterator[Any]:
+    """The user's modules among `values`, with those of their attributes that the code names.
+
+    So `helper.TABLE` counts by its contents, whichever file or further module it came from.
+    """
+    names = sorted({name for part in _nested(code) for name in part.co_names})
+    seen = set()
+    while values:
+        module = values.pop()
+        if isinstance(module, ModuleType) and module not in seen:
+            seen.add(module)
+            if _is_users_package(module.__name__):
+                own = [vars(module)[n] for n in names if n in vars(module) and n[:2] != "__"]
+                yield module, own
+                values += own
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for part in code.co_consts:
+        if isinstance(part, CodeType):
+            yield from _nested(part)
 
 
 def _globals_read(code: CodeType) -> set[str]:
-    inner = [_globals_read(part) for part in code.co_consts if isinstance(part, CodeType)]
-    steps = dis.get_instructions(code)
-    return {s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")}.union(*inner)
+    steps = (step for part in _nested(code) for step in dis.get_instructions(part))
+    return {s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")}

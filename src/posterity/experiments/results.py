@@ -9,7 +9,7 @@ import numpy as np
 
 from posterity._core.errors import InputError
 from posterity.experiments import figures
-from posterity.experiments.statistics import LEVEL, holm, interquartile_mean, median, paired_p
+from posterity.experiments.statistics import LEVEL, holm, interquartile_mean, paired_p
 from posterity.inference.estimates import mean_over_runs
 from posterity.io.files import PathLike
 from posterity.io.results import claim_folder, write_results
@@ -122,17 +122,21 @@ class Results(Shown, ABC):
 
         Returns:
             How many runs `learned`, and the `median` step with its 95% limits, which need 6 runs.
-            A step is infinite if it lies beyond the end of the runs.
+            A step is infinite if it lies beyond the end of the runs. If half of the runs had
+            learned by the first checkpoint, the median is NaN, and a column `withheld` says so.
 
         References:
             Osband and Van Roy (2017), Why is posterior sampling better than optimism?
         """
-        times = {part: part.learning_times(threshold) for part in self._parts}
+        crossings = {part: part._crossings(threshold) for part in self._parts}
 
         def columns(part: "Comparison", agent: str) -> Row:
-            own = times[part][agent]
-            counts = {"threshold": threshold, "runs": len(own), "learned": np.isfinite(own).sum()}
-            return counts | dict(zip(("median", "low", "high"), median(own), strict=True))
+            own = crossings[part][agent]
+            centre, low, high = own.median()
+            row = {"threshold": threshold, "runs": part.runs, "learned": (own.step != np.inf).sum()}
+            row |= {"median": centre, "low": low, "high": high}
+            reason = f"Before the first checkpoint, step {part.checkpoints[0]:,}. Add earlier ones."
+            return row | ({"withheld": reason} if np.isnan(centre) else {})
 
         return _indexed(self._rows(columns))
 

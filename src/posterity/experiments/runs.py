@@ -5,7 +5,7 @@ import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -28,6 +28,7 @@ from posterity.experiments.batches import Series
 from posterity.experiments.comparison import Comparison
 from posterity.experiments.sources import Source, lineups, named_source
 from posterity.experiments.sweeps import Sweep, Variant, agent_variant, sweeps
+from posterity.experiments.users_files import Files, files_of, watching
 from posterity.mdp.columns import ColumnSpace
 from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import Objective, UntilTerminal, checked_objective, horizon_of
@@ -71,6 +72,7 @@ class Metadata(NamedTuple):
 class RunResult(NamedTuple):
     curves: np.ndarray  # [quantity, checkpoint]
     regret_withheld: str | None
+    files: Files | None = None  # that the user's code opened
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +85,16 @@ class ComparisonSpec:
     is_compiled: list[bool]  # threads only slow interpreted code, which may not be safe in them
     is_continuous: bool
     memory: MemoryUse
+    files: Files | None = None  # that were opened before the runs; None if there is no need to know
 
     def run(self, agent: int, run: int, job: Job, pace: Pace) -> RunResult | None:
         """Make one run. Return None if the job was stopped part of the way."""
+        files: Files | None = None if self.files is None else set()
+        with watching(files):
+            result = self._run(agent, run, job, pace)
+        return result and result._replace(files=files)
+
+    def _run(self, agent: int, run: int, job: Job, pace: Pace) -> RunResult | None:
         metadata, problem = self.metadata, self.source.problem(run)
         if isinstance(problem, GameProblem):
             key = [metadata.seed, run]
@@ -168,15 +177,21 @@ def comparison_spec(
     reward_range: Any = None,
     actions: Any = None,
     checkpoints: Any = None,
+    is_kept: bool = False,
 ) -> ComparisonSpec:
-    """Check the arguments of `compare`, and fill in the defaults. `name` is what to call `env`."""
+    """Check the arguments of `compare`, and fill in the defaults.
+
+    `name` is what to call `env`, and `is_kept` says that the runs will be stored.
+    """
     seed = whole_number("seed", seed, least=0)
     if isinstance(env, str):
         name, env = name or env, named_source(env)
     is_by_player = reward_range is not None and numeric("reward_range", reward_range).ndim > 1
     bounds = reward_range if is_by_player else checked_range(reward_range)
-    source = Source(env, objective, bounds, actions, seed)
-    first: Problem | GameProblem = source.problem(0)
+    files = files_of(env) if is_kept else None
+    with watching(files):
+        source = Source(env, objective, bounds, actions, seed)
+        first: Problem | GameProblem = source.problem(0)
     defaults, task = defaults_for(first), first.task
     most = play.MAX_STEPS if isinstance(first, GameProblem) else MAX_STEPS
     steps = whole_number("steps", defaults.steps if steps is None else steps, most=most)
@@ -196,10 +211,13 @@ def comparison_spec(
     metadata = Metadata(name or _description(env, first), objective, list(specs), seed, runs, times)
     metadata = metadata._replace(sweep=sweeps([Variant(metadata.environment, {})], variants)[0])
 
+    if is_kept and (of_agents := files_of(list(specs.values()))) is not None:
+        files = of_agents.union(files or ())
     # Every agent is started first, so that a fault in the last does not waste the others' runs.
-    if isinstance(first, GameProblem):
-        return _game_spec(metadata, source, list(specs.values()))
-    return _single_agent_spec(metadata, source, list(specs.values()))
+    started = _game_spec if isinstance(first, GameProblem) else _single_agent_spec
+    with watching(files):
+        spec = started(metadata, source, list(specs.values()))
+    return replace(spec, files=files)
 
 
 def _description(env: Any, problem: Problem | GameProblem) -> str:
@@ -280,6 +298,7 @@ class RunTable:
 
     metadata: Metadata
     withheld: dict[int, str] = field(default_factory=dict)  # why a run has no regret
+    files: dict[tuple[int, int], Files] = field(default_factory=dict)  # by agent and run
 
     def __post_init__(self) -> None:
         self.curves = np.empty(self.metadata.shape)
@@ -289,6 +308,8 @@ class RunTable:
         self.curves[agent, run] = result.curves
         if result.regret_withheld:
             self.withheld[run] = result.regret_withheld
+        if result.files:
+            self.files[agent, run] = result.files
         self.done[agent, run] = True  # last, since another thread stores whatever is done
 
     def pending(self, agent: int) -> list[int]:

@@ -82,14 +82,40 @@ def holm(p: np.ndarray) -> np.ndarray:
     return adjusted
 
 
-def last_crossings(times: np.ndarray, excess: np.ndarray) -> np.ndarray:
-    """When each of `excess[run, time]` falls to 0 for good, by interpolation, or else infinity."""
-    crossings = np.full(len(excess), float(times[0]))
-    for run in np.flatnonzero((excess > 0).any(axis=1)):
-        last = np.flatnonzero(excess[run] > 0)[-1]
+class Crossings(NamedTuple):
+    """For each run, a step and the bounds that the checkpoints set on it. All may be infinite."""
+
+    step: np.ndarray  # interpolated; NaN if no checkpoint was early enough to see it
+    earliest: np.ndarray
+    latest: np.ndarray
+
+    def median(self) -> Summary:
+        """Its interval holds wherever within its bounds each run's step lies."""
+        centre = median(np.where(np.isnan(self.step), -np.inf, self.step)).centre
+        low, high = median(self.earliest).low, median(self.latest).high
+        return Summary(centre if centre > 0 else math.nan, low, high)
+
+
+def last_crossings(times: np.ndarray, curves: np.ndarray, level: float, sums: bool) -> Crossings:
+    """When each of `curves[run, time]` falls to `level` for good, or with `sums` its average does.
+
+    A sum never falls, so it bounds the average between two checkpoints too.
+    """
+    excess, before = curves - level * (times if sums else 1), np.append(0, times[:-1])
+    is_over = excess > 0
+    if sums:
+        cleared = curves / level  # the step by which the average has fallen, if no more is added
+        earliest = np.where(is_over, cleared, 1).max(axis=1)
+        latest = np.where(cleared > before, cleared, 1).max(axis=1).clip(min=1)
+    else:
+        earliest = np.where(is_over, times, 1).max(axis=1)
+        latest = np.where(is_over, np.append(times[1:], 0), times[0]).max(axis=1)
+    step = np.where(latest > 1, np.nan, 1)
+    for run in np.flatnonzero(is_over.any(axis=1)):
+        last = np.flatnonzero(is_over[run])[-1]
         around = slice(last, last + 2)
-        crossings[run] = np.interp(0, -excess[run, around], times[around], right=np.inf)
-    return crossings
+        step[run] = np.interp(0, -excess[run, around], times[around], right=np.inf)
+    return Crossings(step, *(np.where(np.isinf(step), np.inf, end) for end in (earliest, latest)))
 
 
 def median(values: np.ndarray) -> Summary:

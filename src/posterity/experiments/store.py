@@ -5,8 +5,8 @@ under a name of its own, and says which experiment it belongs to. So nothing is 
 file system that ignores locks.
 
 Another version of posterity may add to a folder only if it would have made the same runs. It shows
-that by making some of the stored runs again. So does a user's own code, which may read files and
-modules that its fingerprint does not cover.
+that by making some of the stored runs again. So does a user's own code. A chunk also has a digest
+of each of the user's files that its runs depend on.
 """
 
 import contextlib
@@ -32,6 +32,7 @@ from posterity.experiments.comparison import Comparison
 from posterity.experiments.provenance import changed_versions, fingerprint, has_users_code, versions
 from posterity.experiments.runs import ComparisonSpec, Executor, Metadata, RunTable, pending_steps
 from posterity.experiments.sweeps import Sweep, Variant
+from posterity.experiments.users_files import ABSENT, WRITTEN, Files, digest, relocated
 from posterity.io.archive import read_archive, write_archive
 from posterity.io.files import PathLike, atomic_path, user_path
 from posterity.io.results import RUNS_INDEX, writable_folder
@@ -39,8 +40,8 @@ from posterity.io.writing import to_json
 from posterity.mdp.objectives import objective_from_json, objective_to_json
 
 # Format 1 had other keys, and fingerprints that only its own version could work out. Format 2 had
-# no games, and no swept options.
-VERSION = 3
+# no games, and no swept options. Format 3 had no digests of the user's files.
+VERSION = 4
 _CHUNKS, _LOCK, _CHUNK_KIND = "finished-runs", ".posterity.lock", "chunk of runs"
 _CHUNK_NAMES = "[0-9]*-[0-9]*-[0-9]*-*.npz"
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 60.0  # between chunks
@@ -126,8 +127,8 @@ class _Index(BaseModel):
 
     def origin(self) -> dict[str, Any]:
         """What each chunk of this experiment carries."""
-        digest = hashlib.sha256(repr(json.dumps(self.settings)).encode() + b"\0")
-        return {"versions": self.versions, "settings": digest.hexdigest()[:16]}
+        hashed = hashlib.sha256(repr(json.dumps(self.settings)).encode() + b"\0")
+        return {"versions": self.versions, "settings": hashed.hexdigest()[:16]}
 
 
 class RunStore:
@@ -139,6 +140,7 @@ class RunStore:
         self.kind, self.settings = self._experiment.kind, index.settings
         self.tables = [RunTable(stored.metadata()) for stored in self._experiment.comparisons]
         self._made_by: set[str] = set()  # the versions of posterity that made the runs
+        self._files: Files = set()  # of the user's, that the stored runs depend on
 
     @classmethod
     def read(cls, folder: PathLike) -> "RunStore":
@@ -184,8 +186,13 @@ class RunStore:
     ) -> str | None:
         """Why these runs cannot be taken as those of `wanted`, if they could differ."""
         has_fingerprints = self._index.format > 1
+        changed = self._changed_file(executor)
+        reason = changed and f"runs that depend on {changed}, which has changed since"
         if difference := _difference(self._experiment, wanted._experiment, has_fingerprints):
-            return f"the runs of an experiment that differs in {difference}"
+            also = f". They are {reason}" if reason else ""
+            return f"the runs of an experiment that differs in {difference}{also}"
+        if reason:
+            return reason
         done, total = self.progress()
         libraries = {k: v for k, v in self._index.versions.items() if k != "posterity"}
         if done < total and changed_versions(libraries):
@@ -193,6 +200,17 @@ class RunStore:
         is_other_version = bool(self._made_by - {versions()["posterity"]})
         checks_all = not has_fingerprints or (done < total and is_other_version)
         return self._mismatch_on_repeating(self.as_stored(specs), checks_all, executor, progress)
+
+    def _changed_file(self, executor: Executor) -> str | None:
+        """The first that differs now, of those that the user's code read and never wrote."""
+        written = {path for path, mark in self._files if mark == WRITTEN}
+        read = sorted((path, mark) for path, mark in self._files if path not in written)
+        now = {path: digest(path) for path in dict(read)}
+        # A cluster's workers may have files that this machine lacks.
+        if gone := [path for path, mark in read if now[path] == ABSENT != mark]:
+            [theirs] = executor.map(lambda _: {path: digest(path) for path in gone}, 1, Job())
+            now |= theirs
+        return next((path for path, mark in read if now[path] != mark), None)
 
     def _mismatch_on_repeating(
         self,
@@ -232,7 +250,7 @@ class RunStore:
         )
 
     @contextlib.contextmanager
-    def saving(self, job: Job) -> Iterator[None]:
+    def saving(self, specs: list[ComparisonSpec], job: Job) -> Iterator[None]:
         """Save from a thread, which costs the runs nothing, and once more however the job ends."""
         saved = [table.done.copy() for table in self.tables]
         ended, started = threading.Event(), time.monotonic()
@@ -245,7 +263,7 @@ class RunStore:
         def keep_saving() -> None:
             try:
                 while not ended.wait(pause()):
-                    self._save_new_runs(saved)
+                    self._save_new_runs(specs, saved)
             except Exception as error:
                 errors.append(error)
                 job.stopped = True
@@ -257,18 +275,18 @@ class RunStore:
         finally:
             ended.set()
             saver.join()
-            self._save_new_runs(saved)
+            self._save_new_runs(specs, saved)
         if errors:
             raise errors[0]
 
-    def _save_new_runs(self, saved_by_table: list[np.ndarray]) -> None:
+    def _save_new_runs(self, specs: list[ComparisonSpec], saved_by_table: list[np.ndarray]) -> None:
         for number, (table, saved) in enumerate(zip(self.tables, saved_by_table, strict=True)):
             for agent in np.flatnonzero((table.done & ~saved).any(axis=1)).tolist():
                 runs = np.flatnonzero(table.done[agent] & ~saved[agent])
-                self._write_chunk(number, agent, runs)
+                self._write_chunk(number, agent, runs, specs[number].files or set())
                 saved[agent, runs] = True
 
-    def _write_chunk(self, number: int, agent: int, runs: np.ndarray) -> None:
+    def _write_chunk(self, number: int, agent: int, runs: np.ndarray, files: Files) -> None:
         # Not before there is a run to keep, so that a false start leaves the folder free.
         if not (self._folder / RUNS_INDEX).exists():
             with atomic_path(self._folder / RUNS_INDEX) as draft:
@@ -282,6 +300,8 @@ class RunStore:
             "agent": agent,
             "withheld": {r: table.withheld[r] for r in runs.tolist() if r in table.withheld},
         }
+        if files := files.union(*(table.files.pop((agent, run), ()) for run in runs.tolist())):
+            document |= {"files": sorted(files), "working_folder": str(Path.cwd())}
         path = self._folder / _CHUNKS / f"{number}-{agent}-{runs[0]}-{secrets.token_hex(4)}.npz"
         arrays = {"runs": runs, "curves": table.curves[agent, runs]}
         write_archive(path, _CHUNK_KIND, VERSION, document, arrays)
@@ -301,6 +321,8 @@ class RunStore:
         table, at = self.tables[document["comparison"]], (document["agent"], arrays["runs"])
         table.curves[at], table.done[at] = arrays["curves"], True
         table.withheld |= {int(run): reason for run, reason in document["withheld"].items()}
+        if "files" in document:
+            self._files |= relocated(document["files"], document["working_folder"])
         self._made_by.add(document.get("made_by", self._index.versions["posterity"]))
 
 

@@ -31,13 +31,15 @@ class Case(NamedTuple):
     best_peer: float | None = None  # its mean regret after PEER_STEPS; see docs/calibration.md
     make: Callable[[], MDP] | None = None  # where `environment` is not a built-in's name
 
-    def spec(self, agents: Any, steps: int, runs: int, seed: int) -> ComparisonSpec:
+    def spec(
+        self, agents: Any, steps: int, runs: int, seed: int, is_kept: bool = False
+    ) -> ComparisonSpec:
         """Its curves have a point where the last fifth of a run begins."""
         name = self.environment + (f" ({self.objective})" if self.objective else "")
         times = [steps - steps // 5, *np.linspace(0, steps, 21)[1:].clip(1)]
         sizes: dict[str, Any] = {"steps": steps, "runs": runs, "seed": seed, "checkpoints": times}
         env = self.make or self.environment
-        return comparison_spec(env, agents, self.objective, name=name, **sizes)
+        return comparison_spec(env, agents, self.objective, name=name, is_kept=is_kept, **sizes)
 
     def stuck(self, result: Comparison) -> dict[str, int]:
         """How many runs of each agent still lose much in their last fifth."""

@@ -2,19 +2,21 @@
 
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from posterity._core.errors import InputError
+from posterity._core.options import converted
 from posterity.io.frames import as_text
 from posterity.io.scans import Database, Scan, name_key, quoted
 from posterity.io.value_labels import doubtful_codes
 from posterity.mdp.labels import as_list
 
 _ROWS_NAMED = 5
+_CODES_NAMED = 12
 _SPACES = "' \t\r\n\u00a0\u200b\ufeff'"
 # How R, spreadsheets, databases, pandas, SAS and Stata write a missing value. "None" is a label.
 _MISSING = (
@@ -35,8 +37,8 @@ class TableOptions:
         sheet: a workbook's sheet, by name or counted from 1; or a file within a zip archive.
         categorical: the columns whose cells are codes, so that 1.1 and 1.10 are two labels.
         missing: what else stands for an empty cell; or, as "pain=99", in one column only.
-        not_missing: usual markers, such as NA, that are labels here; and labelled codes that are
-            real numbers.
+        not_missing: usual markers, such as NA, that are labels here; and, as "pain=5" or
+            "pain=all", labelled codes that are real numbers.
     """
 
     sheet: str | int | None = None
@@ -52,11 +54,14 @@ class TableOptions:
 
 
 def _for_column(markers: Sequence[str], name: str) -> list[str]:
-    """With the value of each marker that is written as `name=value`."""
+    return [*markers, *_only_for(markers, name)]
+
+
+def _only_for(markers: Sequence[str], name: str) -> list[str]:
+    """The value of each marker that is written as `name=value`."""
     parts = (marker.partition("=") for marker in markers)
     return [
-        *markers,
-        *(value.strip() for key, _, value in parts if name_key(key) == name_key(name)),
+        value.strip() for key, is_own, value in parts if is_own and name_key(key) == name_key(name)
     ]
 
 
@@ -165,10 +170,11 @@ class Table:
         """A column's name in SQL."""
         return self._columns[name]
 
-    def as_quantity(self, name: str) -> str:
+    def as_quantity(self, name: str, are_amounts: bool = False) -> str:
         """The column to read for numbers or times, among which NA is never a label.
 
-        Under value labels that are words, it is the column of their codes.
+        Under value labels that are words, it is the column of their codes. Any that may stand
+        for no answer are refused, unless the caller can tell that all `are_amounts`.
         """
         if self._options.not_missing:
             self._empty_missing_cells(name, PLAIN)
@@ -178,7 +184,6 @@ class Table:
         )
         if not (codes in self and self.any(is_word)):
             return name
-        self._refuse_doubtful_codes(name)
         is_odd_no = (
             f"lower({self.column(name)}) = 'no' AND {self.column(codes)}::VARCHAR NOT LIKE '0%'"
         )
@@ -187,25 +192,34 @@ class Table:
                 f"{self.name} has a {name} of yes or no, whose code for no is not 0. Recode it "
                 "as 1 for yes and 0 for no."
             )
+        if not are_amounts:
+            self._refuse_doubtful_codes(name)
         return codes
 
     def _refuse_doubtful_codes(self, name: str) -> None:
-        if not self.is_numeric(codes := _codes_of(name)):
+        if "all" in (real := _only_for(self._options.not_missing, name)):
             return
-        labels = {k: v for k, v in self._value_labels[name].items() if not isinstance(k, str)}
-        values = self.database.array(
-            f"SELECT DISTINCT {self.column(codes)} FROM cells WHERE {self.column(codes)} NOT NULL"
-        )
-        numbers = _for_column(self._options.not_missing, name)
-        doubtful = [c for c in doubtful_codes(values.tolist(), labels) if as_text(c) not in numbers]
-        if doubtful:
-            listed = " and ".join(f"{as_text(code)} ({labels[code]!r})" for code in doubtful)
-            markers = [f"{name}={as_text(code)}" for code in doubtful]
+        labels = self._value_labels[name]
+        labels = {number: labels[code] for code in labels for number in _numbers([code])}
+        values = _numbers(self.distinct(_codes_of(name)))
+        markers = _only_for(self._options.missing, name)
+        missing = _numbers(markers) | {code for code in labels if labels[code] in markers}
+        doubtful = doubtful_codes(values, set(labels), missing) - _numbers(real)
+        if codes := sorted(doubtful):
+            listed = [f"{as_text(code)} {labels[code]!r}" for code in codes]
+            if len(listed) > _CODES_NAMED:
+                listed[_CODES_NAMED // 2 : -_CODES_NAMED // 2] = ["..."]
+            marker = f"{name}={as_text(codes[-1]) if len(codes) == 1 else 'CODE'}"
             raise InputError(
-                f"{self.name} has {listed} in {name}, which is used as a number. If that stands "
-                f"for a missing value, say --missing {','.join(markers)} (in Python, "
-                f"missing={markers}). If it is a real number, say the same with --not-missing."
+                f"{self.name} has labelled codes in {name}, which is used as a number: "
+                f"{', '.join(listed)}. A code may be an amount, or may stand for no answer, and "
+                f"the file does not say which. For each that stands for no answer, say --missing "
+                f"{marker} (in Python, missing=[{marker!r}]). If all are amounts, say "
+                f"--not-missing {name}=all (not_missing={name + '=all'!r})."
             )
+
+    def has_value_labels(self, name: str) -> bool:
+        return _codes_of(name) in self
 
     def is_numeric(self, name: str) -> bool:
         kind = self._types[self.column(name)]
@@ -300,6 +314,12 @@ class Table:
 def _codes_of(name: str) -> str:
     """The name of the column that holds the codes behind this one's value labels."""
     return f"{name} (as a code)"
+
+
+def _numbers(codes: Iterable[Any]) -> set[float]:
+    """Those that are numbers, even if they are kept as text."""
+    found = (converted(str(code)) for code in codes)
+    return {float(number) for number in found if not isinstance(number, str)}
 
 
 def _shown(cell: str | None) -> str:

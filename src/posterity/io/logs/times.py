@@ -67,7 +67,8 @@ def time_readings(table: Table, name: str, date_order: str | None) -> list[np.nd
     orders: list[tuple[str, ...]] = list(_ORDERS.values())
     if date_order:
         orders = [one_of("date order", date_order, _ORDERS | _SHORT_YEAR_FIRST)]
-    name = table.as_quantity(name)
+    is_counted = table.has_value_labels(name) and _counted(table.distinct(name)) is not None
+    name = table.as_quantity(name, are_amounts=is_counted)
     cell = f"{table.column(name)}::VARCHAR"
     if table.is_date(name):
         return [table.array(f"coalesce(epoch({table.column(name)}) / 86400, 'NaN')")]
@@ -133,13 +134,15 @@ def _dotted_years(table: Table, name: str) -> dict[str, float] | None:
     if any(re.fullmatch("0[1-9]", part) for part in parts):  # so a lone 1 is 10, less its zero
         pairs = {text: (year, part.ljust(2, "0")) for text, (year, part) in pairs.items()}
     counts = {int(part) for _, part in pairs.values()}
-    is_one_year = len({year for year, _ in pairs.values()}) == 1
-    if min(counts) == 0 or max(counts) > most or (is_one_year and max(map(len, parts)) == 1):
+    if min(counts) == 0 or max(counts) > most:
         return None
-    late_years = {year for year, part in pairs.values() if int(part) >= 9}
-    could_be_october = any(part == "1" and year in late_years for year, part in pairs.values())
-    if could_be_october and 10 not in counts and max(counts) > 10:
+    late_years = {year for year, part in pairs.values() if int(part) > 4}  # and so not quarters
+    if 10 not in counts and any(
+        part == "1" and year in late_years for year, part in pairs.values()
+    ):
         _refuse_as_decimals(table, name, r"[.,]1\d?$")  # saved as a number, October became January
+    if len({year for year, _ in pairs.values()}) == 1 and max(map(len, parts)) == 1:
+        return None
     per_year = next(count for count in (2, 4, 12, 53) if count >= max(counts))
     return {
         text: (year + (int(part) - 1) / per_year) * _YEAR for text, (year, part) in pairs.items()
