@@ -15,7 +15,8 @@ exclude_docs: |
   *.py
   __pycache__
 plugins:
-  - search
+  - search:
+      separator: '[\s\-,:=\[\](){}"`/]+|\.(?!\d)' # so that `fit` finds `po.fit(log)`
   - mkdocstrings:
       handlers:
         python:
@@ -25,6 +26,8 @@ plugins:
             heading_level: 3
             show_root_heading: true
             show_source: false
+            show_bases: false
+            line_length: 80
             separate_signature: true
             show_signature_annotations: true
             docstring_section_style: list # a table would call grouped parameters "required"

@@ -39,6 +39,14 @@ def test_the_api_reference_lists_every_public_name():
     assert sorted(listed) == sorted(po.__all__)
 
 
+def test_the_members_that_the_api_reference_names_exist():
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    classes = re.findall(r"::: posterity\.(\w+)\n +options:\n +members: \[([^]]*)", page)
+    assert len(classes) > 10
+    for name, members in classes:
+        assert set(re.findall(r"\w+", members)) <= set(dir(getattr(po, name)))
+
+
 def test_the_map_of_the_papers_names_what_exists():
     rows = re.findall(r"^\|.*", (ROOT / "docs/paper-map.md").read_text(encoding="utf-8"), re.M)
     names = re.findall(r"`([\w.]+)`", "".join(rows))
