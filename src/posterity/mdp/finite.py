@@ -340,8 +340,8 @@ def checked_model(mdp: Any) -> MDP:
     if hasattr(mdp, "first_states"):
         raise InputError(
             "This needs a table of transitions, and a model with continuous states has none. "
-            "Use po.plan to find a policy, or po.compare to run agents. To simulate it, call "
-            "its first_states and step."
+            "Use po.plan to find a policy, po.simulate_log to simulate one, or po.compare to run "
+            "agents."
         )
     if not isinstance(mdp, MDP):
         raise InputError(
