@@ -142,6 +142,53 @@ def test_intervals_cover_where_actions_tie(objective, candidates):
     assert central <= 12
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_large", [False, True])
+def test_intervals_and_estimates_allow_for_ties_under_a_stated_model(is_large):
+    """Eight actions move alike and pay alike, and the model has to learn one or the other."""
+    rng, up = np.random.default_rng(0), np.eye(3)[[1, 2, 2]] / 2 + np.eye(3) / 2
+    tied = po.MDP(up[:, None].repeat(8, axis=1), np.array([[0.2], [0.5], [0.8]]).repeat(8, axis=1))
+    beliefs = {"prior": po.Increments(steps=(0, 1))}
+    if is_large:  # as any model with a likelihood is
+        beliefs = {"rewards": po.Beta(), "reward_range": (0, 1)}
+        beliefs["prior"] = po.Parametric(
+            lambda unused: tied.transitions,
+            stats.uniform(),
+            likelihood=lambda state, action, after, unused: up[state, after],
+            vectorised=True,
+        )
+    truth, rows = po.solve(tied, DISCOUNTED).value, []
+    for _ in range(20):
+        found = po.infer(observed(tied, 50, rng, **beliefs), DISCOUNTED, policy=POLICY, draws=250)
+        best, regret = found.optimal_value, found.regret
+        covered = (
+            best.interval()[0] < truth,
+            regret.interval()[0] <= 0,
+            best.quantile(0.025) < truth,
+        )
+        rows.append([*covered, best.estimate - truth, best.median - truth])
+        assert found.value.estimate <= best.estimate + 1e-9
+        assert 0 <= regret.estimate < regret.median
+        assert found.to_dict()["optimal_value"]["estimate"] == best.estimate
+    optimum, regret, central, error, median_error = np.mean(rows, axis=0)
+    assert min(optimum, regret) >= 0.85
+    assert central <= 0.5
+    assert abs(error) < median_error / 2
+
+
+def test_the_allowance_for_ties_keeps_to_what_is_possible():
+    """With no data, the allowance is far more than the whole range of values."""
+    for shift in (0, -1):
+        beliefs = {"prior": po.Increments(steps=(-1, 1)), "rewards": np.eye(2)[[1]].T + [shift] * 9}
+        found = po.infer(po.Posterior(2, 9, **beliefs), DISCOUNTED, draws=200)
+        best, costs = found.optimal_value, found.speaking_of(costs=True).optimal_value
+        assert best.quantile(0.025) - best.below < 10 * shift
+        assert best.interval()[0] == pytest.approx(10 * shift) == -costs.interval()[1]
+        at_random = found.value_of(np.full((2, 9), 1 / 9))
+        assert best.estimate >= at_random.median - 1e-9
+        assert costs.estimate == pytest.approx(-best.estimate, abs=0.05)
+
+
 def test_the_allowance_for_ties_stops_at_0_where_no_reward_is_negative():
     barren = po.MDP(np.full((3, 4, 3), 1 / 3), np.zeros((3, 4)))
     rng = np.random.default_rng(0)

@@ -58,32 +58,14 @@ class Blocks:
     progress: bool | None
 
     def optimum(self, by_state: bool, by_pair: bool) -> "SolvedDraws":
-        return self._solve(None, by_state, by_pair, wins=True)
+        return self._solve(None, by_state, by_pair, True, self.draws)
 
-    def following(self, policy: np.ndarray, by_state: bool, by_pair: bool = False) -> "SolvedDraws":
-        """`policy` holds probabilities `[stage, s, a]`."""
-        return self._solve(
-            np.pad(policy, ((0, 0), (0, 1), (0, 0))), by_state, by_pair, wins=by_pair
-        )
-
-    def likeliest_policy(self) -> np.ndarray:
-        """`[stage, s, a]`: it takes the action that is optimal in the most draws."""
-        allowed = self.posterior.task.space.allowed
-        states, actions = allowed.shape
-        votes = np.zeros((horizon_of(self.objective) or 1, states, actions), np.int32)
-        where, lock = self._value_rows(), threading.Lock()
-
-        def vote(running: RunningPosterior, rng: np.random.Generator, block: slice) -> None:
-            planner = planner_for(self.objective, states + 1, actions)
-            by_state, by_pair = np.empty((0, states)), np.empty((0, states, actions))
-            one_draw = SolvedDraws(np.empty(1), by_state, by_pair, np.empty((0, actions)))
-            for _ in range(block.start, block.stop):
-                solve_draws(running, planner, where, rng, one_draw, np.empty(actions))
-                with lock:
-                    votes[:] += planner.policy[:, :states, None] == np.arange(actions)
-
-        self._each(vote)
-        return np.eye(actions)[np.where(allowed, votes, -1).argmax(axis=2)] * allowed
+    def following(
+        self, policy: np.ndarray, by_state: bool, by_pair: bool = False, first: int | None = None
+    ) -> "SolvedDraws":
+        """`policy` holds probabilities `[stage, s, a]`. It may meet only the `first` draws."""
+        padded = np.pad(policy, ((0, 0), (0, 1), (0, 0)))
+        return self._solve(padded, by_state, by_pair, by_pair, min(first or self.draws, self.draws))
 
     def parameters(self) -> dict[str, Draws]:
         """The user's parameters or, with no parametric prior, the models' own arrays."""
@@ -93,57 +75,63 @@ class Blocks:
                 thetas = self._large.parameters[self._atoms]
             else:
                 thetas = np.empty((self.draws, len(prior.parameters.names)))
-                self._each(lambda running, rng, block: draw_parameters(running, rng, thetas[block]))
+                self._each(
+                    lambda running, rng, block: draw_parameters(running, rng, thetas[block]),
+                    self.draws,
+                )
             return dict(zip(prior.parameters.names, map(Draws, thetas.T), strict=True))
         transitions, rewards = empty_draws(self.posterior.space, self.draws)
         self._each(
             lambda running, rng, block: draw_models(
                 running, rng, transitions[block], rewards[block]
-            )
+            ),
+            self.draws,
         )
         return {"transitions": Draws(transitions), "rewards": Draws(rewards)}
 
     def _solve(
-        self, policy: np.ndarray | None, by_state: bool, by_pair: bool, wins: bool
+        self, policy: np.ndarray | None, by_state: bool, by_pair: bool, wins: bool, draws: int
     ) -> "SolvedDraws":
         states, actions = self.posterior.task.space.shape
-        value = np.empty(self.draws)
-        values = np.empty((self.draws * by_state, states))
-        q = np.full((self.draws * by_pair, states, actions), np.nan)
-        where = self._value_rows()
+        value = np.empty(draws)
+        values = np.empty((draws * by_state, states))
+        q = np.full((draws * by_pair, states, actions), np.nan)
+        where, stages = self._value_rows(), (horizon_of(self.objective) or 1) * (policy is None)
         # Whole numbers, since a sum of floats would depend on the order in which blocks finish.
         tally, lock = np.zeros((states * wins, actions), np.int64), threading.Lock()
+        votes = np.zeros((stages, states, actions), np.int32)
 
-        def count(wins: np.ndarray) -> None:
+        def room(block: slice) -> SolvedDraws:
+            tallies = np.zeros(tally.shape), np.zeros(votes.shape, np.int32)
+            return SolvedDraws(value[block], values[block], q[block], *tallies)
+
+        def count(found: SolvedDraws, times: int = 1) -> None:
             with lock:
-                tally[:] += np.rint(np.ldexp(wins, 32)).astype(np.int64)
+                tally[:] += np.rint(np.ldexp(times * found.wins, 32)).astype(np.int64)
+                votes[:] += times * found.votes
 
         def solve_block(running: RunningPosterior, rng: np.random.Generator, block: slice) -> None:
             if policy is None:
                 planner = planner_for(self.objective, states + 1, actions)
             else:
                 planner = evaluator_for(self.objective, running.model, policy)
-            found = SolvedDraws(value[block], values[block], q[block], np.zeros(tally.shape))
-            solve_draws(running, planner, where, rng, found, np.empty(actions))
-            count(found.wins)
+            solve_draws(running, planner, where, rng, found := room(block), np.empty(actions))
+            count(found)
 
-        def solve_alike(model: Tabular, draws: np.ndarray, near: Planner | None) -> Planner:
-            planner = planner_near(self.objective, model, near, policy)
-            found, solved = (
-                SolvedDraws(value, values, q, np.zeros(tally.shape)),
-                planner.solve(model),
-            )
-            _record(model, solved, planner.values, where, found, draws[0], np.empty(actions))
+        def solve_alike(model: Tabular, alike: np.ndarray, near: Planner | None) -> Planner:
+            planner, found = planner_near(self.objective, model, near, policy), room(slice(None))
+            solution = planner.solve(model), planner.policy, planner.values
+            _record(model, *solution, where, found, alike[0], np.empty(actions))
             for kept in filter(len, (value, values, q)):
-                kept[draws] = kept[draws[0]]
-            count(len(draws) * found.wins)
+                kept[alike] = kept[alike[0]]
+            count(found, len(alike))
             return planner
 
         if self._large is None:
-            self._each(solve_block)
+            self._each(solve_block, draws)
         else:
-            self._each_model(self._large, solve_alike)
-        return SolvedDraws(value, values, q, np.ldexp(tally, -32))
+            self._each_model(self._large, solve_alike, draws)
+        return SolvedDraws(value, values, q, np.ldexp(tally, -32), votes)
 
     def _value_rows(self) -> "ValueRows":
         is_average = isinstance(self.objective, AverageReward)
@@ -152,62 +140,59 @@ class Blocks:
             self.start.copy(), discount_of(self.objective), int(is_average), later, is_average
         )
 
-    def _each(self, work: Callable[[Any, np.random.Generator, slice], None]) -> None:
+    def _each(self, work: Callable[[Any, np.random.Generator, slice], None], draws: int) -> None:
         pairs = self.posterior.task.space.allowed.size
         size = min(max(_PAIRS_IN_A_BLOCK // pairs, 4), _LARGEST_BLOCK)
         # The first is made here, so that any refining of the posterior happens once.
         idle = [self.posterior.running(self._tolerance)]
-        progress = False if self.progress is None and pairs * self.draws < _QUICK else self.progress
+        progress = False if self.progress is None and pairs * draws < _QUICK else self.progress
 
-        with tracked_job("Drawing", self.draws, progress) as job:
+        with tracked_job("Drawing", draws, progress) as job:
 
             def run(index: int) -> None:
                 try:
                     running = idle.pop()
                 except IndexError:
                     running = self.posterior.running(self._tolerance)
-                block = slice(index * size, min((index + 1) * size, self.draws))
+                block = slice(index * size, min((index + 1) * size, draws))
                 work(running, stream(self.seed, index), block)
                 idle.append(running)
                 job.report(block.stop - block.start)
 
-            job.run(run, -(-self.draws // size), self.jobs)
+            job.run(run, -(-draws // size), self.jobs)
 
     def _each_model(
         self,
         running: LargeAtomPosterior,
         solve: Callable[[Tabular, np.ndarray, Planner | None], Planner],
+        draws: int,
     ) -> None:
         """Call `solve` on each distinct model, its draws, and the solution that it last gave."""
-        _, ranks = np.unique(running.parameters[self._atoms], axis=0, return_inverse=True)
+        _, ranks = np.unique(running.parameters[self._atoms[:draws]], axis=0, return_inverse=True)
         by_theta = np.split(ranks.argsort(kind="stable"), np.bincount(ranks).cumsum()[:-1])
         draws_rewards = isinstance(self.posterior.rewards, Beta | NormalGamma)
 
-        with tracked_job("Drawing", self.draws, self.progress) as job:
+        with tracked_job("Drawing", draws, self.progress) as job:
 
             def run(index: int) -> None:
-                rng, near = stream(self.seed, index), None
-                for draws in by_theta[index * _ATOMS_IN_A_BLOCK :][:_ATOMS_IN_A_BLOCK]:
-                    model = running.model_of(self._atoms[draws[0]])
-                    for alike in draws[:, None] if draws_rewards else [draws]:
+                near = None
+                for own in by_theta[index * _ATOMS_IN_A_BLOCK :][:_ATOMS_IN_A_BLOCK]:
+                    model = running.model_of(self._atoms[own[0]])
+                    for alike in own[:, None] if draws_rewards else [own]:
                         if job.stopped:
                             return
+                        rng = stream(self.seed, int(alike[0]))  # whichever other draws are made
                         running.rewards.draw_means(running.counts.pairs, model, rng)
                         near = solve(model, alike, near)
                         job.report(len(alike))
 
             job.run(run, -(-len(by_theta) // _ATOMS_IN_A_BLOCK), self.jobs)
 
-    @property
-    def is_large(self) -> bool:
-        """Whether the posterior is that of a large parametric model."""
-        prior, task = self.posterior.prior, self.posterior.task
-        return isinstance(prior, Parametric) and isinstance(prior.family(task), LargeFamily)
-
     @cached_property
     def _large(self) -> LargeAtomPosterior | None:
         """The running posterior, if it is that of a large parametric model."""
-        if self.is_large:
+        prior, task = self.posterior.prior, self.posterior.task
+        if isinstance(prior, Parametric) and isinstance(prior.family(task), LargeFamily):
             return cast(LargeAtomPosterior, self.posterior.running(self._tolerance))
         return None
 
@@ -249,6 +234,7 @@ class SolvedDraws(NamedTuple):
     values: np.ndarray  # [draw, s]; like q, it has no draws if it is not wanted
     q: np.ndarray  # [draw, s, a]
     wins: np.ndarray  # [s, a]: the draws in which each action was best, ties shared
+    votes: np.ndarray  # [stage, s, a]: the draws whose optimal policy takes it, if one is sought
 
 
 @kernel(open_to_users=True)
@@ -267,13 +253,15 @@ def solve_draws(
     fill(planner.policy[0], -1)  # within a block, each solve starts from the last policy
     for draw in range(len(found.value)):
         model = running.sample(rng)
-        _record(model, planner.solve(model), planner.values, where, found, draw, q)
+        solved = planner.solve(model)
+        _record(model, solved, planner.policy, planner.values, where, found, draw, q)
 
 
 @kernel(inline=True)
 def _record(
     model: Tabular,
     solved: bool,
+    policy: np.ndarray,
     values: np.ndarray,
     where: ValueRows,
     found: SolvedDraws,
@@ -289,6 +277,10 @@ def _record(
         copy_into(found.values[draw], scored[: found.values.shape[1]])
     if solved and len(found.wins):
         _compare_actions(model, values, where, found, draw, q)
+        for stage in range(len(found.votes)):
+            for state in range(len(found.wins)):
+                if policy[stage, state] >= 0:
+                    found.votes[stage, state, policy[stage, state]] += 1
 
 
 @kernel

@@ -1,6 +1,6 @@
 """Posterior draws of a quantity, and their summaries."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,21 +18,30 @@ class Draws:
     Attributes:
         below, above: how far an interval reaches beyond the central one. They allow for ties
             between actions.
-        least: what no interval goes below.
+        bias: how far the `estimate` lies below the median, for the same reason.
+        least, most: what no interval or estimate passes.
     """
 
     draws: np.ndarray
     _: KW_ONLY
     below: np.ndarray | float = 0.0
     above: np.ndarray | float = 0.0
+    bias: np.ndarray | float = 0.0
     least: float = -np.inf
+    most: float = np.inf
 
     def entry(self, index: int) -> "Draws":
         """Those of one entry of a vector, such as one player's value."""
-        below, above = (
-            np.broadcast_to(end, self.draws.shape[1:]) for end in (self.below, self.above)
+        below, above, bias = (
+            np.broadcast_to(by, self.draws.shape[1:])[index]
+            for by in (self.below, self.above, self.bias)
         )
-        return Draws(self.draws[:, index], below=below[index], above=above[index], least=self.least)
+        return replace(self, draws=self.draws[:, index], below=below, above=above, bias=bias)
+
+    @property
+    def estimate(self) -> Any:
+        """The median, less any `bias`."""
+        return np.clip(self.median - self.bias, self.least, self.most)
 
     @property
     def mean(self) -> Any:
@@ -60,19 +69,20 @@ class Draws:
         level = credible_level(level)
         tail = round((1 - level) / 2, 12)  # or 0.95 gives a hair over 0.025, and one draw too many
         low = np.maximum(self.quantile(tail) - self.below, self.least)
-        high = self.quantile(1 - tail) + self.above
+        high = np.minimum(self.quantile(1 - tail) + self.above, self.most)
         return (float(low), float(high)) if self.draws.ndim == 1 else (low, high)
 
     def to_dict(self, level: float = 0.95) -> dict[str, Any]:
-        """The median as `estimate`, with the interval."""
-        numbers = (self.median, *self.interval(level))
+        """The `estimate`, with the interval."""
+        numbers = (self.estimate, *self.interval(level))
         return dict(zip(("estimate", "low", "high"), np.array(numbers).tolist(), strict=True))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.draws, dtype=dtype, copy=copy)
 
     def __neg__(self) -> "Draws":
-        return Draws(-self.draws, below=self.above, above=self.below)
+        below, above, least, most = self.above, self.below, -self.most, -self.least
+        return Draws(-self.draws, below=below, above=above, bias=-self.bias, least=least, most=most)
 
     def __len__(self) -> int:
         return len(self.draws)
@@ -81,5 +91,5 @@ class Draws:
         if self.draws.ndim > 1:
             return f"Draws({len(self):,} of shape {self.draws.shape[1:]})"
         low, high = self.interval()
-        median = f"{self.median:.{digits_for(low, high)}g}"
-        return f"{median} (95% credible interval {interval_text(low, high)})"
+        estimate = f"{self.estimate:.{digits_for(low, high)}g}"
+        return f"{estimate} (95% credible interval {interval_text(low, high)})"

@@ -1,7 +1,6 @@
 """Inference in a finite MDP: draw models, and solve each exactly (Li and Laber's Corollary 2.1)."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,13 @@ from posterity.inference import trust
 from posterity.inference.blocks import Blocks, SolvedDraws
 from posterity.inference.draws import MAX_DRAWS, Draws
 from posterity.inference.result import Inference
-from posterity.inference.ties import DRAWS_BIAS_PER_GAP, limiting_gap
-from posterity.mdp.objectives import Objective, horizon_of
+from posterity.inference.ties import DRAWS_BIAS_PER_GAP, estimated_bias, limiting_gap
+from posterity.mdp.objectives import AverageReward, Objective, discount_of, horizon_of
 from posterity.mdp.policies import policy_probabilities
 from posterity.mdp.validation import start_distribution
-from posterity.posteriors.dirichlet import Dirichlet
-from posterity.posteriors.rewards import Beta, NormalGamma
+from posterity.posteriors.parametric.prior import Parametric
+from posterity.posteriors.parametric.returned import as_arrays
+from posterity.posteriors.rewards import KnownRewards, ModelledRewards
 from posterity.posteriors.tabular import TabularPosterior
 
 MAX_KEPT = 250_000_000  # numbers, over all draws
@@ -73,19 +73,22 @@ def infer_exactly(
             "or a discount, or more data."
         )
 
-    def kept(array: np.ndarray, below: Any = 0.0, least: float = -np.inf) -> Draws:
-        return Draws(array if solved.all() else array[solved], below=below, least=least)
+    def kept(array: np.ndarray, **allowances: Any) -> Draws:
+        return Draws(array if solved.all() else array[solved], **allowances)
 
     reasons = {
         "optimal_value": trust.too_thin(posterior, start, considered, trust.VISITS_FOR_VALUES),
         "best_action": trust.too_thin(posterior, start, considered, trust.VISITS_FOR_BEST_ACTION),
     }
-    bias = [0.0, 0.0, 0.0]
-    if _learns_each_pair(blocks) and not reasons["optimal_value"]:
-        favourite = choices[max(chosen, key=chosen.__getitem__)] if chosen else None
-        bias = _bias_from_ties(blocks, best, favourite, keep_q)
-    stated = posterior.task.given_range
-    cannot_lose = stated is not None and stated[0] >= 0 and not (best.value < 0).any()
+    ties: list[dict[str, Any]] = [{}, {}, {}]
+    is_in_doubt = choices or (np.count_nonzero(best.votes, axis=2) > 1).any()
+    if is_in_doubt and not reasons["optimal_value"]:
+        ranked = (
+            [choices[name] for name in sorted(chosen, key=chosen.__getitem__)] if chosen else []
+        )
+        ties = _allowances_for_ties(blocks, best, None if choices else own, ranked, keep_q)
+    least = _least_value(posterior, objective)
+    least = -np.inf if (best.value < least).any() else least
     regret = None
     if own is not None and followed is not None:
         used = followed.max(axis=0) > 0
@@ -98,14 +101,16 @@ def infer_exactly(
     return Inference(
         blocks.posterior,
         objective,
-        optimal_value=kept(best.value, bias[0], 0.0 if cannot_lose else -np.inf),
-        optimal_values=kept(best.values, bias[1]) if keep_q else None,
-        q=kept(best.q, bias[2]) if keep_q else None,
+        optimal_value=kept(best.value, **ties[0], least=least),
+        optimal_values=kept(best.values, **ties[1]) if keep_q else None,
+        q=kept(best.q, **ties[2]) if keep_q else None,
         best_action=best.wins / np.maximum(best.wins.sum(axis=1, keepdims=True), 1),
         best_candidate=chosen,
         value=None if own is None else kept(own.value),
         values=kept(own.values) if own is not None and keep_q else None,
-        regret=None if regret is None else kept(regret, bias[0], -np.inf if choices else 0.0),
+        regret=None
+        if regret is None
+        else kept(regret, **ties[0], least=-np.inf if choices else 0.0),
         withheld={name: reason for name, reason in reasons.items() if reason},
         failed=float((~solved).mean()),
         _value_of=partial(_value_of, blocks, solved),
@@ -113,26 +118,52 @@ def infer_exactly(
     )
 
 
-def _learns_each_pair(blocks: Blocks) -> bool:
-    """Whether each state and action has noise of its own, for an optimum to seek out."""
-    posterior = blocks.posterior
-    learns_rewards = isinstance(posterior.rewards, Beta | NormalGamma)
-    return isinstance(posterior.prior, Dirichlet) or (learns_rewards and not blocks.is_large)
+def _allowances_for_ties(
+    blocks: Blocks,
+    best: SolvedDraws,
+    own: SolvedDraws | None,
+    candidates: list[np.ndarray],
+    keep_q: bool,
+) -> list[dict[str, Any]]:
+    """For the optimum's value, values and Q-values, as `Draws` takes them. The first draws suffice.
 
-
-def _bias_from_ties(
-    blocks: Blocks, best: SolvedDraws, favourite: np.ndarray | None, keep_q: bool
-) -> list[Any]:
-    """How much too high the draws of the optimum's value, values and Q-values may be.
-
-    `favourite` is the best-looking candidate, if there are candidates. The first draws suffice.
+    The optimum is worth no less than a policy that the data did not choose, so its estimate stays
+    above those of a plain policy and of the user's `own`. `candidates` end with the best-looking.
     """
-    first = replace(blocks, draws=min(blocks.draws, _DRAWS_FOR_BIAS))
-    policy = first.likeliest_policy() if favourite is None else favourite
-    followed = first.following(policy, keep_q, keep_q)
+    if candidates:
+        plain, favourite = candidates[0], candidates[-1]
+    else:
+        space = blocks.posterior.task.space
+        likeliest = np.where(space.allowed, best.votes, -1).argmax(axis=2)
+        plain = space.uniform_policy()[None]
+        favourite = np.eye(len(space.actions))[likeliest] * space.allowed
+    followed = blocks.following(favourite, keep_q, keep_q, _DRAWS_FOR_BIAS)
+    others = [blocks.following(plain, keep_q, keep_q, _DRAWS_FOR_BIAS), *filter(None, [own])]
+
+    def allowances(at: int) -> dict[str, Any]:
+        regrets = best[at][:_DRAWS_FOR_BIAS] - followed[at]
+        bias = estimated_bias(regrets)
+        for other in filter(len, (found[at] for found in others)):
+            bias = np.fmin(bias, Draws(best[at][: len(other)]).median - Draws(other).median)
+        return {"below": DRAWS_BIAS_PER_GAP * limiting_gap(regrets), "bias": np.maximum(bias, 0)}
+
     with np.errstate(invalid="ignore"):  # an action that is not allowed has a Q-value of −∞
-        regrets = [best[at][: first.draws] - followed[at] for at in range(3 if keep_q else 1)]
-    return [DRAWS_BIAS_PER_GAP * limiting_gap(regret) for regret in regrets]
+        return [allowances(at) for at in range(3 if keep_q else 1)]
+
+
+def _least_value(posterior: TabularPosterior, objective: Objective) -> float:
+    """That of the worst reward at every step, or 0 if none is negative, as episodes may end."""
+    task, prior, rewards = posterior.task, posterior.prior, posterior.rewards
+    worst = rewards.bounds(task)[0] if task.given_range is None else task.given_range[0]
+    if isinstance(rewards, KnownRewards):
+        worst = rewards.running(task).expected_means(posterior.counts.pairs).min()
+    elif isinstance(rewards, ModelledRewards) and isinstance(prior, Parametric):
+        worst = worst if prior.family(task).rewards_vary else as_arrays(prior.at_median)[1].min()
+    discount, horizon = discount_of(objective), horizon_of(objective) or np.inf
+    steps = horizon if discount == 1 else (1 - discount**horizon) / (1 - discount)
+    if not worst < 0:
+        return 0.0 if worst >= 0 else -np.inf
+    return float(worst * (1 if isinstance(objective, AverageReward) else steps))
 
 
 def _value_of(blocks: Blocks, solved: np.ndarray, policy: Any) -> Draws | str:

@@ -126,14 +126,14 @@ class Inference(Shown):
         return " ".join([f"In the posterior-mean game, {self.equilibrium.selection}.", *rules])
 
     def summary(self, level: float = 0.95) -> "pd.DataFrame":
-        """A row for each quantity: its mean, sd, median and credible interval, or why not."""
+        """A row for each quantity: its draws' moments, interval and estimate, or why not."""
         import pandas as pd
 
         rows = {
-            name: [draws.mean, draws.sd, draws.median, *draws.interval(level)]
+            name: [draws.mean, draws.sd, draws.median, *draws.interval(level), draws.estimate]
             for name, draws in self._scalars().items()
         }
-        columns = ["mean", "sd", "median", "low", "high"]
+        columns = ["mean", "sd", "median", "low", "high", "estimate"]
         table = pd.DataFrame.from_dict(rows, orient="index", columns=columns)
         if reasons := {name: why for name, why in self.withheld.items() if name != "best_action"}:
             table = pd.concat([table, pd.Series(reasons, name="withheld")], axis=1)
@@ -142,7 +142,7 @@ class Inference(Shown):
         return table
 
     def to_dict(self, level: float = 0.95) -> dict[str, Any]:
-        """The summary as a document, with each quantity's median and interval."""
+        """The summary as a document, with each quantity's estimate and interval."""
         space, draws = self.posterior.task.space, len(self.optimal_value or self.value)
         objective = objective_text(self.objective, self.costs)
         document: dict[str, Any] = {"objective": objective, "draws": draws}

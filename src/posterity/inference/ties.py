@@ -1,4 +1,4 @@
-"""Intervals for an optimum that cover where actions tie, which central ones do not.
+"""Estimates and intervals for an optimum that hold where actions tie, as the draws' own do not.
 
 Among tied actions, the best policy picks whichever the noise favours. Say that this adds m to the
 optimum of the posterior-mean model: that is the selection bias. A draw adds its own noise to the
@@ -20,3 +20,11 @@ def limiting_gap(regrets: np.ndarray) -> np.ndarray:
     It is their root mean square, since lucky data leave regret only in the tail.
     """
     return np.sqrt(np.square(np.nan_to_num(regrets, posinf=0, neginf=0)).mean(axis=0))
+
+
+def estimated_bias(regrets: np.ndarray) -> np.ndarray:
+    """The selection bias m, from the same draws.
+
+    An optimum's estimate loses only this, and not √2 m, which is too much unless all actions tie.
+    """
+    return BIAS_PER_GAP * np.nan_to_num(regrets, posinf=0, neginf=0).mean(axis=0)

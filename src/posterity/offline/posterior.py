@@ -9,7 +9,7 @@ from posterity._core.errors import InputError
 from posterity.inference.draws import Draws
 from posterity.inference.infer import infer
 from posterity.inference.result import Inference
-from posterity.inference.ties import BIAS_PER_GAP, limiting_gap
+from posterity.inference.ties import BIAS_PER_GAP, estimated_bias, limiting_gap
 from posterity.io.logs.reader import Dataset
 from posterity.mdp.objectives import Objective, horizon_of
 from posterity.mdp.spaces import FiniteSpace
@@ -68,8 +68,8 @@ class SelectionBias(NamedTuple):
 
     @classmethod
     def of(cls, regret: Draws) -> "SelectionBias":
-        gaps = np.nan_to_num(regret.draws, posinf=0).mean(), limiting_gap(regret.draws)
-        return cls(*(BIAS_PER_GAP * float(gap) for gap in gaps))
+        low = BIAS_PER_GAP * limiting_gap(regret.draws)
+        return cls(float(estimated_bias(regret.draws)), float(low))
 
     def added_to(self, found: Estimate) -> Estimate:
         """For a difference whose baseline is the learned policy."""
