@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,9 @@ from scipy import stats
 
 import posterity as po
 from posterity.inference.draws import Draws
+from posterity.io.logs.reader import read_log
+from posterity.io.logs.reading import Reading
+from posterity.offline.model_checks import check_independence, check_trend
 from posterity.offline.posterior import SelectionBias
 
 BUSES = Path(__file__).parents[3] / "shared" / "data" / "rust_bus.csv"
@@ -117,7 +121,13 @@ def test_bus_engines():
     fit = po.fit(log, objective, prior=po.Increments({"replace": 0}), states=90, **options)
     method = fit.to_dict()["method"]
     assert method["thresholds"][0]["estimate"] == "74"
-    assert list(method["per_step"].values()) == pytest.approx([-0.1665, -0.1687, -0.1639], abs=3e-4)
+    low, high = 1e-4 * np.array(fit.inference.value.interval())
+    assert (method["per_step"]["estimate"], low, high) == pytest.approx(
+        [-0.1665, -0.1687, -0.1644], abs=3e-4
+    )
+    # The model fails its checks, and the log's own value is -0.1673 with an error of 0.0014.
+    ends = method["per_step"]["low"], method["per_step"]["high"]
+    assert ends == pytest.approx((-0.1702, high), abs=5e-4)
 
 
 def test_an_action_that_does_nothing_is_seldom_called_better():
@@ -231,3 +241,143 @@ def test_next_states_that_do_not_fit_widen_the_intervals():
     assert fit.learned.low < truth < fit.learned.high
     assert np.ptp(fit.learned) > 1.3 * np.ptp(fit.inference.value.interval())
     assert "fails a check" in fit.withheld["optimal"]
+
+
+WEAR = po.Parametric(lambda p: (wear([1 - p, p]), COSTS), {"p": stats.uniform()})
+
+
+def failed_checks(fit):
+    return {check["name"] for check in fit.to_dict()["method"]["checks"] if not check["passed"]}
+
+
+def log_of_machines(chances, steps=20):
+    """A subject for each chance of wear, with the chances in the column `site`."""
+    rng, logs = np.random.default_rng(0), []
+    for at, (p, count) in enumerate(zip(*np.unique(chances, return_counts=True), strict=True)):
+        log = po.simulate_log(po.MDP(wear([1 - p, p]), COSTS), PRACTICE, count, steps, rng)
+        logs.append(log.assign(subject=log["subject"] + 1000 * at, site=at))
+    return pd.concat(logs)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("cluster", [None, "site"])
+def test_a_parameter_of_subjects_who_differ_has_the_sandwich_interval(cluster, is_large):
+    log = log_of_machines(np.linspace(0.1, 0.7, 20).repeat(5))
+
+    def likelihood(state, action, after, p):
+        origin = state * (1 - action)
+        return p * (after == np.minimum(origin + 1, 5)) + (1 - p) * (after == origin)
+
+    prior = replace(WEAR, likelihood=likelihood, vectorised=True) if is_large else WEAR
+    fit = po.fit(log, DISCOUNTED, prior=prior, cluster=cluster, draws=200)
+    origin = log["state"] * (1 - log["action"])
+    moved = (log["next_state"] > origin)[origin < 5]
+    by_unit = (moved - moved.mean()).groupby(log[cluster or "subject"][origin < 5].to_numpy()).sum()
+    reach = stats.t(len(by_unit) - 1).ppf(0.975) * by_unit.sem() * len(by_unit) / len(moved)
+    found = fit.to_dict()["method"]["parameters"]["p"]
+    assert "independence" in failed_checks(fit)
+    assert (found["high"] - found["low"]) / 2 == pytest.approx(reach, rel=0.25)
+    assert reach > 1.6 * np.ptp(fit.inference.parameters["p"].interval()) / 2
+    assert "fits such logs best" in str(fit)
+    assert "p" not in fit.inference.to_dict()
+    assert "fails a check" in fit.inference.withheld["parameters"]
+
+
+def test_rewards_that_tell_of_a_parameter_count_in_its_sandwich():
+    rng = np.random.default_rng(0)
+    rewards = rng.normal(rng.normal(size=(50, 1)), 1, (50, 10))
+    subject, time = np.indices(rewards.shape).reshape(2, -1)
+    rows = {"subject": subject, "time": time, "state": 0, "action": 0, "next_state": 0}
+    prior = po.Parametric(lambda mean: ([[[1]]], [[mean]]), {"mean": stats.norm()}, reward_noise=1)
+    fit = po.fit(
+        pd.DataFrame(rows | {"reward": rewards.ravel()}), DISCOUNTED, prior=prior, draws=100
+    )
+    found = fit.to_dict()["method"]["parameters"]["mean"]
+    assert found["high"] - found["low"] == pytest.approx(4 * stats.sem(rewards.mean(1)), rel=0.25)
+
+
+def test_clusters_widen_the_intervals_and_too_few_leave_none(log):
+    options = {"prior": WEAR, "draws": 100, "cluster": "site"}
+    fit = po.fit(log.assign(site=log["subject"] % 5), DISCOUNTED, **options)
+    assert not failed_checks(fit)
+    assert "clusters" in fit.withheld["optimal"]
+    assert fit.to_dict()["method"]["resamples"]
+    fit = po.fit(log.assign(site=log["subject"] % 4), DISCOUNTED, **options)
+    assert "at least 5 clusters" in fit.withheld["learned"] == fit.withheld["parameters"]
+
+
+def test_a_wrong_models_threshold_holds_the_true_one():
+    """Wear slows with age, so the model is sure that it pays to replace a state too soon."""
+    transitions = np.array([wear([1 - p, p])[at] for at, p in enumerate(np.linspace(0.6, 0.3, 6))])
+    transitions[:, 1] = transitions[0, 0]
+    machine = po.MDP(transitions, COSTS - [0, 0.45])
+    log, policy = po.simulate_log(machine, PRACTICE, 200, 20), po.solve(machine, DISCOUNTED).policy
+    fit = po.fit(log, DISCOUNTED, prior=po.Increments({1: 0}), draws=200)
+    [turn] = fit.to_dict()["method"]["thresholds"]
+    assert fit.inference.best_action[policy.argmax() - 1, 1] >= 0.975
+    assert int(turn["low"]) <= policy.argmax() <= int(turn["high"] or 6)
+
+
+@pytest.mark.parametrize(
+    ("prior", "name"), [(WEAR, "parameters"), (po.Increments({1: 0}), "thresholds")]
+)
+def test_findings_are_withheld_with_the_numbers(prior, name, tmp_path):
+    log = po.simulate_log(po.MDP(wear([0.6, 0.4]), COSTS), PRACTICE, 100, 20)
+    rises = log["action"].eq(0) & log["state"].between(3, 4)
+    log["next_state"] = log["next_state"].mask(rises, log["state"] + 1).mask(log["action"] == 1, 0)
+    fit = po.fit(log, DISCOUNTED, prior=prior, draws=100)
+    fit.save(tmp_path)
+    assert "does not fit" in fit.withheld[name] == fit.withheld["learned"]
+    assert name not in fit.to_dict()["method"]
+    assert fit.inference.to_dict()["optimal_value"] is None
+    for text in (str(fit), (tmp_path / "report.html").read_text()):
+        assert f"{name}. The model does not fit" in " ".join(text.split())
+
+
+def test_findings_allow_for_outcomes_that_one_action_loses():
+    log = po.simulate_log(MACHINE, PRACTICE, 100, 20)
+    log["reward"] = log["reward"].mask(log["action"].eq(1) & (log["subject"] % 2 == 0))
+    fit = po.fit(log, DISCOUNTED, prior=po.Increments({1: 0}), draws=100)
+    assert "lose more outcomes" in fit.withheld["thresholds"]
+    per_step = fit.to_dict()["method"]["per_step"]
+    assert list(per_step.values()) == pytest.approx(0.1 * np.array(fit.learned))
+
+
+def test_a_discrete_parameter_of_a_wrong_model_is_withheld():
+    prior = po.Parametric(lambda n: WEAR.function(n / 10), {"n": stats.randint(1, 10)})
+    fit = po.fit(log_of_machines([0.2, 0.6] * 50), DISCOUNTED, prior=prior, draws=100)
+    assert fit.to_dict()["method"]["parameters"] == {}
+    assert "Withheld: parameter n. The model fails a check" in str(fit)
+
+
+def test_the_checks_of_trend_and_independence_are_quiet_only_where_they_should_be():
+    solution, failures = po.solve(MACHINE, DISCOUNTED), []
+    rising = np.array([wear([1 - p, p])[at] for at, p in enumerate(np.linspace(0.3, 0.6, 6))])
+    rising[:, 1] = rising[0, 0]
+    for seed, mdp in enumerate([MACHINE] * 40 + [po.MDP(rising, COSTS)] * 5):
+        steps = read_log(po.simulate_log(mdp, PRACTICE, 100, 20, seed), Reading()).trajectories
+        checks = (
+            check_trend(steps, MACHINE.matrix),
+            check_independence(steps, steps.subjects, solution),
+        )
+        failures.append([not check.passed for check in checks])
+    assert np.sum(failures[:40]) <= 3
+    assert np.sum(failures[40:], axis=0).tolist() == [5, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_thin", [False, True])
+def test_a_dirichlet_prior_allows_for_choosing_the_policy(is_thin):
+    """One action is far better in one state. Elsewhere, what seems better is noise."""
+    rewards, covered = np.zeros((20, 3)), 0
+    rewards[0, 0] = 20
+    mdp = po.MDP(np.full((20, 3, 20), 1 / 20), rewards, np.full(20, 1 / 20), reward_noise=3.0)
+    practice = np.full((20, 3), 1 / 3)
+    practice[0] = [0.96, 0.02, 0.02] if is_thin else practice[0]
+    for seed in range(6):
+        log = po.simulate_log(mdp, practice, 3000, 1, seed)
+        fit = po.fit(log, po.Horizon(1), prior=po.Dirichlet(), draws=200)
+        truth = po.evaluate(mdp, fit.estimator.policy, po.Horizon(1)).values[log["state"]].mean()
+        assert ("regret" in fit.withheld) == is_thin
+        covered += fit.learned.low < truth < fit.learned.high
+    assert covered >= 5

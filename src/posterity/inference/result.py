@@ -262,7 +262,7 @@ class Inference(Shown):
     def _supported(self) -> dict[str, Draws]:
         found = self._present((*_SUMMARISED, *GAME_REGRETS))
         supported = {name: draws for name, draws in found.items() if name not in self.withheld}
-        return supported | self._named_parameters()
+        return supported | ({} if "parameters" in self.withheld else self._named_parameters())
 
     def _by_player(self, draws: Draws) -> list[tuple[Any, Draws]]:
         """Empty for a quantity that has one number in each draw."""

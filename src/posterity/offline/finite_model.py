@@ -2,18 +2,20 @@
 
 The policy is the best one for the posterior's mean model, and intervals are credible intervals. A
 model that fails a decisive check loses its numbers, and one that fails another gets wider
-intervals. A verdict must also be confirmed by the
-tabular estimator, which scores the model's policy on held-out rows.
+intervals, as does a log with clusters. A verdict must also be confirmed by the tabular estimator,
+which scores the model's policy on held-out rows.
 """
 
+import copy
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy import sparse
 
-from posterity._core.errors import InputError
+from posterity._core.errors import ConvergenceError, InputError
 from posterity._core.randomness import stream
 from posterity._core.types import Range, Seed, TableLike
 from posterity.agents.agent import Agent
@@ -28,6 +30,7 @@ from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline.empirical import (
     behaviour_counts,
+    independent_units,
     ratio,
     reachable,
     start_distribution,
@@ -45,10 +48,11 @@ from posterity.offline.estimator import (
 from posterity.offline.model_checks import (
     RESAMPLES,
     ResampledLog,
+    check_independence,
     check_returns,
     check_transitions,
+    check_trend,
     check_value,
-    widened,
 )
 from posterity.offline.optimum import NOT_ALWAYS_A_CHOICE
 from posterity.offline.policies import is_listed
@@ -65,7 +69,7 @@ from posterity.offline.posterior import (
 from posterity.offline.rules import FoundRule, Tree
 from posterity.offline.sequences import reason_not_to_plan
 from posterity.offline.state_columns import StateTrees
-from posterity.offline.tabular import Tabular
+from posterity.offline.tabular import LEAST_CLUSTERS, Tabular
 from posterity.posteriors.dirichlet import Dirichlet
 from posterity.posteriors.increments import Increments
 from posterity.posteriors.parametric.prior import Parametric
@@ -74,6 +78,9 @@ from posterity.solvers.exact import evaluate, solve
 
 DRAWS = 2000
 _FOR_AVERAGE = Discounted(0.95)  # a log alone has no long run, so this confirms a gain in one
+_FAILS = "The model fails a check"
+_IGNORES_CLUSTERS = "The model takes no account of clusters"
+_IGNORES_LOSSES = "Some actions lose more outcomes than others, and these cannot allow for that."
 
 
 class FiniteModel(Estimator):
@@ -110,7 +117,7 @@ class FiniteModel(Estimator):
         self._inference = infer_policy(self, posterior, policy, DRAWS)
         assert self._inference.regret is not None
         self._bias = SelectionBias.of(self._inference.regret)
-        if isinstance(self.prior, Dirichlet):  # held-out rows must confirm its gain instead
+        if "regret" in self._inference.withheld:  # so `estimate` turns to held-out rows
             self._bias = SelectionBias(0.0, 0.0)
 
         self._behaviour = behaviour = self._policy_by(behaviour_counts(self.data))
@@ -118,15 +125,27 @@ class FiniteModel(Estimator):
         self._held_out = Tabular({"learned": self._policy_from, "rule": self._rule_from})
         is_average = isinstance(self.objective, AverageReward)
         self._held_out.fit(self.data, _FOR_AVERAGE if is_average else self.objective, self.seed)
+        _, units = independent_units(self.data)
+        # A plain Dirichlet's mean follows each pair's counts, so only its smoothing could fail.
+        is_free = isinstance(self.prior, Dirichlet) and self.prior.counts is None
+        of_next_states = () if is_free else (check_transitions, check_trend)
         self._checks = [
-            check_transitions(self.steps, self._mean.matrix),
+            *(check(self.steps, self._mean.matrix) for check in of_next_states),
             check_returns(self.steps, solution, self.data.costs),
+            check_independence(self.steps, units, solution),
             *self._value_checks(behaviour[None], policy),
         ]
         failure = first_failure(self._checks)
         self._misfit = failure and f"The model does not fit the log. {failure}"
-        is_rough = not (failure or all(check.passed for check in self._checks))
-        self._resampled = ResampledLog(self.steps, self._mean, self.seed) if is_rough else None
+        self._flaw = None if self.data.clusters is None else _IGNORES_CLUSTERS
+        if not all(check.passed for check in self._checks):
+            self._flaw = _FAILS
+        if self._flaw and not failure and units.max() + 1 < LEAST_CLUSTERS:
+            self._misfit = f"An interval needs at least {LEAST_CLUSTERS} clusters."
+        is_rough = self._flaw and not self._misfit
+        self._resampled = (
+            ResampledLog(self.steps, units, self._mean, self.seed) if is_rough else None
+        )
         self._resampled_values: dict[bytes, np.ndarray] = {}
         return policy
 
@@ -134,11 +153,11 @@ class FiniteModel(Estimator):
         found = self._credible(policy, baseline)
         if is_learned(policy) == is_learned(baseline):
             return found
-        if isinstance(self.prior, Dirichlet) and self._is_unconfirmed:
-            return Estimate.withheld(
-                "Under a Dirichlet prior, a learned policy looks better than it is. Its gain must "
-                "be confirmed on rows that it was not learned from, and here it is not."
-            )
+        if not found.reason and (thin := self._inference.withheld.get("regret")):
+            # The selection bias is measured by the regret, which would describe only the prior.
+            if isinstance(self.objective, AverageReward):
+                return Estimate.withheld(thin)
+            return self._held_out.estimate(policy, baseline)
         return self._bias.taken_from(found) if is_learned(policy) else self._bias.added_to(found)
 
     def allowance(self, policy: Target, baseline: Target | None = None) -> Allowance:
@@ -156,17 +175,19 @@ class FiniteModel(Estimator):
             return Optimum.withheld(NOT_ALWAYS_A_CHOICE)
         if self._resampled:
             return Optimum.withheld(
-                "The model fails a check, so the best policy under it may not be the true best."
+                f"{self._flaw}, so the best policy under it may not be the true best."
             )
         inference, withheld = self._inference, self._inference.withheld
-        assert inference.regret is not None
-        best = inference.optimal_value
-        if self._bias.low:  # which takes the place of the draws' own allowance for ties
-            best = Draws(best.draws)
-        optimal = self._interval(withheld.get("optimal_value", best))
+        # The learned policy's correction takes the place of the draws' own allowance for ties.
+        optimal = self._interval(
+            withheld.get("optimal_value", Draws(inference.optimal_value.draws))
+        )
+        if not optimal.reason:
+            least = np.fmin(optimal.low - self._bias.low, self.estimate("learned").low)
+            optimal = self._bias.taken_from(optimal)._replace(low=float(least))
         return Optimum(
-            self._bias.taken_from(optimal),
-            self._interval(withheld.get("regret", inference.regret)),
+            optimal,
+            self._interval(withheld.get("regret", replace(inference.regret, bias=0.0))),
             self._misfit or withheld.get("best_action", inference.best_action),
         )
 
@@ -178,20 +199,14 @@ class FiniteModel(Estimator):
             "draws": len(self._inference.optimal_value),
             "checks": [check._asdict() for check in self._checks],
             "selection_bias": 0.0 if self._misfit else self._bias.estimate,
+            "resamples": RESAMPLES if self._resampled else 0,
         }
-        if self._misfit:
-            return method
-        learned = self.estimate("learned").interval
-        if isinstance(self.objective, Discounted) and learned:
-            per_step = Interval(*(value * (1 - self.objective.discount) for value in learned))
+        learned = self.estimate("learned")
+        if isinstance(self.objective, Discounted) and not learned.reason:
+            ends = self.allowance("learned").widened(learned)[:3]
+            per_step = Interval(*(float(end * (1 - self.objective.discount)) for end in ends))
             method["per_step"] = per_step._asdict()
-        if isinstance(self.prior, Parametric):
-            parameters = self._inference.parameters
-            method["parameters"] = {name: draws.to_dict() for name, draws in parameters.items()}
-        if isinstance(self.prior, Increments):
-            best = self._inference.best_action
-            method["thresholds"] = _thresholds(self.steps.space, self.policy[0], best)
-        return method
+        return method | copy.deepcopy(self._findings)
 
     def rule(self) -> FoundRule:
         return self._rule
@@ -204,12 +219,62 @@ class FiniteModel(Estimator):
         return finite_posterior(self.data, self.objective, self.prior)
 
     def inference(self) -> Inference:
-        return self._inference
+        reason = self._misfit or (
+            self._flaw and f"{self._flaw}, and these draws do not allow for that, as the fit does."
+        )
+        if not (reason := reason or self._excess_loss):
+            return self._inference
+        names = ["optimal_value", "value", "regret", "best_action"]
+        names += ["parameters"] * isinstance(self.prior, Parametric)
+        return replace(self._inference, withheld=dict.fromkeys(names, reason))
 
     def agent(
         self, name: str | None, reward_range: Range | None, rng: Seed, options: dict[str, Any]
     ) -> Agent:
         return finite_agent(self.data, self.objective, self.prior, name, reward_range, rng, options)
+
+    @property
+    def _excess_loss(self) -> str | None:
+        return _IGNORES_LOSSES if self.allowance("learned", "current").excess else None
+
+    @cached_property
+    def _findings(self) -> dict[str, Any]:
+        """The model's `parameters` or `thresholds`, and the reason for any that are `withheld`."""
+        if not isinstance(self.prior, Parametric | Increments):
+            return {}
+        name = "parameters" if isinstance(self.prior, Parametric) else "thresholds"
+        if reason := self._misfit or self._excess_loss:
+            return {"withheld": {name: reason}}
+        return self._parameters(self.prior) if isinstance(self.prior, Parametric) else self._turns()
+
+    def _parameters(self, prior: Parametric) -> dict[str, Any]:
+        """Under a wrong model, the intervals are for the θ that fits logs like this one best."""
+        found = {name: draws.to_dict() for name, draws in self._inference.parameters.items()}
+        if self._resampled is None:
+            return {"parameters": found}
+        resampled = self._resampled.parameters(cast(TabularPosterior, self._inference.posterior))
+        widened = {
+            name: Interval(*self._resampled.widened(Estimate(**found[name]), own)[:3])._asdict()
+            for name, own, jumps in zip(found, resampled.T, prior.parameters.discrete, strict=True)
+            if not jumps
+        }
+        reason = (
+            f"{self._flaw}, and the interval of a discrete parameter cannot be widened for that."
+        )
+        lost = {f"parameter {name}": reason for name in found if name not in widened}
+        return {"parameters": widened, "withheld": lost}
+
+    def _turns(self) -> dict[str, Any]:
+        """Under a wrong model, a threshold's interval holds that of every resample too."""
+        space, best = self.steps.space, self._inference.best_action
+        may_be_best, is_best = best > 0.025, best >= 0.975
+        try:
+            for mdp in self._resampled.models() if self._resampled else ():
+                chosen = _probabilities(solve(mdp, self.objective).policy, space)[0] > 0
+                may_be_best, is_best = may_be_best | chosen, is_best & chosen
+        except ConvergenceError as error:
+            return {"withheld": {"thresholds": f"{self._flaw}. By the log alone: {error}"}}
+        return {"thresholds": _thresholds(space, self.policy[0], may_be_best, is_best)}
 
     def _draws(self, policy: Target) -> Draws | str:
         """The policy's value in each drawn model, or the reason why it has none."""
@@ -233,15 +298,12 @@ class FiniteModel(Estimator):
     def _current_draws(self) -> Draws | str:
         if isinstance(found := self._draws(self._behaviour[None]), str):
             return found
-        return replace(found, draws=found.draws + self._behaviour_errors(len(found.draws)))
-
-    def _behaviour_errors(self, count: int) -> np.ndarray:
-        """Draws of how far current practice's value is off, because that policy is estimated."""
-        return stream(self.seed, 6).normal(0, self._behaviour_se, count)
+        errors = stream(self.seed, 6).normal(0, self._behaviour_se, len(found.draws))
+        return replace(found, draws=found.draws + errors)
 
     @cached_property
     def _behaviour_se(self) -> float:
-        """By a Bayesian bootstrap of the log's choices."""
+        """Of current practice's value, since that policy is estimated; by a Bayesian bootstrap."""
         rng, counts = stream(self.seed, 7), behaviour_counts(self.data)
         policies = (self._policy_by(rng.gamma(counts))[None] for _ in range(RESAMPLES))
         values = np.array([self._value_in(self._mean, policy) for policy in policies])
@@ -260,16 +322,25 @@ class FiniteModel(Estimator):
             return found
         other = 0 if baseline is None else self._by_the_log(baseline)
         with np.errstate(invalid="ignore"):
-            return widened(found, self._by_the_log(policy) - other)
+            return self._resampled.widened(found, self._by_the_log(policy) - other)
 
     def _by_the_log(self, policy: Target) -> np.ndarray:
         """The policy's value in each model of the resampled log."""
         assert self._resampled is not None
         chosen, known = self._as_array(policy), self._resampled_values
-        if (key := chosen.tobytes()) not in known:
-            known[key] = np.array([self._value_in(mdp, chosen) for mdp in self._resampled])
         is_current = isinstance(policy, str) and policy == "current"
-        return known[key] + (self._behaviour_errors(RESAMPLES) if is_current else 0)
+        if (key := b"current" if is_current else chosen.tobytes()) not in known:
+            policies = self._resampled_behaviour() if is_current else [chosen] * (1 + RESAMPLES)
+            known[key] = np.array(list(map(self._value_in, self._resampled.models(), policies)))
+        return known[key]
+
+    def _resampled_behaviour(self) -> Iterator[np.ndarray]:
+        assert self._resampled is not None
+        counts, visits = behaviour_counts(self.data), visit_counts(self.steps)
+        for data in self._resampled.tallies():
+            weighted = data.visits.reshape(counts.shape)
+            growth = np.where(weighted > 0, ratio(weighted, visits), 1)
+            yield self._policy_by(counts * growth)[None]
 
     def _under_model(self, policy: Target, baseline: Target | None) -> Estimate:
         value = self._draws(policy)
@@ -291,11 +362,6 @@ class FiniteModel(Estimator):
                 "Under the model an episode may never end, so this may be infinite. Use a discount."
             )
         return Estimate(*interval)
-
-    @cached_property
-    def _is_unconfirmed(self) -> bool:
-        is_better = self._credible("learned", "current").low > 0
-        return is_better and not self._held_out.estimate("learned", "current").low > 0
 
     def _policy_from(self, rows: np.ndarray) -> np.ndarray:
         """The policy that the model gives on some of the rows."""
@@ -401,7 +467,9 @@ def _with_nearest_states(behaviour: np.ndarray, space: FiniteSpace) -> np.ndarra
     return behaviour[left[nearest]] * ~space.terminal[:, None]
 
 
-def _thresholds(space: FiniteSpace, policy: np.ndarray, best: np.ndarray) -> list[dict[str, Any]]:
+def _thresholds(
+    space: FiniteSpace, policy: np.ndarray, may_be_best: np.ndarray, is_best: np.ndarray
+) -> list[dict[str, Any]]:
     """Where the policy turns to an action that it keeps to the last state, with a 95% interval."""
     live = np.flatnonzero(~space.terminal)
     action = int(policy[live[-1]].argmax())
@@ -412,6 +480,6 @@ def _thresholds(space: FiniteSpace, policy: np.ndarray, best: np.ndarray) -> lis
 
     if policy[live, action].all():
         return []
-    limits = {"estimate": policy > 0, "low": best > 0.025, "high": best >= 0.975}
+    limits = {"estimate": policy > 0, "low": may_be_best, "high": is_best}
     found = {name: from_which(holds) for name, holds in limits.items()}
     return [{"action": text_of(space.actions[action])} | found]

@@ -10,8 +10,12 @@ from posterity._core.randomness import stream
 from posterity.mdp.finite import MDP
 from posterity.mdp.objectives import discount_of
 from posterity.mdp.trajectories import Trajectories
+from posterity.offline.empirical import ratio
 from posterity.offline.estimator import Estimate
 from posterity.offline.posterior import Check
+from posterity.posteriors.parametric.family import NO_NOISE, Data
+from posterity.posteriors.parametric.running import LargeAtomPosterior
+from posterity.posteriors.tabular import TabularPosterior
 from posterity.report.wording import figures
 from posterity.solvers.solution import Evaluation
 
@@ -19,6 +23,8 @@ _LEVEL = 0.01
 _LEAST_EXPECTED = 5
 _MATERIAL = 0.1  # of the spread in what steps are worth; a smaller error only widens intervals
 _LEEWAY = 2  # times a 95% interval's reach, so that a right model all but never fails
+_DESIGN_EFFECT = 1.1  # the factor by which alike rows may raise a variance, and pass
+_ATOMS = 2000  # drawn from a parametric posterior
 RESAMPLES = 60
 _WIDENED = "The intervals are widened to allow for that."
 
@@ -55,13 +61,31 @@ def check_transitions(steps: Trajectories, matrix: Any) -> Check:
     return Check("transitions", False, False, detail)
 
 
+def check_trend(steps: Trajectories, matrix: Any) -> Check:
+    """A score test for errors that grow along the order of the states.
+
+    That is the commonest way for a model to be wrong, and Pearson's test has little power for it.
+    """
+    steps, places = steps.rows(steps.space.allowed.ravel()[steps.pairs]), np.arange(matrix.shape[1])
+    expected, squares = ((matrix @ places**power)[steps.pairs] for power in (1.0, 2.0))
+    variances = np.maximum(squares - expected**2, 1e-6)
+    centred = expected - expected @ variances / (variances.sum() or 1)
+    score = centred @ (steps.outcomes - expected) / np.sqrt(max(centred**2 @ variances, 1e-12))
+    if special.chdtrc(1, score**2) >= _LEVEL:
+        return Check("trend", True, False, "Errors have no trend along the states.")
+    detail = (
+        f"Later states move {'up' if score > 0 else 'down'} more than the model expects, and "
+        f"earlier ones less (p < {_LEVEL}). {_WIDENED}"
+    )
+    return Check("trend", False, False, detail)
+
+
 def check_returns(steps: Trajectories, modelled: Evaluation, costs: bool) -> Check:
     """Rewards and the values of where steps led, against what the model expected of those steps."""
     mdp, discount = modelled.mdp, discount_of(modelled.objective)
     rows = steps.space.allowed.ravel()[steps.pairs]
-    values = np.where(np.isfinite(modelled.values), modelled.values, 0)
+    values, targets = _finite_values(modelled), _targets(steps, modelled)[rows]
     expected = mdp.mean_rewards.ravel() + discount * (mdp.matrix @ values)
-    targets = (steps.rewards + discount * values[steps.outcomes])[rows]
     action = steps.actions[rows]
     residuals = targets - expected[steps.pairs[rows]]
     # By action, since errors of opposite sign would cancel and yet mislead the choice.
@@ -81,6 +105,38 @@ def check_returns(steps: Trajectories, modelled: Evaluation, costs: bool) -> Che
     return Check("returns", False, is_large, detail if is_large else f"{detail} {_WIDENED}")
 
 
+def check_independence(steps: Trajectories, units: np.ndarray, modelled: Evaluation) -> Check:
+    """Whether a unit that has done better than its pairs' means goes on doing so.
+
+    Under the model, each surprise times the sum of the unit's earlier ones is a martingale
+    difference. Twice their total is what the variance of a sum gains from rows being alike.
+    """
+    targets, order = _targets(steps, modelled), units.argsort(kind="stable")
+    means = ratio(np.bincount(steps.pairs, targets), np.bincount(steps.pairs))
+    surprises, units = (targets - means[steps.pairs])[order], units[order]
+    before = surprises.cumsum() - surprises
+    terms = surprises * (before - before[units.searchsorted(units)])
+    effect = 1 + 2 * terms.sum() / max(surprises @ surprises, 1e-12 * targets @ targets, 1e-300)
+    if effect < _DESIGN_EFFECT or terms.sum() < -special.ndtri(_LEVEL) * np.linalg.norm(terms):
+        return Check("independence", True, False, "Subjects differ no more than the model allows.")
+    detail = (
+        "Some subjects or periods do steadily better than others, which the model denies. That "
+        f"makes a mean's variance {effect:.1f} times as large. {_WIDENED}"
+    )
+    return Check("independence", False, False, detail)
+
+
+def _finite_values(modelled: Evaluation) -> np.ndarray:
+    return np.where(np.isfinite(modelled.values), modelled.values, 0)
+
+
+def _targets(steps: Trajectories, modelled: Evaluation) -> np.ndarray:
+    """Each step's reward, plus the value of where it led."""
+    return (
+        steps.rewards + discount_of(modelled.objective) * _finite_values(modelled)[steps.outcomes]
+    )
+
+
 def check_value(name: str, modelled: float, observed: Estimate, costs: bool) -> list[Check]:
     """Against the log's own interval for the same policy, if it supports one."""
     if observed.reason:
@@ -96,43 +152,76 @@ def check_value(name: str, modelled: float, observed: Estimate, costs: bool) -> 
 
 
 class ResampledLog:
-    """Models that follow the log where it has rows, and the stated model where it has none.
+    """A Bayesian bootstrap (Rubin 1981) of the log's independent units, such as its subjects.
 
-    Each is a Bayesian bootstrap of the rows (Rubin 1981), in which the stated model counts as one
-    more row of each pair. Iterating gives the same models each time.
+    Each method gives a result for the log as it is, and then one for each resample. They meet the
+    same resamples every time.
     """
 
-    def __init__(self, steps: Trajectories, stated: MDP, seed: int) -> None:
-        self.stated, self.seed = stated, seed
-        steps = steps.rows(steps.space.allowed.ravel()[steps.pairs])
-        keys = steps.pairs.astype(np.int64) * len(stated.states) + steps.outcomes
-        keys, cells, self.counts = np.unique(keys, return_inverse=True, return_counts=True)
-        self.pairs, self.outcomes = np.divmod(keys, len(stated.states))
-        self.means = np.bincount(cells, steps.rewards) / self.counts
-        squares = np.bincount(cells, (steps.rewards - self.means[cells]) ** 2)
-        self.errors = np.sqrt(squares) / self.counts
+    def __init__(self, steps: Trajectories, units: np.ndarray, stated: MDP, seed: int) -> None:
+        self.stated, self.seed, self.units = stated, seed, int(units.max()) + 1
+        rows = steps.space.allowed.ravel()[steps.pairs]
+        steps, units, width = steps.rows(rows), units[rows], len(steps.space.states) + 1
+        keys = steps.pairs.astype(np.int64) * width + steps.outcomes
+        self.cells, cells = np.unique(keys, return_inverse=True)
+        self.pairs, self.outcomes = np.divmod(self.cells, width)
+        shapes = (len(self.cells), self.units), (steps.space.allowed.size, self.units)
+        self._counts = sparse.csr_array((np.ones(steps.size), (cells, units)), shapes[0])
+        self._earned = sparse.csr_array((steps.rewards, (steps.pairs, units)), shapes[1])
 
-    def __iter__(self) -> Iterator[MDP]:
-        stated, rng = self.stated, stream(self.seed, 5)
+    def tallies(self, noise: float = NO_NOISE) -> Iterator[Data]:
+        rng, weights = stream(self.seed, 5), np.ones(self.units)
+        for _ in range(1 + RESAMPLES):
+            counts, earned = self._counts @ weights, self._earned @ weights
+            visits = np.bincount(self.pairs, counts, len(earned))
+            yield Data(self.cells, counts, visits, ratio(earned, visits), noise)
+            weights = self.units * rng.dirichlet(np.ones(self.units))
+
+    def models(self) -> Iterator[MDP]:
+        """The stated model counts as one more row of each pair, and so fills the log's gaps."""
+        stated = self.stated
         matrix, shape = sparse.csr_array(stated.matrix), stated.mean_rewards.shape
-        for _ in range(RESAMPLES):
-            weights, rewards = rng.gamma(self.counts), rng.normal(self.means, self.errors)
-            totals = 1 + np.bincount(self.pairs, weights, matrix.shape[0])
-            moves = matrix + sparse.csr_array((weights, (self.pairs, self.outcomes)), matrix.shape)
-            earned = np.bincount(self.pairs, weights * rewards, len(totals)).reshape(shape)
+        for _, counts, visits, means, _ in self.tallies():
+            added = 0, matrix.shape[0] - len(visits)  # pairs of a state for endings
+            totals, earned = 1 + np.pad(visits, added), np.pad(visits * means, added)
+            moves = matrix + sparse.csr_array((counts, (self.pairs, self.outcomes)), matrix.shape)
             yield MDP(
                 sparse.csr_array(moves / totals[:, None]),
-                (stated.mean_rewards + earned) / totals.reshape(shape),
+                (stated.mean_rewards + earned.reshape(shape)) / totals.reshape(shape),
                 terminal=np.flatnonzero(stated.terminal).tolist(),
                 allowed=stated.allowed,
             )
 
+    def parameters(self, posterior: TabularPosterior) -> np.ndarray:
+        """`[resample, parameter]`: the mean of a parametric posterior, to first order.
 
-def widened(found: Estimate, resampled: np.ndarray) -> Estimate:
-    """To hold the 95% interval of the same quantity in the models of a `ResampledLog`."""
-    if not np.isfinite(resampled).all():
-        return Estimate.withheld(
-            "The model fails a check, and by the log's own transitions an episode may never end."
-        )
-    centre, reach = resampled.mean(), special.stdtrit(RESAMPLES - 1, 0.975) * resampled.std(ddof=1)
-    return Estimate(found.estimate, min(found.low, centre - reach), max(found.high, centre + reach))
+        It moves by the posterior covariance of θ with the change in the log-likelihood. Its spread
+        is then the sandwich standard error, which does not rest on the model, and needs no refit.
+        """
+        running: Any = posterior.running(0.0)
+        drawn = stream(self.seed, 8).multinomial(_ATOMS, running.weights / running.weights.sum())
+        atoms = np.flatnonzero(drawn)
+        thetas, weights = running.parameters[atoms], drawn[atoms] / _ATOMS
+        if isinstance(running, LargeAtomPosterior):
+            noise, family = running.noise, running.family
+            chances = family.chances(thetas, self.pairs, self.outcomes)
+            means = np.array([family.model(theta).means for theta in thetas if noise != NO_NOISE])
+        else:
+            noise, rows = running.table.noise, running.model.rows
+            pairs = np.arange(len(rows.offsets) - 1).repeat(np.diff(rows.offsets))
+            cells = pairs * len(running.model.rewards) + rows.successors
+            chances = running.table.probabilities[np.ix_(cells.searchsorted(self.cells), atoms)].T
+            means = running.table.means[:, atoms].T
+        logs = np.array([data.log_likelihood(chances, means) for data in self.tallies(noise)])
+        centre = running.weights @ running.parameters
+        return centre + ((logs - logs[0]) * weights) @ (thetas - weights @ thetas)
+
+    def widened(self, found: Estimate, resampled: np.ndarray) -> Estimate:
+        """To hold the 95% interval of the same quantity, given its value in each resample."""
+        if not np.isfinite(resampled).all():
+            return Estimate.withheld("By the log's own transitions, an episode may never end.")
+        # With n units, this bootstrap gives a mean (n − 1)/(n + 1) of its unbiased variance.
+        se = resampled[1:].std(ddof=1) * np.sqrt((self.units + 1) / (self.units - 1))
+        centre, reach = resampled[0], special.stdtrit(min(self.units, RESAMPLES) - 1, 0.975) * se
+        low, high = min(found.low, centre - reach), max(found.high, centre + reach)
+        return Estimate(found.estimate, float(low), float(high))

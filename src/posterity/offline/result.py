@@ -174,6 +174,7 @@ class Fit:
     def withheld(self) -> dict[str, str]:
         """For each quantity that the log cannot support, the reason."""
         others = {"best_action": self._best_action, "policy": self.estimator.policy_withheld}
+        others |= self.estimator.method().get("withheld", {})
         return _reasons(self._estimates) | {k: x for k, x in others.items() if isinstance(x, str)}
 
     @cached_property
@@ -309,7 +310,7 @@ class Fit:
         assert steps.subjects is not None
         assert steps.starts is not None
         policies = [summary.by_label(policy) for policy in summary.policy]
-        method = estimator.method()
+        method = {name: x for name, x in estimator.method().items() if name != "withheld"}
         if "per_step" in method:
             method |= _numbers({"per_step": self._signed(Estimate(**method["per_step"]))})
         if estimator.policy_withheld:

@@ -128,6 +128,11 @@ def _particulars(document: Document) -> Iterator[str]:
         )
     elif method.get("weighted_for_losses"):
         yield "Rows were weighted by the inverse probability that their outcomes were recorded."
+    if resamples := method.get("resamples"):
+        yield (
+            "Intervals were widened to hold those from the log's own transitions, in "
+            f"{resamples} Bayesian bootstrap samples of its subjects, clusters or blocks of rows."
+        )
     if document["excess_loss"]:
         yield (
             "Where an action lost more outcomes than another, intervals were widened to "

@@ -35,6 +35,7 @@ _ESTIMATORS = {
     "tabular": "Estimator: tabular, which counts each state on its own.",
     "covariates": "Estimator: covariates, which learns from the state's columns by regression.",
 }
+_BEST_FITTING = "Each parameter's interval is for the value that fits such logs best."
 _ACTIONS_SHOWN = 8
 _COLUMNS_SHOWN = 6
 _SIMULATED = "The best possible is the best policy that the planner found, so it may be low."
@@ -290,6 +291,8 @@ def reasons(document: Document) -> list[str]:
     withheld = {row.title: row.reason for row in _listed(document)}
     if _TITLES["optimal"] in withheld:
         withheld[_TITLES["best_action"]] = document["withheld"].get("best_action")
+    of_the_model = ("parameter", "thresholds")
+    withheld |= {k: why for k, why in document["withheld"].items() if k.startswith(of_the_model)}
     grouped: dict[str, list[str]] = {}
     for title, reason in withheld.items():
         if reason:
@@ -331,6 +334,8 @@ def model_findings(document: Document) -> list[str]:
     for turn in method.get("thresholds", ()):
         limits = f"{turn['low'] or 'never'} to {turn['high'] or 'never'}"
         lines.append(f"Choose {turn['action']} from state {turn['estimate']} (95%: {limits}).")
+    if method.get("resamples") and method.get("parameters"):
+        lines.append(_BEST_FITTING)
     if "per_step" in method:
         each = figures(**method["per_step"])
         lines.append("The learned policy's value per step: {} (95%: {} to {}).".format(*each))
@@ -389,7 +394,12 @@ def assumptions(document: Document) -> list[str]:
     if "model" in method:
         kind = (
             f"The intervals are 95% credible intervals, from {method['draws']:,} posterior draws. "
-            f"They hold only if the model ({method['model']}) is right."
+            + (
+                "They are widened to hold what the log itself shows. Where it has no rows, they "
+                f"still assume that the model ({method['model']}) is right."
+                if method.get("resamples")
+                else f"They hold only if the model ({method['model']}) is right."
+            )
         )
     elif "units" not in method:
         kind = f"The intervals are 95% {method['intervals']} intervals."
