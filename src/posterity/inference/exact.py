@@ -156,7 +156,7 @@ def _least_value(posterior: TabularPosterior, objective: Objective) -> float:
     task, prior, rewards = posterior.task, posterior.prior, posterior.rewards
     worst = rewards.bounds(task)[0] if task.given_range is None else task.given_range[0]
     if isinstance(rewards, KnownRewards):
-        worst = rewards.running(task).expected_means(posterior.counts.pairs).min()
+        worst = (task.rewards if rewards.means is None else rewards.means)[task.space.allowed].min()
     elif isinstance(rewards, ModelledRewards) and isinstance(prior, Parametric):
         worst = worst if prior.family(task).rewards_vary else as_arrays(prior.at_median)[1].min()
     discount, horizon = discount_of(objective), horizon_of(objective) or np.inf
