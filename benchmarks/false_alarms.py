@@ -183,6 +183,7 @@ WEARS = {
     "the model is right": [0.4],
     "wear rises from .36 to .44": [np.linspace(0.36, 0.44, 8)],
     "wear rises from .32 to .48": [np.linspace(0.32, 0.48, 8)],
+    "wear is .46 at middling levels, and .34 at the rest": [[0.34] * 2 + [0.46] * 3 + [0.34] * 3],
     "machines wear at .3 or .5": [0.3, 0.5],
 }
 CASES: dict[str, Callable[[np.random.Generator], Judged]] = {

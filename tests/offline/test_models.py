@@ -381,3 +381,13 @@ def test_a_dirichlet_prior_allows_for_choosing_the_policy(is_thin):
         assert ("regret" in fit.withheld) == is_thin
         covered += fit.learned.low < truth < fit.learned.high
     assert covered >= 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cluster", [None, "subject"])
+def test_intervals_for_average_reward_are_of_the_reward_per_step(log, cluster):
+    goal, prior = po.AverageReward(), po.Increments({1: 0})
+    fit = po.fit(log, goal, prior=prior, reward=cost, cluster=cluster, draws=200)
+    assert fit.current.low < po.evaluate(MACHINE, PRACTICE, goal).gain < fit.current.high
+    assert fit.learned.low < po.solve(MACHINE, goal).gain < fit.learned.high
+    assert max(np.ptp(fit.current), np.ptp(fit.learned)) < 0.3

@@ -414,7 +414,8 @@ class FiniteModel(Estimator):
         space = self.steps.space
         whole, states = completed(self._as_it_happens(policy), space), len(space.states)
         added = [(0, 0)] * (whole.ndim - 2) + [(0, len(mdp.states) - states), (0, 0)]
-        values = evaluate(mdp, np.pad(whole, added), self.objective).values
+        found = evaluate(mdp, np.pad(whole, added), self.objective)
+        values = found.values if found.gains is None else found.gains
         return float(values[self.steps.starts].mean())
 
 
