@@ -384,10 +384,14 @@ def test_a_dirichlet_prior_allows_for_choosing_the_policy(is_thin):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cluster", [None, "subject"])
-def test_intervals_for_average_reward_are_of_the_reward_per_step(log, cluster):
-    goal, prior = po.AverageReward(), po.Increments({1: 0})
-    fit = po.fit(log, goal, prior=prior, reward=cost, cluster=cluster, draws=200)
-    assert fit.current.low < po.evaluate(MACHINE, PRACTICE, goal).gain < fit.current.high
-    assert fit.learned.low < po.solve(MACHINE, goal).gain < fit.learned.high
-    assert max(np.ptp(fit.current), np.ptp(fit.learned)) < 0.3
+@pytest.mark.parametrize("cluster", [None, "site"])
+def test_intervals_for_average_reward_are_of_the_reward_per_step(cluster):
+    goal, prior, covered = po.AverageReward(), po.Increments({1: 0}), 0
+    truths = po.evaluate(MACHINE, PRACTICE, goal).gain, po.solve(MACHINE, goal).gain
+    for seed in range(8):
+        log = po.simulate_log(MACHINE, PRACTICE, 100, 20, seed).eval("site = subject // 2")
+        fit = po.fit(log, goal, prior=prior, reward=cost, cluster=cluster, draws=200)
+        for found, truth in zip((fit.current, fit.learned), truths, strict=True):
+            covered += found.low < truth < found.high
+            assert np.ptp(found) < 0.3
+    assert covered >= 13

@@ -35,7 +35,7 @@ _ESTIMATORS = {
     "tabular": "Estimator: tabular, which counts each state on its own.",
     "covariates": "Estimator: covariates, which learns from the state's columns by regression.",
 }
-_BEST_FITTING = "Each parameter's interval is for the value that fits such logs best."
+_BEST_FITTING = "Each parameter's interval is widened, for the value that fits such logs best."
 _ACTIONS_SHOWN = 8
 _COLUMNS_SHOWN = 6
 _SIMULATED = "The best possible is the best policy that the planner found, so it may be low."
@@ -334,14 +334,14 @@ def model_findings(document: Document) -> list[str]:
     for turn in method.get("thresholds", ()):
         limits = f"{turn['low'] or 'never'} to {turn['high'] or 'never'}"
         lines.append(f"Choose {turn['action']} from state {turn['estimate']} (95%: {limits}).")
-    if method.get("resamples") and method.get("parameters"):
-        lines.append(_BEST_FITTING)
     if "per_step" in method:
         each = figures(**method["per_step"])
         lines.append("The learned policy's value per step: {} (95%: {} to {}).".format(*each))
     for check in method.get("checks", ()):
         outcome = "passed" if check["passed"] else "FAILED" if check["decisive"] else "CAUTION"
         lines.append(f"Model check, {outcome}: {check['detail']}")
+    if method.get("resamples") and method.get("parameters"):
+        lines.append(_BEST_FITTING)
     return lines
 
 
