@@ -19,24 +19,25 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from log_holdout import HELD_OUT
+from log_holdout import DRIFTING, HELD_OUT
 from log_peers import PEERS
 from log_suite import FAMILIES, Bandit
 
-KINDS = {kind.__name__: kind for kind in (*FAMILIES, *HELD_OUT)}
+KINDS = {kind.__name__: kind for kind in (*FAMILIES, *HELD_OUT, *DRIFTING)}
 # A policy's true value is simulated on few rows, as its distance from the best rule known under
 # common random numbers. That rule's own value is simulated once, on many.
 MANY_ROWS = 1_000_000
 ROWS = {"Ward": 150_000, "Churn": 150_000}  # where subjects drop out, the numbers are less alike
 OTHER_ROWS = 50_000
-OUR_MEASURES = ["better", "covered", "half-width", "withheld", "seconds", "fixed covered"]
+OUR_MEASURES = ["better", "covered", "half-width", "withheld", "seconds", "low"]
 
 
 @cache
-def references(name: str) -> tuple[float, float, float]:
-    """The values of the best rule known, on many rows and on few, and of always taking action 1."""
+def references(name: str) -> tuple[float, float, list[float]]:
+    """The values of the best rule known, on many rows and on few, and those of the arms."""
     family = KINDS[name]()
-    always = family.rule_value(lambda s: np.ones(len(s["time"]), int), MANY_ROWS)
+    rules = [lambda s, a=a: np.full(len(s["time"]), a) for a in range(family.actions)]
+    always = [family.rule_value(rule, MANY_ROWS) for rule in rules]
     return family.best_value(MANY_ROWS), family.best_value(ROWS.get(name, OTHER_ROWS)), always
 
 
@@ -82,7 +83,8 @@ def measure(method: str, name: str, null: bool, seed: int, thorough: bool) -> di
     result: dict[str, Any] = {"seconds": time.process_time() - start}
     result |= judged("", fit.gain, gain(stepwise(family, fit)))
     result |= {"share": result["truth"] / (best - current), "better": fit.verdict == "better"}
-    result |= judged("fixed ", fit.contrast(1), 0.0 if null else always - current)
+    for action, value in enumerate(always):
+        result |= judged(f"arm {action} ", fit.contrast(action), 0.0 if null else value - current)
     if thorough:
         result |= judged("tree ", fit.rule.gain, gain(stepwise(family, fit, by_tree=True)))
         result["tree share"] = result["tree truth"] / (best - current)
@@ -103,11 +105,12 @@ def summarise(results: pd.DataFrame) -> str:
             "nulls": null.size(),
             "null coverage": null["covered"].mean(),
             "false better": null["better"].mean(),
-            "withheld": ours.groupby("family")["withheld"].mean(),
+            "withheld": real["withheld"].mean(),
+            "null withheld": null["withheld"].mean(),
+            "clear gains": real["low"].agg(lambda low: (low > 0).sum()),
+            "confirmed": real["better"].sum(),
             "seconds": ours.groupby("family")["seconds"].median(),
             "most seconds": ours.groupby("family")["seconds"].max(),
-            "fixed coverage": real["fixed covered"].mean(),
-            "fixed null coverage": null["fixed covered"].mean(),
         }
     )
     if "tree share" in ours:
@@ -121,11 +124,30 @@ def summarise(results: pd.DataFrame) -> str:
         found = {"": shares.mean(), " error": shares.sem(), " logs": shares.count()}
         table = table.join(pd.DataFrame(found).add_prefix(str(method)), how="outer")
     parts = []
-    for kinds in (FAMILIES, HELD_OUT):
+    for kinds in (FAMILIES, HELD_OUT, DRIFTING):
         part = table.reindex([kind.__name__ for kind in kinds]).dropna(how="all").astype(float)
         if len(part):
             parts.append(part.T.assign(mean=part.mean()).round(3).to_string())
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, summarise_arms(ours)] if len(ours) else parts)
+
+
+def summarise_arms(ours: pd.DataFrame) -> str:
+    """The gain of always taking one action, in each family and its null twin."""
+    rows = {}
+    for (null, name), logs in ours.groupby(["null", "family"]):
+        for action in range(KINDS[name].actions):
+            arm = logs.filter(like=f"arm {action} ").rename(columns=lambda x: x.split()[-1])
+            arm = arm.astype(float)
+            rows[name + " (null)" * null, action] = {
+                "logs": len(arm),
+                "withheld": arm["withheld"].sum(),
+                "covered": arm["covered"].sum(),
+                "truth": arm["truth"].mean(),
+                "estimate": arm["estimate"].mean(),
+                "its error": arm["estimate"].sem(),
+                "half-width": arm["half-width"].mean(),
+            }
+    return pd.DataFrame(rows).T.round(3).to_string()
 
 
 def main() -> None:

@@ -117,4 +117,48 @@ class Churn(Family):
         return (s["student"] == 1) & (s["interest"] < 1.1)
 
 
+class Titration(Family):
+    """A drug builds up and helps. It is toxic only at levels that cautious staff seldom reach."""
+
+    numeric = ("level", "symptom", "age")
+    levels: ClassVar = {"slow": 2}
+    steps, discount, subjects, recorded = 40, 0.93, 150, False
+
+    def start(self, s: State, n: int, rng: Generator) -> None:
+        s["level"] = rng.uniform(1, 4, n)
+
+    def chances(self, s: State) -> Array:
+        return binary(0.1 + 0.7 * expit(3 - s["level"] + 0.5 * s["symptom"]))
+
+    def step(self, s: State, a: Array, rng: Generator) -> tuple[Array, Array]:
+        n, dose = len(a), self.on * a + (1 - self.on) * 0.45
+        mean = 0.4 * s["level"] - 0.5 * s["symptom"] - 1.5 * np.maximum(s["level"] - 5.5, 0)
+        s["level"] = (0.82 + 0.06 * s["slow"]) * s["level"] + dose * rng.lognormal(0, 0.3, n)
+        s["symptom"] = rng.normal(0.5 * s["symptom"], 0.85)
+        return mean, rng.normal(mean, 1.0)
+
+    def best(self, s: State) -> Array:
+        return s["level"] < 5.4
+
+
+class Training(Family):
+    """Randomised sessions slowly build fitness, which pays less and less. Each is a chore."""
+
+    numeric = ("fitness", "sleep", "age")
+    levels: ClassVar = {"keen": 2}
+    steps, subjects = 25, 250
+
+    def step(self, s: State, a: Array, rng: Generator) -> tuple[Array, Array]:
+        mean = 1 - np.exp(-0.5 * s["fitness"]) + 0.3 * s["sleep"]
+        mean = mean - self.on * a * (0.6 - 0.5 * s["keen"])
+        s["fitness"] = rng.normal(0.9 * s["fitness"] + self.on * 0.2 * (a - 0.5), 0.45)
+        s["sleep"] = rng.normal(size=len(a))
+        return mean, rng.normal(mean, 1.0)
+
+    def best(self, s: State) -> Array:
+        worth = np.exp(-0.5 * s["fitness"]) * (1 - 0.85 ** (self.steps - 1 - s["time"]))
+        return worth > 0.6 - 0.5 * s["keen"]
+
+
 HELD_OUT = (Registry, Pilot, Claims, Taper, Churn)
+DRIFTING = (Titration, Training)  # in which a policy can lead far from the log's states

@@ -5,6 +5,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from log_checks import censored
+from log_holdout import Titration
+from log_policies import fitted, stepwise
+from log_suite import Glucose
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
@@ -341,12 +345,7 @@ def test_actg175_matches_its_adjusted_reference():
 
 
 def test_censoring_that_depends_on_a_covariate_is_weighted_for():
-    """No action matters, but in one arm the sickest leave soonest."""
-    log, rng = trial(12_000), np.random.default_rng(2)
-    is_sick = log.x > 0
-    times = rng.exponential(np.where(is_sick, 0.5, 4))
-    ends = rng.exponential(np.where(is_sick & (log.action == 1), 0.7, 10))
-    log = log.assign(reward=np.minimum(times, ends), died=times <= ends)
+    log = censored(2, 12_000)
     fit = po.fit(log, ONE, state="y", adjust="x", event="died", restricted_to=1, probability="p")
     near(fit.contrast(1, 0), 0, 0.02)
     near(fit.arms[1], (0.5 * (1 - np.exp(-2)) + 4 * (1 - np.exp(-0.25))) / 2, 0.015)
@@ -373,3 +372,36 @@ def test_a_fixed_policy_reaches_further_on_the_side_away_from_current_practice()
     harmful, helpful = fit.contrast(0), fit.contrast(1)
     assert harmful.estimate - harmful.low > 1.2 * (harmful.high - harmful.estimate)
     assert helpful.high - helpful.estimate > 1.2 * (helpful.estimate - helpful.low)
+
+
+@pytest.mark.slow
+def test_a_policy_that_leads_beyond_the_logs_states_is_withheld():
+    """Always giving the top dose costs 49, through lows that the log seldom has."""
+    family = Glucose()
+    log = family.log(seed=0)
+    fit = fitted(family, log)
+    assert "insulin would be higher than in 99%" in fit.evaluate(2)["withheld"]["gain"]
+    assert fit.contrast(1).low < -4.9 < fit.contrast(1).high
+    assert fit.verdict == "better"
+    others = [name for name in family.covariates if name != "insulin"]
+    fit = po.fit(log, po.Discounted(0.9), state=others, adjust="insulin")
+    assert "insulin would be higher" in fit.evaluate(2)["withheld"]["gain"]
+    assert po.fit(log, po.Horizon(2), state=family.covariates).contrast(2)
+
+
+@pytest.mark.slow
+def test_a_learned_policy_that_leads_beyond_the_logs_states_is_not_called_better():
+    family = Titration()
+    fit = fitted(family, family.log(seed=0))
+    assert family.rule_value(stepwise(family, fit), 50_000) < family.logging_value(rows=50_000)
+    assert (fit.verdict, fit.gain, bool(fit.current)) == ("inconclusive", None, True)
+    assert "level would be higher" in fit.withheld["gain"]
+
+
+def test_a_skewed_column_or_a_bounded_scale_is_no_excursion():
+    log, rng = chain(100, 30), np.random.default_rng(1)
+    log["steps"] = rng.lognormal(log.subject % 3)
+    last = log.groupby("subject").action.shift(fill_value=0)
+    log["score"] = np.minimum(rng.integers(1, 6, len(log)) + 3 * last, 5)
+    fit = po.fit(log, po.Discounted(0.9), state=["steps", "score"], probability="p")
+    assert fit.contrast(1, 0)

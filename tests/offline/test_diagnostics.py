@@ -5,74 +5,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from log_checks import chain, confounded, measured, misfit
 from scipy import special
 
 import posterity as po
-from posterity.mdp.columns import ColumnSpace
-from posterity.mdp.spaces import FiniteSpace
-from posterity.mdp.trajectories import Trajectories
 from posterity.offline.diagnostics import robustness_value
 from posterity.offline.markov import markov_test
-
-
-def as_steps(space, states, actions, rewards):
-    subjects, length = actions.shape
-    owner = np.repeat(np.arange(subjects), length)
-    columns = (states[:, :-1], actions, rewards, states[:, 1:])
-    return Trajectories(
-        space,
-        *(column.reshape(len(owner), *column.shape[2:]) for column in columns),
-        np.zeros(len(owner), bool),
-        subjects=owner,
-        episodes=owner,
-        steps=np.tile(np.arange(length), subjects),
-    )
-
-
-def chain(
-    seed, subjects=200, length=10, size=5, stay=0.0, trait=0.0, lag=0.0, back=0.0, rare=False
-):
-    """A random MDP, in which each subject has a habit of their own in choosing actions."""
-    rng = np.random.default_rng(seed)
-    moves = (1 - stay) * rng.dirichlet(np.full(size, 0.4), (size, 2)) + stay * np.eye(size)[:, None]
-    means, own = rng.normal(size=(size, 2)), rng.normal(size=(subjects, 1))
-    actions = (rng.random((subjects, length)) < rng.uniform(0.2, 0.8, (subjects, 1))).astype(int)
-    states = rng.integers(size, size=(subjects, length + 1))
-    for t in range(length):
-        below = moves[states[:, t], actions[:, t]].cumsum(axis=1)[:, :-1]
-        states[:, t + 1] = (rng.random((subjects, 1)) > below).sum(axis=1)
-        returns = (rng.random(subjects) < back) & (t > 0)
-        states[returns, t + 1] = states[returns, t - 1]
-    rewards = means[states[:, :-1], actions] + rng.normal(size=actions.shape) + trait * own
-    rewards[:, 1:] += lag * actions[:, :-1]
-    rewards = (rng.random(actions.shape) < 0.02) * 1.0 if rare else rewards
-    return as_steps(FiniteSpace.of(size, 2), states, actions, rewards)
-
-
-def measured(seed, subjects=200, length=10, width=3, bend=0.0, trait=0.0, lag=0.0):
-    rng = np.random.default_rng(seed)
-    states, actions = rng.normal(size=(subjects, length + 1, width)), rng.random((subjects, length))
-    actions = (actions < 0.5).astype(int)
-    for t in range(length):
-        now = states[:, t]
-        states[:, t + 1] += 0.7 * now + 0.3 * actions[:, t, None] + lag * (t > 0) * states[:, t - 1]
-        states[:, t + 1] += bend * np.sin(2 * np.roll(now, 1, axis=1))
-    rewards = states[:, :-1, 0] - bend * states[:, 1:, 0] ** 2 + rng.normal(size=actions.shape)
-    rewards += trait * rng.normal(size=(subjects, 1))
-    return as_steps(ColumnSpace.of(po.Variables(width), 2), states, actions, rewards)
-
-
-def misfit(seed, subjects=200, length=10, width=10, keep=0.7, trait=0.0):
-    """A Markov log whose reward has no noise, and is far from any sum of its columns' effects."""
-    rng = np.random.default_rng(seed)
-    states = rng.normal(size=(subjects, length + 1, width))
-    actions = rng.integers(2, size=(subjects, length))
-    for t in range(length):
-        states[:, t + 1] = keep * states[:, t] + np.sqrt(1 - keep**2) * states[:, t + 1]
-    x, y, z, w = states[:, :-1, :4].transpose(2, 0, 1)
-    shapes = [x * y * z, 1.0 * (x * y > 0), np.sin(x * y + z), x * y + np.sin(2 * z) * w]
-    rewards = shapes[seed % 4] / shapes[seed % 4].std() + trait * rng.normal(size=(subjects, 1))
-    return as_steps(ColumnSpace.of(po.Variables(width), 2), states, actions, rewards)
 
 
 def alarms(simulate, runs, **options):
@@ -209,18 +147,7 @@ def test_the_robustness_value_is_that_of_cinelli_and_hazlett():
 @pytest.mark.parametrize("strength", [0.05, 0.2])
 @pytest.mark.parametrize("length", [1, 8])
 def test_a_confounder_that_made_the_gain_is_at_least_as_strong_as_reported(strength, length):
-    """No action matters. A hidden sign explains `strength` of both the action and the reward."""
-    rng, rows = np.random.default_rng(2), 20_000
-    hidden, state = rng.choice([-1, 1], rows), rng.integers(3, size=rows)
-    log = pd.DataFrame(
-        {
-            "subject": np.arange(rows) // length,
-            "time": np.arange(rows) % length,
-            "state": state,
-            "action": rng.random(rows) < (1 + np.sqrt(strength) * hidden) / 2,
-            "reward": state + np.sqrt(strength / (1 - strength)) * hidden + rng.normal(size=rows),
-        }
-    )
+    log = confounded(2, 20_000, strength, length)
     fit = po.fit(log, po.Horizon(1) if length == 1 else po.Discounted(0.5), draws=0)
     found = fit.diagnostics["sensitivity"]
     assert fit.verdict == "better"

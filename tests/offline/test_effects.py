@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from effects_coverage import covers, trial
 from scipy import optimize, stats
 
 import posterity as po
@@ -14,25 +15,6 @@ from posterity.offline.wcls import wcls
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the reference data are not here")
-
-
-def trial(seed, subjects=30, steps=20, effect=0.0, slope=0.0, binary=False):
-    """Subjects differ in level and in effect, and x drives both the outcome and the probability."""
-    rng = np.random.default_rng(seed)
-    subject = np.repeat(np.arange(subjects), steps)
-    x, day = rng.normal(size=len(subject)), np.tile(np.linspace(0, 1, steps), subjects)
-    chance = np.where(x > 0, 0.75, 0.3)
-    action = (rng.random(len(x)) < chance).astype(int)
-    level, own = rng.normal(size=(2, subjects))[:, subject]
-    if binary:
-        risk = (0.2 + 0.15 * (x > 0)) * (1 + 0.3 * np.tanh(level))
-        reward = (rng.random(len(x)) < risk * np.exp(action * (effect + slope * day))) * 1.0
-    else:
-        reward = level + 2 * (x > 0) + action * (effect + slope * day + 0.3 * own)
-        reward += rng.normal(size=len(x))
-    probability = np.where(action, chance, 1 - chance)
-    names = "subject", "x", "day", "action", "probability", "reward"
-    return dict(zip(names, (subject, x, day, action, probability, reward), strict=True))
 
 
 def centred(log):
@@ -92,12 +74,7 @@ def test_risk_ratios_solve_the_published_equation():
     [(8, 10, 0, False), (30, 20, 0.3, False), (40, 2, 0, False), (15, 30, 0.3, True)],
 )
 def test_intervals_cover(subjects, steps, effect, binary):
-    covered = []
-    for seed in range(1000):
-        log = trial(seed, subjects, steps, effect, binary=binary)
-        arrays = (log[name] for name in ("reward", "action", "probability", "subject"))
-        terms = wcls(*arrays, log["x"][:, None], log["day"][:, None], log_ratio=binary)
-        covered.append((terms.low[0] < [effect, 0]) & (terms.high[0] > [effect, 0]))
+    covered = [covers(seed, subjects, steps, effect, binary) for seed in range(1000)]
     assert (np.mean(covered, axis=0) > 0.925).all()
     assert subjects < 30 or (np.mean(covered, axis=0) < 0.98).all()
 
@@ -283,3 +260,14 @@ def test_losses_that_differ_only_within_a_moderator_widen_its_term():
     is_lost = (log.action == log.late) & (log.reward < 1) & (rng.random(len(log)) < 0.5)
     term = po.effects(log.assign(reward=log.reward.mask(is_lost)), by="late").summary().iloc[1]
     assert term.low < 0 < term.estimate - 3 * term.se
+
+
+def test_unlogged_probabilities_that_vary_withhold_the_effect():
+    log = pd.DataFrame(trial(13)).drop(columns="probability")
+    assert "The action depends on x" in po.effects(log, adjust="x").withheld["1 vs 0"]
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        by_row, by_subject = rng.integers(2, size=len(log)), rng.integers(2, size=30)[log.subject]
+        for action in (by_row, by_subject):
+            fair = log.assign(action=action, age=rng.normal(size=30)[log.subject])
+            assert not po.effects(fair, adjust=["x", "age"], by="day").withheld

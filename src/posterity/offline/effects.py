@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from scipy.special import stdtr
 
 from posterity._core.errors import InputError, one_of
 from posterity._core.types import Columns, Label, TableLike
@@ -14,6 +15,7 @@ from posterity.io.logs.labels import (
 )
 from posterity.io.logs.reading import Reading
 from posterity.mdp.labels import as_list, folded
+from posterity.offline.markov import standardised
 from posterity.offline.missing import weighted_excess_loss
 from posterity.offline.trial import Trial, read_trial
 from posterity.offline.wcls import Terms, is_binary, wcls
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 VERSION = 1
 MAX_TERMS = 500
+
+_ALIKE_LEVEL = 0.001
 
 
 class Effects(Shown):
@@ -107,7 +111,8 @@ def effects(
         action: the column of the action that was assigned.
         reward: the column of the outcome that followed.
         probability: a column of the probability with which the row's action was chosen. Without
-            one, each action is taken to have had the same probability in every row.
+            one, each action is taken to have had the same probability in every row, and effects
+            are withheld if a column of `adjust` or `by` shows otherwise.
         probability_of: with two actions, the one whose probability that column always holds.
         available: a column that is false where there was no choice. Those rows are left out.
         adjust: columns, measured before the action, that predict the outcome. They narrow the
@@ -193,7 +198,8 @@ def _analysed(trial: Trial, moderators: list[str], controls: list[str]) -> dict[
     arrays = [column[seen] for column in (trial.outcomes, trial.actions, trial.probabilities)]
     arrays.append(trial.clusters[seen])
     arrays += [np.reshape([*one.values()], (-1, seen.sum())).T for one in (adjusting, modifying)]
-    count, unshared = len(trial.labels), _not_always_possible(trial)
+    count = len(trial.labels)
+    unshared = _not_always_possible(trial) or _not_always_alike(trial)
     excess = _excess_loss(trial, moderators, seen)
 
     def estimated(log_ratio: bool) -> list[dict[str, Any]]:
@@ -262,6 +268,28 @@ def _not_always_possible(trial: Trial) -> str | None:
                 "possible."
             )
     return None
+
+
+def _not_always_alike(trial: Trial) -> str | None:
+    """Without logged probabilities, no column may predict the action: a clustered score test."""
+    clusters = np.unique(trial.clusters, return_inverse=True)[1]
+    if trial.reading.probability is not None or not (df := clusters.max()):
+        return None
+    taken = [standardised(1.0 * (trial.actions == at)) for at in range(1, len(trial.labels))]
+    sizes, found = np.bincount(clusters), []
+    for name, covariate in trial.covariates.items():
+        for column in (standardised(1.0 * x) for x in _regressors(name, covariate)[0].values()):
+            for products in (column * one for one in taken):
+                totals = np.bincount(clusters, products) - sizes * products.mean()
+                variance = max(totals @ totals * (df + 1) / df, products @ products, len(products))
+                found.append((abs(products.sum()) / variance**0.5, name))
+    if not found or 2 * len(found) * stdtr(df, -max(found)[0]) >= _ALIKE_LEVEL:
+        return None
+    return (
+        f"The action depends on {max(found)[1]}, so its probability was not the same in every row. "
+        "Name the column of probabilities (--probability). If there is none, use fit, which "
+        "estimates them."
+    )
 
 
 def _rows(

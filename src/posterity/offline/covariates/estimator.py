@@ -23,6 +23,7 @@ from posterity.io.logs.reading import Reading
 from posterity.io.logs.stages import read_stages
 from posterity.mdp.continuous import Policy
 from posterity.mdp.objectives import AverageReward, Objective, horizon_of
+from posterity.offline.covariates.excursions import reason_against_tails, time_in_tails
 from posterity.offline.covariates.features import MAIN, make_design, running_mean
 from posterity.offline.covariates.intervals import MOST_UNSUPPORTED, interval, reason_against_log
 from posterity.offline.covariates.learning import LearnedPolicy, learn_policy
@@ -46,7 +47,7 @@ from posterity.offline.covariates.policy import (
     importance,
     where_choices_were,
 )
-from posterity.offline.covariates.scores import Scores, join_folds, score_policy
+from posterity.offline.covariates.scores import Scores, importance_ratios, join_folds, score_policy
 from posterity.offline.covariates.values import value_features
 from posterity.offline.estimator import Allowance, Estimate, Estimator, Target
 from posterity.offline.rules import Column, FoundRule, Tree, as_shares
@@ -337,8 +338,26 @@ class DoublyRobust(Estimator):
             fixed = [known for known in self._scores if isinstance(known, bytes)]
             if len(fixed) > self._panel.action_count:  # keep the arms, and the latest other
                 del self._scores[fixed[0]]
-            self._scores[key] = self._score(policy)
+            scores = self._score(policy)
+            self._scores[key] = replace(scores, too_far=self._too_far(scores))
         return self._scores[key]
+
+    def _too_far(self, scores: Scores) -> str | None:
+        """Exact weights count only the states that the log has, so they need no such check."""
+        panel, data = self._panel, self.data
+        is_exact = not panel.sequential or (panel.horizon is not None and scores.memory == 1)
+        if is_exact or (scores.actions < 0).all():
+            return None
+        ratios = importance_ratios(panel, self._nuisances, scores.actions)
+        excess = time_in_tails(panel, self._design, ratios) - self._usual_tails
+        adjusted = [name for name in data.reading.adjust if name not in data.reading.state]
+        names = dict(enumerate(self.steps.space.variables.names))
+        names |= dict(enumerate(adjusted, self._design.policy_columns))
+        return reason_against_tails(panel, excess, names)
+
+    @cached_property
+    def _usual_tails(self) -> np.ndarray:
+        return time_in_tails(self._panel, self._design, np.ones(len(self._panel)))
 
     def _score(self, policy: Any) -> Scores:
         panel, values = self._panel, self._design.values

@@ -19,10 +19,10 @@ variance grows only by half.
 Estimated propensities and values miss some of the same detail, which leaves a share of the
 confounding that they removed. So one limit moves by such a share, against that confounding.
 
-A fixed policy may lead to states that the log seldom has. If its weights forget their past, the
-value function says what those are worth, and its ridge pulls the estimate towards the behaviour
-policy's by about a third of a standard error. A log that lacks the policy's rare, large outcomes
-does the same, and has a small variance too. So the interval reaches further on the other side.
+A fixed policy may lead to states that the log has fewer of. If its weights forget their past, the
+value function says what those are worth, and it pulls the estimate towards the behaviour policy's.
+A log that lacks the policy's rare, large outcomes does the same, and has a small variance too. So
+the interval reaches further on the other side. A policy that leads further is left to `excursions`.
 
 These are arguments checked by simulation, in benchmarks/covariates.py, and no theorems.
 """
@@ -134,4 +134,4 @@ def reason_against_policy(scores: Scores) -> str | None:
             "Too few subjects or clusters acted as this policy would. After weighting, they are "
             f"worth {scores.effective_clusters:.0f}, and an interval needs about {LEAST_CLUSTERS}."
         )
-    return None
+    return scores.too_far

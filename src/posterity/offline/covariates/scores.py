@@ -50,6 +50,7 @@ class Scores:
         memory: 1 if ω holds the whole product of earlier ratios, down to 0 if it holds none of it.
         effective_clusters: Kish's effective sample size, from each cluster's total weight.
         extrapolated: for a fixed policy whose ω forgets, its gain over the behaviour policy.
+        too_far: if the policy leads beyond the log's states, a sentence that says so.
     """
 
     totals: np.ndarray
@@ -63,6 +64,7 @@ class Scores:
     memory: float
     effective_clusters: float
     extrapolated: float = 0.0
+    too_far: str | None = None
 
 
 def score_policy(
@@ -84,7 +86,8 @@ def score_policy(
     choice, occupancy = panel.choice, panel.occupancy
     index = np.arange(len(panel))
     decides = choice & (policy >= 0) & panel.allowed[index, policy]
-    ratios = np.where(decides, (policy == panel.actions) / nuisances.taken, 1.0)
+    actions = np.where(decides, policy, -1)
+    ratios = importance_ratios(panel, nuisances, actions)
     memory, products = _products(panel, ratios, occupancy)
 
     if panel.sequential:
@@ -122,12 +125,17 @@ def score_policy(
         instability=np.zeros(len(totals)),
         weights=balanced,
         errors=fit.errors,
-        actions=np.where(decides, policy, -1),
+        actions=actions,
         unsupported=float(unsupported),
         confounding=float(nuisances.confounding[index, policy] @ decides),
         memory=memory,
         effective_clusters=_effective_clusters(panel, balanced),
     )
+
+
+def importance_ratios(panel: Panel, nuisances: Nuisances, actions: np.ndarray) -> np.ndarray:
+    """ρ `[row]`, from a policy's actions as `Scores` holds them."""
+    return np.where(actions < 0, 1.0, (actions == panel.actions) / nuisances.taken)
 
 
 def join_folds(
