@@ -24,7 +24,7 @@ _LEAST_EXPECTED = 5
 _MATERIAL = 0.1  # of the spread in what steps are worth; a smaller error only widens intervals
 _LEEWAY = 2  # times a 95% interval's reach, so that a right model all but never fails
 _DESIGN_EFFECT = 1.1  # the factor by which alike rows may raise a variance, and pass
-_ATOMS = 2000  # drawn from a parametric posterior
+_ATOMS = 2000  # from a parametric posterior, by systematic resampling
 RESAMPLES = 60
 _WIDENED = "The intervals are widened to allow for that."
 
@@ -199,7 +199,7 @@ class ResampledLog:
         is then the sandwich standard error, which does not rest on the model, and needs no refit.
         """
         running: Any = posterior.running(0.0)
-        drawn = stream(self.seed, 8).multinomial(_ATOMS, running.weights / running.weights.sum())
+        drawn = np.diff(np.rint(_ATOMS * running.weights.cumsum()), prepend=0)
         atoms = np.flatnonzero(drawn)
         thetas, weights = running.parameters[atoms], drawn[atoms] / _ATOMS
         if isinstance(running, LargeAtomPosterior):
