@@ -1,14 +1,15 @@
 """Regret of a study's default model on simulated micro-randomised trials.
 
-    python benchmarks/trials.py [tuning | other | mediated | null] [seeds] [first seed]
+    python benchmarks/trials.py [tuning | other | mediated | lasting | null] [seeds] [first seed]
     python benchmarks/trials.py speed | coverage | planning
 
 People join in weekly waves and have two decisions a day, and the model is refitted each night.
 Action 0 is to do nothing, and is forced when a person is unavailable. Context and rewards are
 sometimes missing. Regret is 0 for an oracle that keeps to the floor, and 1 for uniform
 randomisation. The model's constants were chosen on `TUNING`, with seeds from 100 to 199, and
-`OTHER` played no part in that. Effects through the context were developed on `MEDIATED`, with seeds
-from 300.
+`OTHER` played no part in that, but for "wear-out". Effects that never fade were developed on it
+and on a copy with over twice the cost, with the same seeds. `LASTING` checks them, and chose no
+constant. Effects through the context were developed on `MEDIATED`, with seeds from 300.
 """
 
 import sys
@@ -294,6 +295,20 @@ TUNING = (
         noise=binary,
     ),
 )
+
+
+def _total(past: Array) -> Array:
+    return past.sum(axis=1) / 100
+
+
+def _harmful(x: Truth) -> list[Array]:
+    return [-0.12 + 0.1 * x["steps"]]
+
+
+def _sloping(rise: float) -> Callable[[Truth], Array]:
+    return lambda x: linear_baseline(x) + rise * x["progress"]
+
+
 _USUAL = Design(80, 140, 20)
 OTHER = (
     Trial("last-week", _USUAL, _helpful, burden=0.35, dose=lambda past: past[:, :14].mean(axis=1)),
@@ -302,7 +317,7 @@ OTHER = (
     Trial(
         "threshold", _USUAL, _helpful, burden=0.3, dose=lambda past: past[:, :6].sum(axis=1) >= 4
     ),
-    Trial("wear-out", _USUAL, _helpful, burden=0.5, dose=lambda past: past.sum(axis=1) / 100),
+    Trial("wear-out", _USUAL, _helpful, burden=0.5, dose=_total),
     Trial(
         "habit-forming",
         _USUAL,
@@ -330,6 +345,18 @@ MEDIATED = (
         decay=0.3,
         is_mediated=True,
     ),
+)
+LASTING = (
+    Trial("smaller-cost", _USUAL, _helpful, burden=0.3, dose=_total),
+    Trial("larger-cost", _USUAL, _helpful, burden=0.8, dose=_total),
+    Trial("short-trial", Design(120, 60, 40), _helpful, burden=1.2, dose=_total),
+    Trial("long-trial", Design(50, 280, 10), _helpful, burden=0.25, dose=_total),
+    Trial("one-wave", Design(80, 140, 80), _helpful, burden=0.5, dose=_total),
+    Trial("few-people", Design(30, 140, 10), _helpful, burden=0.5, dose=_total),
+    Trial("lasting-gain", _USUAL, _harmful, burden=-0.5, dose=_total),
+    # Rewards drift as they would under a lasting effect, but whatever is done.
+    Trial("unrelated-fall", _USUAL, _helpful, _sloping(-0.4)),
+    Trial("unrelated-rise", _USUAL, _harmful, _sloping(0.4)),
 )
 
 
@@ -367,7 +394,7 @@ def main(which: str = "tuning", seeds: str = "20", first: str = "0") -> None:
     if other := {"speed": speed, "coverage": coverage, "planning": planning}.get(which):
         return other()
     score, means = null_share if which == "null" else regret, []
-    for trial in {"other": OTHER, "mediated": MEDIATED}.get(which, TUNING):
+    for trial in {"other": OTHER, "mediated": MEDIATED, "lasting": LASTING}.get(which, TUNING):
         found = [score(trial, int(first) + seed) for seed in range(int(seeds))]
         means.append(np.mean(found))
         error = np.std(found, ddof=1) / np.sqrt(len(found))

@@ -160,12 +160,77 @@ def test_an_effect_through_the_next_context_counts_once_it_is_clear(rise):
     posterior.update(steps.reshape(-1, 1), nudged.ravel(), rewards.ravel(), subject=who)
     fitted = posterior.fitted
     # A nudge adds rise × (1 + 1/2 + 1/4 + …) steps in all, each of which is worth 0.5.
-    assert fitted.mediated.sum() * fitted.rewards[1] == pytest.approx(rise, rel=0.35)
+    assert fitted.mediated.sum() * fitted.rewards[1] == pytest.approx(rise, rel=0.2)
     if rise:
         chances = posterior.allocation().of_decision(99, 0, [0.0], NO_DOSE.tolist(), 0.0)
         assert (chances[1] > 0.9) if rise > 0 else (chances[1] < 0.1)
     withheld = po.infer(posterior, po.Horizon(5), draws=2).withheld
     assert ("change later contexts" in withheld.get("optimal_value", "")) == bool(rise)
+
+
+@pytest.mark.parametrize(("memory", "decisions"), [(0.0, 30), (0.5, 30), (0.8, 100)])
+def test_an_effect_through_later_contexts_is_not_understated(memory, decisions):
+    rng, shape, found = np.random.default_rng(0), (60, decisions), []
+    for _ in range(8):
+        steps, nudged = rng.normal(0, np.sqrt(1 - memory**2), shape), rng.integers(2, size=shape)
+        for t in range(1, decisions):  # a nudge adds 2 steps in all, each of which is worth 0.5
+            steps[:, t] += memory * steps[:, t - 1] + (1 - memory) * (2 * nudged[:, t - 1] - 1)
+        posterior = po.Posterior(po.Variables("steps"), 2, prior=po.MixedEffects())
+        rows = steps.reshape(-1, 1), nudged.ravel(), rng.normal(0.5 * steps).ravel()
+        posterior.update(*rows, subject=np.indices(shape)[0].ravel())
+        found.append(posterior.fitted.mediated.sum() * posterior.fitted.rewards[1])
+    assert np.mean(found) == pytest.approx(1, abs=0.1)
+
+
+def drifting(lasting=0.0, drift=lambda day: 0, objective=None):
+    """Half of the subjects are nudged more. A nudge adds 0.15 now. The day is in the context."""
+    rng, (who, day) = np.random.default_rng(0), np.indices((200, 100))
+    nudged = 1 * (rng.random(day.shape) < 0.4 + 0.2 * (who % 2))
+    means = 0.15 * nudged + lasting * (nudged.cumsum(axis=1) - nudged) + drift(day)
+    space = po.Posterior(po.Variables("day"), 2, prior="mixed").space
+    posterior = po.MixedEffects().posterior(Task(space, objective))
+    rows = day.reshape(-1, 1), nudged.ravel(), rng.normal(means).ravel()
+    posterior.update(*rows, subject=who.ravel())
+    return posterior
+
+
+def chance_on(posterior, day):
+    return posterior.allocation().of_decision(10**6, day, [day], NO_DOSE + 0.5, 0.1)[1]
+
+
+@pytest.mark.parametrize("lasting", [-0.006, 0.006])
+def test_an_effect_that_never_fades_counts_over_the_decisions_that_remain(lasting):
+    posterior = drifting(lasting, objective=po.Horizon(100))
+    assert posterior.fitted.lasting * posterior.fitted.rewards[1] == pytest.approx(lasting, rel=0.4)
+    assert chance_on(posterior, 10) == pytest.approx(0.5 + 0.4 * np.sign(lasting), abs=0.02)
+    assert chance_on(posterior, 97) > 0.85
+    assert "never fades" in po.infer(posterior, po.Horizon(100), draws=2).withheld["optimal_value"]
+
+
+@pytest.mark.parametrize(
+    ("objective", "treats"),
+    [(None, False), (po.Discounted(0.99), False), (po.Discounted(0.5), True)],
+)
+def test_a_cost_that_never_fades_counts_as_far_as_the_objective_looks(objective, treats):
+    assert (chance_on(drifting(-0.006, objective=objective), 50) > 0.5) == treats
+
+
+@pytest.mark.parametrize(
+    "drift", [lambda day: 0, lambda day: 0.5 * np.exp(-day / 10), lambda day: -0.4 * (day > 70)]
+)
+def test_a_drift_that_does_not_follow_the_treatments_is_not_put_down_to_them(drift):
+    assert drifting(drift=drift, objective=po.Horizon(100)).fitted.lasting == 0
+
+
+def test_an_allocation_stored_without_a_lasting_effect_is_read_as_having_none():
+    arrays = drifting(-0.006).allocation().to_arrays()
+    earlier = arrays | {name: arrays[name][..., :-1] for name in ("means", "variances", "offsets")}
+    without = arrays | {"means": np.pad(earlier["means"], [(0, 0), (0, 0), (0, 1)])}
+    found = [
+        Allocation.from_arrays(each).of_decision(0, 5, [5], NO_DOSE, 0.1)
+        for each in (earlier, without, arrays)
+    ]
+    assert found[0] == found[1] != found[2]
 
 
 def test_where_nothing_matters_the_regret_of_never_treating_may_be_0():
@@ -305,3 +370,13 @@ def test_it_beats_uniform_randomisation_where_ignoring_the_dose_does_not():
     myopic = cohort.mean_reward(lambda c, who, _: trials.best_at_cost(c, np.zeros(len(who))))
     uniform = cohort.mean_reward(trials.uniform)
     assert myopic < uniform < cohort.mean_reward(trials.Default(trial.design))
+
+
+@pytest.mark.slow
+def test_it_beats_uniform_randomisation_under_a_cost_that_never_fades():
+    cohorts = [trials.Cohort(trials.LASTING[2], seed) for seed in range(4)]
+    gains = [
+        each.mean_reward(trials.Default(each.trial.design)) - each.mean_reward(trials.uniform)
+        for each in cohorts
+    ]
+    assert np.mean(gains) > 0

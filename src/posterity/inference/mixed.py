@@ -59,6 +59,11 @@ def infer_mixed(
             "The actions change later contexts, and this model's values do not allow for that. "
             "Use fit on the log."
         )
+    if posterior.fitted.lasting and steps > 1:
+        reason = reason or (
+            "Rewards drift in step with the treatments given, as if each had an effect that never "
+            "fades, and this model's values do not allow for that. Use fit on the log."
+        )
     options: dict[str, Any] = {"start": start, "draws": draws, "seed": seed, "progress": progress}
     return Inference(
         posterior,

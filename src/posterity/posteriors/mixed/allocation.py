@@ -24,6 +24,7 @@ NO_DOSE.flags.writeable = False
 FARTHEST = 4.0  # standard deviations, beyond which a value of the context counts as no further
 # Thompson sampling has a sharpness of about 1.7. The floor explores too, so more is better.
 SHARPNESS = 16.0
+_USUAL_STAY = 100.0  # decisions, at the least, of a subject who has no set number
 
 # The formulas below take a namespace `xp`. With NumPy, each quantity is an array over decisions.
 # With this one it is a float, which for a single live decision is several times quicker.
@@ -36,6 +37,16 @@ _DECAYS = DECAYS.tolist()
 def next_dose(dose: np.ndarray, action: ArrayLike) -> np.ndarray:
     """The doses `[..., memory]` after the action of this index was delivered."""
     return DECAYS * dose + (np.asarray(action)[..., None] > 0) / MEMORIES
+
+
+def later_weight(left: Any, horizon: float, discount: float, last_step: float) -> Any:
+    """The total weight of a subject's next `left` rewards.
+
+    With no end and no discount, subjects are taken to go on for as long again as the furthest has.
+    """
+    if discount < 1:
+        return discount * (1 - discount**left) / (1 - discount)
+    return left if horizon < math.inf else max(last_step, _USUAL_STAY)
 
 
 def drawn_actions(probabilities: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
@@ -77,7 +88,8 @@ class Allocation(NamedTuple):
         scaling: of the context.
         means, variances: `[subject, action, term]`, of the coefficients of each action's advantage.
             The last subject is one not yet seen. The terms are 1, the context's features, the step,
-            the doses, and the share of each dose's effect that comes before the subject's end.
+            the doses, the share of each dose's effect that comes before the subject's end, and the
+            weight of their later rewards. A stored one may lack that last term, which is then 0.
         offsets: `[term]`, by which each is centred.
         last_step: the latest that the data reach. A trend is not carried beyond it.
         horizon: the decisions that each subject has, or infinity.
@@ -134,6 +146,7 @@ class Allocation(NamedTuple):
         for decay in _DECAYS:
             kept = discount * decay
             values.append((1 - kept**left) * ((discount - kept) / (1 - kept)))
+        values.append(later_weight(left, self.horizon, discount, self.last_step))
         terms = list(map(sub, values, self.offsets.tolist()))
         squares = list(map(mul, terms, terms))
         advantages = [0.0] + [sum(map(mul, each, terms)) for each in means]

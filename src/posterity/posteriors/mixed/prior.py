@@ -27,7 +27,8 @@ from posterity.mdp.objectives import discount_of, horizon_of
 from posterity.mdp.task import Task
 from posterity.mdp.trajectories import MAX_REWARD, Trajectories
 from posterity.posteriors.counts import Arrays
-from posterity.posteriors.mixed.allocation import MEMORIES, Allocation
+from posterity.posteriors.mixed.allocation import MEMORIES, Allocation, later_weight
+from posterity.posteriors.mixed.lasting import lasting_effect
 from posterity.posteriors.mixed.mediation import mediated_effects
 from posterity.posteriors.mixed.model import Population, ResponseModel
 from posterity.posteriors.mixed.regression import Coefficients, Priors, fit
@@ -49,7 +50,8 @@ class MixedEffects(Prior):
 
     The first action is to do nothing, and the others treat. An action reaches later rewards through
     the subject's dose, which is the share of recent decisions that were treated, and through any
-    clear effect on later contexts. How much subjects differ, which parts of the context matter, and
+    clear effect on later contexts. If rewards drift in step with the treatments given, an effect
+    that never fades counts too. How much subjects differ, which parts of the context matter, and
     whether and for how long a dose matters are all learned. Rewards may be binary, counts or
     continuous, on any scale.
 
@@ -132,7 +134,7 @@ class MixedEffects(Prior):
         alternatives[:, delayed] = _LEFT_OUT
         alternatives[1 + np.arange(len(MEMORIES)), delayed] = 1
         alternatives[:, np.isin(terms.names, [*self.mean, *self.sd])] = 1
-        is_stated[delayed] = True
+        is_stated[delayed] = is_stated[terms.at["drift"]] = True
         subject_sds = subject_sds[: terms.varying]
         return Priors(means, sds, subject_sds, terms.group_of, ~is_stated, alternatives, DELAYS)
 
@@ -143,6 +145,7 @@ class Fitted(NamedTuple):
     rewards: tuple[float, float]  # their centre and scale
     subjects: np.ndarray  # those who have a reward, in the order of `coefficients`
     mediated: np.ndarray  # [action but the first, memory]: effects through later contexts
+    lasting: float  # of a treatment on each later reward, or 0 unless that is probable
 
 
 class MixedPosterior(Posterior):
@@ -287,7 +290,18 @@ class MixedPosterior(Posterior):
         coefficients = fit(table, np.append(starts, len(rows)), priors)
         table *= found.noise  # in place, since a copy would double the memory
         mediated = mediated_effects(terms, seen, rows, table, coefficients.mean)
-        return Fitted(coefficients, centres, (found.centre, found.scale), subjects, mediated)
+        horizon, discount = self._outlook
+        reach = max(later_weight(horizon, horizon, discount, centres.last_step), 1)
+        lasting = lasting_effect(terms, table, priors, coefficients, reach)
+        rewards = found.centre, found.scale
+        return Fitted(coefficients, centres, rewards, subjects, mediated, lasting)
+
+    @property
+    def _outlook(self) -> tuple[float, float]:
+        """The horizon, which may be infinite, and the discount."""
+        if objective := self.task.objective:
+            return horizon_of(objective) or math.inf, discount_of(objective)
+        return math.inf, 1.0
 
     def _guessed_scale(self) -> float:
         """Before any rewards, one at which the effects that the prior states are typical."""
@@ -296,22 +310,22 @@ class MixedPosterior(Posterior):
 
     def allocation(self) -> Allocation:
         """The probabilities with which to act on it, as a function held in a few small arrays."""
-        coefficients, centres, _, subjects, mediated = self.fitted
+        coefficients, centres, _, subjects, mediated, lasting = self.fitted
         rows = np.full(subjects.max(initial=-1) + 2, len(subjects))
         rows[subjects] = range(len(subjects))
         chosen, features = self.terms.of_advantage, len(self.terms.features)
         units = np.ones(chosen.shape[1])
         units[1 + features] = centres.step_scale
-        means, variances = np.zeros((2, len(rows), len(self.space.actions), chosen.shape[1]))
-        means[:, 1:] = coefficients.subject_means[rows][:, chosen] / units
-        variances[:, 1:] = coefficients.subject_variances[rows][:, chosen] / units**2
-        means[:, 1:, -len(MEMORIES) :] += mediated
-        offsets = np.r_[np.zeros(1 + features), centres.last_step / 2, centres.doses, 0 * MEMORIES]
-        objective = self.task.objective
-        horizon = (horizon_of(objective) if objective else 0) or math.inf
-        discount = discount_of(objective) if objective else 1.0
+        shape = len(rows), len(self.space.actions), len(units) + 1
+        means, variances = np.zeros((2, *shape))
+        means[:, 1:, :-1] = coefficients.subject_means[rows][:, chosen] / units
+        variances[:, 1:, :-1] = coefficients.subject_variances[rows][:, chosen] / units**2
+        means[:, 1:, -1 - len(MEMORIES) : -1] += mediated
+        means[:, 1:, -1] = lasting
+        offsets = np.zeros(shape[-1])
+        offsets[1 + features : -1 - len(MEMORIES)] = centres.last_step / 2, *centres.doses
         return Allocation(
-            centres.scaling, means, variances, offsets, centres.last_step, horizon, discount
+            centres.scaling, means, variances, offsets, centres.last_step, *self._outlook
         )
 
     def mean(self, start: State | Start | None = None) -> ResponseModel:

@@ -33,6 +33,13 @@ class Priors(NamedTuple):
     weights: np.ndarray  # [model]: prior probabilities
 
 
+class Likelihood(NamedTuple):
+    """What the data alone say of β."""
+
+    precision: np.ndarray
+    shift: np.ndarray  # the precision times the mean
+
+
 class Coefficients(NamedTuple):
     """The posterior. That of β is a mixture of normals, with one for each model."""
 
@@ -42,6 +49,8 @@ class Coefficients(NamedTuple):
     subject_sds: np.ndarray
     subject_means: np.ndarray  # [subject, term], of β + b; the last subject is a new one
     subject_variances: np.ndarray
+    likelihood: Likelihood
+    sds: np.ndarray  # of the prior of β, as the data revised them
 
     @property
     def mean(self) -> np.ndarray:
@@ -63,8 +72,7 @@ class Coefficients(NamedTuple):
 class _Eliminated(NamedTuple):
     covariances: np.ndarray  # [subject, q, q], of b given β
     gains: np.ndarray  # [subject, q, term + 1]: the mean of b given β is gains @ (−β, 1)
-    precision: np.ndarray  # of β, from the data alone
-    shift: np.ndarray  # the precision times the mean
+    likelihood: Likelihood
 
 
 def fit(table: np.ndarray, bounds: np.ndarray, priors: Priors) -> Coefficients:
@@ -77,8 +85,9 @@ def fit(table: np.ndarray, bounds: np.ndarray, priors: Priors) -> Coefficients:
         total += products
 
     first = _eliminate(blocks, total, priors.subject_sds)
-    sds = _population_sds(first, priors, priors.sds)
-    mean, _ = _solve(first, priors.means, sds * np.sqrt(priors.weights @ priors.alternatives**2))
+    sds = _population_sds(first.likelihood, priors, priors.sds)
+    factors = np.sqrt(priors.weights @ priors.alternatives**2)
+    mean, _ = _solve(first.likelihood, priors.means, sds * factors)
     subject_sds = _revised_sds(
         first.gains @ np.append(-mean, 1),
         np.einsum("sii->si", first.covariances),
@@ -87,7 +96,9 @@ def fit(table: np.ndarray, bounds: np.ndarray, priors: Priors) -> Coefficients:
         priors.groups[:varying],
     )
     second = _eliminate(blocks, total, subject_sds)
-    weights, means, covariances = _averaged(second, priors, _population_sds(second, priors, sds))
+    sds = _population_sds(second.likelihood, priors, sds)
+    starts, scales = priors.means * priors.alternatives, sds * priors.alternatives
+    weights, means, covariances = model_average(second.likelihood, priors.weights, starts, scales)
 
     mean = weights @ means
     covariance = _mixture_covariance(weights, means, covariances)
@@ -99,7 +110,9 @@ def fit(table: np.ndarray, bounds: np.ndarray, priors: Priors) -> Coefficients:
     variances[:-1, :varying] = np.einsum("sij,sij->si", spread, slopes)
     variances[:-1, :varying] += np.einsum("sii->si", second.covariances)
     variances[-1, :varying] += subject_sds**2
-    return Coefficients(weights, means, covariances, subject_sds, subject_means, variances)
+    return Coefficients(
+        weights, means, covariances, subject_sds, subject_means, variances, second.likelihood, sds
+    )
 
 
 def _mixture_covariance(weights: np.ndarray, means: np.ndarray, within: np.ndarray) -> np.ndarray:
@@ -111,17 +124,17 @@ def _eliminate(blocks: np.ndarray, total: np.ndarray, subject_sds: np.ndarray) -
     covariances = np.linalg.inv(blocks[..., : len(subject_sds)] + np.diag(subject_sds**-2))
     gains = covariances @ blocks
     left = total - blocks.reshape(-1, len(total)).T @ gains.reshape(-1, len(total))
-    return _Eliminated(covariances, gains, left[:-1, :-1], left[:-1, -1])
+    return _Eliminated(covariances, gains, Likelihood(left[:-1, :-1], left[:-1, -1]))
 
 
-def _solve(data: _Eliminated, means: np.ndarray, sds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _solve(data: Likelihood, means: np.ndarray, sds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The posterior mean and covariance of β, under independent normal priors."""
     outer = np.outer(sds, sds)
     covariance = np.linalg.inv(data.precision * outer + np.eye(len(sds))) * outer
     return means + covariance @ (data.shift - data.precision @ means), covariance
 
 
-def _population_sds(data: _Eliminated, priors: Priors, sds: np.ndarray) -> np.ndarray:
+def _population_sds(data: Likelihood, priors: Priors, sds: np.ndarray) -> np.ndarray:
     learned, averaged = priors.is_learned, np.sqrt(priors.weights @ priors.alternatives**2)
     sds = sds.copy()
     for _ in range(_ROUNDS - 1):
@@ -165,11 +178,12 @@ def _tails(distances: np.ndarray, spread: float) -> np.ndarray:
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
-def _averaged(data: _Eliminated, priors: Priors, sds: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each model's posterior probability, mean and covariance."""
-    logs, solved = np.log(priors.weights), []
-    for model, factors in enumerate(priors.alternatives):
-        start, own = priors.means * factors, sds * factors
+def model_average(
+    data: Likelihood, weights: np.ndarray, means: np.ndarray, sds: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Each model's posterior probability, mean and covariance, from its prior ones."""
+    logs, solved = np.log(weights), []
+    for model, (start, own) in enumerate(zip(means, sds, strict=True)):
         mean, covariance = _solve(data, start, own)
         pull = data.shift - data.precision @ start
         logs[model] += (start @ (data.shift + pull) + pull @ (mean - start)) / 2

@@ -21,6 +21,8 @@ from posterity.posteriors.mixed.allocation import DECAYS, MEMORIES, Scaling
 from posterity.posteriors.mixed.robust import spread, winsorised
 
 KNOTS = 6  # of the piecewise linear trend in a subject's baseline
+NOVELTY = 20.0  # about how many decisions it takes to get used to a study
+NEGLIGIBLE = 1e-12  # the prior sd of a term that is to play no part
 
 # For each group of terms, the typical size of a coefficient, in standard deviations of the reward:
 # in the population, and of a subject's departure from it. The data revise both.
@@ -37,6 +39,7 @@ SIZES: dict[str, tuple[float, float]] = {
     "curvature": (0.05, 0),
     "probability": (0.005, 0),
     "expected dose": (0.007, 0),
+    "drift": (NEGLIGIBLE, 0),  # only `lasting_effect` gives these a size
 }
 EFFECTS = ("effect", "moderator", "fading", "habituation", "dose")  # the rest are the baseline
 
@@ -100,6 +103,7 @@ class Terms:
             "curvature": [f"|{name}|" for name, (_, level) in features.items() if level < 0],
             "probability": [f"probability of {name}" for name in actions + moderators],
             "expected dose": [f"expected {dose}" for dose in doses],
+            "drift": ["step", "novelty", "earlier treatments"],
         }
 
     @cached_property
@@ -161,6 +165,7 @@ class Terms:
 
     def values(self, seen: Trajectories, rows: np.ndarray) -> tuple[np.ndarray, Centres]:
         """`[term, row]` for the chosen rows of `seen`, with room below for the response."""
+        assert seen.subjects is not None
         assert seen.steps is not None
         assert seen.action_probabilities is not None
         actions, at, count = len(self.space.actions), self.at, max(len(rows), 1)
@@ -193,6 +198,10 @@ class Terms:
         values[at["curvature"]] = np.abs(features[centres.scaling.levels < 0])
         values[at["probability"]] = np.vstack([expected, _products(expected, features)])
         values[at["expected dose"]] = expected_doses - centres.doses[:, None]
+        before = treated[0].cumsum() - treated[0]
+        totals = before[rows] - before[seen.subjects.searchsorted(seen.subjects[rows])]
+        drifts = np.array([steps, np.exp(-steps / NOVELTY), totals])
+        values[at["drift"]] = drifts - drifts.sum(axis=1, keepdims=True) / count
         return values, centres
 
 
