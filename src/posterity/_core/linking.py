@@ -14,13 +14,20 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_machinery import PassManager
 from numba.core.target_extension import CPU, jit_registry
+from numba.core.typed_passes import NativeLowering
+from numba.core.types.functions import BaseFunction
+
+from posterity._core.lowering import BriefLowering
 
 _compiled: dict[tuple[Any, ...], Any] = {}
+_signatures: dict[tuple[Any, ...], Any] = {}
+_find_signature = BaseFunction.get_call_type
 
 
 class _UntimedPasses(PassManager):
     def _runPass(self, index: int, step: Any, state: Any) -> None:
         """Numba would also spell out every argument's type, for a log that nobody reads."""
+        step = BriefLowering() if type(step) is NativeLowering else step
         step.analysis = self._analysis
         step.run_pass(state)
 
@@ -80,6 +87,13 @@ class _OptimisedOnceLibrary(JITCodeLibrary):
 
     _optimize_functions = _LinkOnlyLibrary._optimize_functions
 
+    def add_ir_module(self, module: Any) -> None:
+        if module.name == "wrapper":  # it unpacks the arguments once a call, in a lot of code
+            for function in module.functions:
+                if function.blocks:
+                    function.attributes |= {"noinline", "optnone"}
+        super().add_ir_module(module)
+
     def _optimize_final_module(self) -> None:
         passes, builder = self._codegen._module_pass_manager()
         passes.run(self._final_module, builder)
@@ -92,20 +106,34 @@ class EntryCompiler(_QuickCompiler):
         if not func.allocates:
             self.state.library = _OptimisedOnceLibrary(self.state.targetctx.codegen(), "entry")
             self.state.library.enable_object_caching()
-        with _linking_overloads(), _collection_paused():
+        with _shortcuts_in_numba(), _collection_paused():
             return super().compile_extra(func)
 
 
+def _remembered_signature(function: Any, context: Any, arguments: Any, keywords: Any) -> Any:
+    """Numba tries every overload of an operator again at each use."""
+    key = function, tuple(arguments)
+    if not keywords and key in _signatures:
+        return _signatures[key]
+    signature = _find_signature(function, context, arguments, keywords)
+    is_built_in = function.get_impl_key(signature) is function.typing_key  # so no option alters it
+    if is_built_in and not keywords:
+        _signatures[key] = signature
+    return signature
+
+
 @contextlib.contextmanager
-def _linking_overloads() -> Iterator[None]:
+def _shortcuts_in_numba() -> Iterator[None]:
     """Only link Numba's own functions too, such as `max`. Its lock keeps other threads out."""
-    usual = jit_registry[CPU]
+    usual, usual_search = jit_registry[CPU], BaseFunction.get_call_type
     linking = functools.partial(usual, pipeline_class=LinkOnlyCompiler, no_cfunc_wrapper=True)
     jit_registry.update({CPU: linking})
+    BaseFunction.get_call_type = _remembered_signature
     try:
         yield
     finally:
         jit_registry.update({CPU: usual})
+        BaseFunction.get_call_type = usual_search
 
 
 @contextlib.contextmanager
