@@ -292,3 +292,9 @@ def test_the_best_possible_is_never_below_an_arm(costs):
         others = [*fit.arms.values(), fit.current, fit.learned, fit.rule.value]
         assert sign * fit.optimal.estimate >= max(sign * one.estimate for one in others)
         assert fit.optimal.low <= fit.optimal.estimate <= fit.optimal.high
+
+
+def test_the_subject_may_be_named_as_the_cluster():
+    log, goal = po.example_log(), po.Discounted(0.9)
+    named = po.fit(log, goal, cluster="subject", draws=0)
+    assert named.gain == po.fit(log, goal, draws=0).gain

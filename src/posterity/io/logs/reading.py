@@ -187,11 +187,12 @@ def open_log(source: Any, reading: Reading, horizon: int = 0) -> Iterator[tuple[
     required = reading.columns
     if [name.lower() for name in reading.state] == ["state"]:
         usual |= {"next_state": ("next_state",), "probability": ("probability",)}
+    taken = replace(reading, cluster=()).columns  # a cluster may well be the subject
     unnamed = {
         name: role
         for role, names in usual.items()
         for name in reversed(names)
-        if not getattr(reading, role) and name not in required
+        if not getattr(reading, role) and name not in taken
     }
     may_lack_state = horizon == 1 and reading.state == ("state",) and not reading.next_state
     if may_lack_state:
