@@ -1,6 +1,6 @@
 """How often the checks of `po.fit` fail, rightly and wrongly, on logs whose faults are known.
 
-    python benchmarks/log_checks.py [cost] [overlap] [markov] [confounder] [censoring]
+    python benchmarks/log_checks.py [cost] [overlap] [markov] [failed] [confounder] [censoring]
 
 With no name it runs them all. The tests use these simulators too, with other seeds.
 """
@@ -121,6 +121,40 @@ def confounded(seed: int, rows: int, strength: float, length: int) -> pd.DataFra
     )
 
 
+def forgetful(
+    seed: int,
+    subjects: int = 200,
+    dose: float = 0.0,
+    decay: float = 0.0,
+    trait: float = 0.0,
+    choosy: float = 0.0,
+    drift: float = 0.0,
+    hidden: float = 0.0,
+) -> tuple[pd.DataFrame, float]:
+    """A log of 10 steps whose state leaves something out, and the true contrast of its two arms.
+
+    Recent treatments change the reward by `dose`, with a memory that falls by `decay` a step. A
+    subject's type adds `trait` to the reward, `choosy` to the log odds of treatment and `drift` to
+    those of the better state. Treatment raises a `hidden` level, which the state cuts in two.
+    """
+
+    def run(subjects: int, arm: int | None) -> pd.DataFrame:
+        rng, rows = np.random.default_rng([seed, arm is None]), []
+        (own, level), recent = rng.normal(size=(2, subjects)), np.zeros(subjects)
+        for time in range(11):
+            state, chosen = level > 0, rng.logistic(size=subjects) < choosy * own
+            action = chosen if arm is None else np.full(subjects, arm)
+            mean = 0.5 * state + 0.2 * action + dose * recent + trait * own + hidden * level
+            columns = {"time": time, "state": state, "action": 1 * action}
+            rows.append(pd.DataFrame(columns | {"reward": rng.normal(mean)}))
+            recent = decay * recent + (1 - decay) * action
+            level = rng.normal(0.8 * bool(hidden) * level + 0.5 * (action - 0.5) + drift * own, 0.6)
+        return pd.concat(rows).rename_axis("subject").reset_index()
+
+    untreated, treated = (run(5000, arm).query("time < 10").reward.sum() / 5000 for arm in (0, 1))
+    return run(subjects, None), treated - untreated
+
+
 def censored(seed: int, subjects: int) -> pd.DataFrame:
     """No action matters, but in one arm the sickest, whose x is above 0, leave soonest."""
     rng = np.random.default_rng(seed)
@@ -140,7 +174,9 @@ def cost() -> None:
     """Clear gains that a check left unconfirmed, in families where actions matter."""
     names = [name for name in FAMILIES if "ICU" not in name and "no action" not in name]
     cases = (FAMILIES[name](np.random.default_rng(x)) for name in names for x in SEEDS[:30])
-    verdicts = [fit.verdict for fit in map(tabular_fit, cases) if fit.gain and fit.gain.low > 0]
+    verdicts = [
+        fit.verdict for fit in map(tabular_fit, cases) if fit.verdict == "better" or fit.doubts
+    ]
     lost = verdicts.count("inconclusive")
     print(f"In 30 logs of {len(names)} families, {lost} of {len(verdicts)} clear gains were lost")
 
@@ -176,6 +212,34 @@ def markov() -> None:
         print(f"{simulate.__name__} {options}: of {logs} logs, {counts}", flush=True)
 
 
+FAULTS = {
+    "the last action matters": {"dose": 0.4},
+    "a weaker one, in 2,000 subjects": {"dose": -0.15, "subjects": 2000},
+    "a dose that fades slowly": {"dose": -1.0, "decay": 0.7},
+    "subjects differ": {"trait": 0.5},
+    "subjects differ in their states too": {"trait": 0.7, "drift": 0.5},
+    "subjects differ in their actions too": {"trait": 0.5, "choosy": 0.8},
+    "the state is a coarse bin": {"hidden": 0.7},
+}
+
+
+def failed() -> None:
+    """The contrast of the arms, in the logs that fail a check."""
+    for name, options in FAULTS.items():
+        found = []
+        for log, truth in (forgetful(x, **options) for x in SEEDS[:100]):
+            fit = po.fit(log, po.Horizon(10), draws=0, jobs=1)
+            if False in (fit.diagnostics[check]["passed"] for check in ("balance", "markov")):
+                both = fit.contrast(1, 0), fit.estimator.estimate(*map(fit.estimator.arm, (1, 0)))
+                found.append([(x.low <= truth <= x.high, x.high - x.low) for x in both])
+        (covered, width), (plain, plain_width) = np.sum(found, axis=0)
+        print(
+            f"{name}: {len(found)} logs failed; {covered:.0f} covered, and {plain:.0f} "
+            f"without widening; {width / plain_width:.1f} times as wide",
+            flush=True,
+        )
+
+
 def confounder() -> None:
     fits = (po.fit(confounded(x, 8000, 0.1, 1), po.Horizon(1), draws=0) for x in SEEDS[:40])
     found = [fit.diagnostics["sensitivity"]["to_change_verdict"] for fit in fits]
@@ -192,6 +256,6 @@ def censoring() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cost, overlap, markov, confounder, censoring)}
+    parts = {part.__name__: part for part in (cost, overlap, markov, failed, confounder, censoring)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -110,8 +110,8 @@ def test_each_objective_counts_delayed_effects(episodes, length, objective, endi
 
 @pytest.mark.parametrize("length", [2, 3])
 def test_follow_up_that_stops_early_does_not_overstate_the_risk_of_ending(length):
-    log = chain(3000, length, ending=0.25).assign(reward=lambda log: log.reward * 0.01 + 1)
-    log["state"] = np.random.default_rng(1).normal(size=len(log))
+    log, rng = chain(3000, length, ending=0.25), np.random.default_rng(1)
+    log = log.assign(state=rng.normal(size=len(log)), reward=rng.normal(1, 0.01, len(log)))
     fit = po.fit(log, po.UntilTerminal(), probability="p")
     near(fit.current, 4, 0.6)
     near(fit.gain, 0, 0.6)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from log_checks import chain, confounded, measured, misfit
+from log_checks import FAULTS, chain, confounded, forgetful, measured, misfit
 from scipy import special
 
 import posterity as po
@@ -185,10 +185,33 @@ def delayed_harm(harm, measured=False):
 def test_a_failed_markov_check_withholds_every_verdict():
     assert po.fit(delayed_harm(0), po.Discounted(0.9), draws=0).verdict == "better"
     fit = po.fit(delayed_harm(1), po.Discounted(0.9), draws=0)
-    assert fit.gain.low > 0  # though always taking action 1 does harm
+    assert fit.estimator.estimate("learned", "current").low > 0  # though action 1 does harm
+    assert fit.gain.low < 0.25 / (1 - 0.9) - 0.5 * 0.9 / (1 - 0.9) < fit.gain.high
+    assert (fit.optimal, "Markov" in fit.withheld["optimal"]) == (None, True)
     assert fit.verdict == fit.rule.verdict == fit.evaluate(1)["verdict"] == "inconclusive"
     assert "the reward depends on the last action" in fit.doubts[0]
     assert "Markov assumption (FAILED)" in str(fit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_after_a_failed_check_the_intervals_cover(fault):
+    covered = 0
+    for log, truth in (forgetful(seed, **FAULTS[fault]) for seed in range(100, 105)):
+        found = po.fit(log, po.Horizon(10), draws=0).contrast(1, 0)
+        covered += found.low < truth < found.high
+    assert covered >= 4
+
+
+def test_an_imbalance_widens_by_the_bias_that_it_could_cause():
+    """The probabilities are wrong, since the choice depended on the state."""
+    rng = np.random.default_rng(3)
+    log = pd.DataFrame({"state": rng.integers(2, size=4000), "p": 0.5})
+    log["action"] = 1 * (rng.random(4000) < 0.3 + 0.4 * log.state)
+    log["reward"] = rng.normal(size=4000)
+    found = po.fit(log, po.Horizon(1), probability="p", draws=0).contrast(1, 0)
+    # The actions' rows differ by 0.8 standard deviations, and the noise has one of 1.
+    assert (found.high - found.low) / 2 == pytest.approx(0.8 + 2.96 * 2 / 4000**0.5, rel=0.15)
 
 
 @pytest.mark.slow
@@ -205,7 +228,7 @@ def test_a_failed_balance_check_withholds_the_verdict_and_poor_overlap_does_not(
     assert po.fit(log, po.Horizon(1), draws=0).verdict == "better"
     log["p"] = np.where(log.action == "drug", 0.18, 0.82)  # the overall shares
     fit = po.fit(log, po.Horizon(1), probability="p", draws=0)
-    assert fit.gain.low > 0
+    assert fit.estimator.estimate("learned", "current").low > 0
     assert (fit.verdict, "balance check failed" in fit.doubts[0]) == ("inconclusive", True)
 
 

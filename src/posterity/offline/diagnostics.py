@@ -1,8 +1,9 @@
 """Checks on what a verdict rests on: overlap, weights, balance, memory and hidden confounding.
 
 They describe the log and the learned policy, so they serve every estimator. A failure of balance or
-of the Markov assumption can bias a gain, so it withholds the verdict. Poor overlap and a small
-effective sample only leave few rows, and the intervals are as wide as those rows make them.
+of the Markov assumption can bias a gain, so it withholds the verdict and widens the intervals. Poor
+overlap and a small effective sample only leave few rows, and the intervals are as wide as those
+rows make them.
 """
 
 import math
@@ -19,7 +20,7 @@ from posterity.mdp.spaces import FiniteSpace
 from posterity.mdp.trajectories import Trajectories
 from posterity.offline import markov
 from posterity.offline.empirical import normalised, ratio, visit_counts
-from posterity.offline.estimator import Estimate, Estimator
+from posterity.offline.estimator import Allowance, Estimate, Estimator
 from posterity.offline.policies import first_choices
 from posterity.offline.sequences import WithLastAction, as_read
 from posterity.report.diagnostics import doubts, findings
@@ -64,6 +65,23 @@ class Checks:
         """Why no gain from this log can be taken at its word."""
         gaps = self.estimator.data.account.doubts
         return [*gaps, *doubts({"balance": self._balance, "markov": self._markov})]
+
+    @cached_property
+    def failure(self) -> float:
+        """The correlation that failed checks found with something left out, or 0 if none failed."""
+        gaps = [column["after"] for column in self._balance["columns"] if not column["passed"]]
+        return float((self._markov["strength"] or 0) + max(gaps, default=0.0) / 2)
+
+    def allowance(self, found: Estimate) -> Allowance:
+        """For the bias that a fault of that size could cause.
+
+        Something that has a correlation r with the residuals, and tells as much about the weights
+        as the state does, shifts an estimate by at most se·√rows · r (Chernozhukov et al. 2022).
+        """
+        se, rows = (found.high - found.low) / (2 * 1.96), self.estimator.steps.size
+        # r is itself an estimate, so one standard error of it is added.
+        bias = se * (math.sqrt(rows) * self.failure + 1) if self.failure else 0.0
+        return Allowance(below=bias, above=bias)
 
     def diagnostics(self, gain: Estimate, is_better: bool) -> Diagnostics:
         """`gain` is the learned policy's, and `is_better` says that it is endorsed."""

@@ -26,6 +26,7 @@ from posterity.report.diagnostics import MARKOV_LEVEL
 
 LEAST_ROWS = 100
 _WINDOW = 20  # earlier rows of the subject, whose mean is one feature of the past
+_DOSE = "the subject's earlier actions"
 _BLOCKS = 12
 _LEAST_IN_CELL = 5  # rows of a state and action, in each third
 _COMMON_LEVELS = 4  # of a category, which get an indicator each
@@ -50,6 +51,7 @@ def markov_test(
 ) -> dict[str, Any]:
     """The strongest sign that the past matters, with a p-value that allows for the search.
 
+    Its `strength` is the largest partial correlation of any sign that fails.
     `further` `[row, column]` are numbers that count as part of the state, but are not predicted.
     """
     rows = np.flatnonzero(follows(steps))
@@ -57,9 +59,11 @@ def markov_test(
     if len(rows) < LEAST_ROWS:
         return untested(too_few)
     now, after = _state_features(steps)
+    actions, earlier = indicators(steps.actions), _earlier_rows(steps)[rows]
     past = [
         ("the last reward", steps.rewards[rows - 1]),
-        *(("the last action", taken[rows - 1]) for taken in indicators(steps.actions)),
+        *(("the last action", taken[rows - 1]) for taken in actions),
+        *((_DOSE, earlier * _earlier_mean(steps, x - x.mean())[rows]) for x in actions),
         *((f"the last {name}", values[rows - 1]) for name, values in now),
         ("the subject's earlier rewards", _earlier_mean(steps, steps.rewards)[rows]),
         *((f"the subject's earlier {name}", _earlier_mean(steps, x)[rows]) for name, x in now),
@@ -95,7 +99,13 @@ def markov_test(
             f"The test predicts {strongest['outcome']} from the state, and that prediction is too "
             "rough to show whether earlier rows matter."
         )
-    return strongest | {"withheld": None}
+    # A policy that keeps to one action moves a sum of n actions by √n of its standard deviations.
+    strengths = [
+        test["strength"] * (earlier.mean() ** 0.5 if test["past"] == _DOSE else 1)
+        for test in tests
+        if test["passed"] is False
+    ]
+    return strongest | {"strength": float(max(strengths, default=0)), "withheld": None}
 
 
 def follows(steps: Trajectories) -> np.ndarray:
@@ -118,7 +128,7 @@ def _with_columns(steps: Trajectories, further: np.ndarray) -> Trajectories:
 
 
 def untested(reason: str) -> dict[str, Any]:
-    unknown = ("outcome", "past", "p_value", "explained", "rows", "passed")
+    unknown = ("outcome", "past", "p_value", "explained", "strength", "rows", "passed")
     return dict.fromkeys(unknown) | {"withheld": reason}
 
 
@@ -161,11 +171,15 @@ def standardised(column: np.ndarray) -> np.ndarray:
     return np.nan_to_num((column - known.mean()) / known.std())
 
 
-def _earlier_mean(steps: Trajectories, values: np.ndarray) -> np.ndarray:
+def _earlier_rows(steps: Trajectories) -> np.ndarray:
+    """How many of its subject's rows are in each row's window."""
     assert steps.subjects is not None
-    row, totals = np.arange(steps.size), np.append(0, values.cumsum())
-    first = np.maximum(steps.subjects.searchsorted(steps.subjects), row - _WINDOW)
-    return (totals[row] - totals[first]) / np.maximum(row - first, 1)
+    return np.minimum(np.arange(steps.size) - steps.subjects.searchsorted(steps.subjects), _WINDOW)
+
+
+def _earlier_mean(steps: Trajectories, values: np.ndarray) -> np.ndarray:
+    row, count, totals = np.arange(steps.size), _earlier_rows(steps), np.append(0, values.cumsum())
+    return (totals[row] - totals[row - count]) / np.maximum(count, 1)
 
 
 def _tests(steps: Trajectories, outcomes: Named, past: Named, seed: int) -> list[dict[str, Any]]:
@@ -195,12 +209,14 @@ def _tests(steps: Trajectories, outcomes: Named, past: Named, seed: int) -> list
     # variance under independence is a floor, for rare events that happen never to coincide.
     products, floor = errors.T @ surprises, np.outer(spreads[0], (loadings**2).sum(axis=0))
     variances = np.maximum((errors**2).T @ loadings**2, floor)
+    correlations = products / count / np.sqrt(np.outer(*spreads) + 1e-300)
     return [
         {
             "outcome": outcomes[i][0],
             "past": past[j][0],
             "p_value": float(special.chdtrc(1, products[i, j] ** 2 / variances[i, j])),
             "explained": float(min((products[i, j] / count) ** 2 / spreads[1][j], 1)),
+            "strength": float(abs(correlations[i, j])),
             "rows": count,
         }
         for i in np.flatnonzero(spreads[0] > 1e-9)

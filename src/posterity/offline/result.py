@@ -43,6 +43,7 @@ VERSION = 1
 MOST_ARMS = 8  # in a report
 _OF_THE_POLICY = ("per_step", "thresholds", "selection_bias", "monte_carlo_error")
 _LOSSES_DIFFER = "Outcomes are missing more often after some actions than after others."
+_CHECK_FAILED = "A check of balance or of the Markov assumption failed."
 
 Side: TypeAlias = Label | PolicyLike | TableLike | Rule
 """An action to take always, "current", "learned", or a policy."""
@@ -91,6 +92,7 @@ class Fit:
         self._own = None if policy is None else self.evaluate(policy)
         self._excess = estimator.allowance("learned", self._baseline).excess
         reason = estimator.policy_withheld or (_LOSSES_DIFFER if self._excess else None)
+        reason = reason or (_CHECK_FAILED if self._checks.failure else None)
         optimum = Optimum.withheld(reason) if reason else estimator.optimum()
         optimal, regret, self._best_action = optimum
         self._comparison = self._compare("learned", self._baseline)
@@ -312,7 +314,10 @@ class Fit:
         policies = [summary.by_label(policy) for policy in summary.policy]
         method = {name: x for name, x in estimator.method().items() if name != "withheld"}
         if "per_step" in method:
-            method |= _numbers({"per_step": self._signed(Estimate(**method["per_step"]))})
+            each = Estimate(**method["per_step"])
+            method |= _numbers(
+                {"per_step": self._signed(self._checks.allowance(each).widened(each))}
+            )
         if estimator.policy_withheld:
             method = {name: x for name, x in method.items() if name not in _OF_THE_POLICY}
         uncertainty = None if estimator.policy_withheld else estimator.uncertainty_by_state()
@@ -430,14 +435,18 @@ class Fit:
         return Estimate(-found.estimate, -found.high, -found.low, found.reason)
 
     def _seen(self, policy: Target, baseline: Target | None) -> Estimate:
-        """Before any allowance for lost outcomes."""
+        """Before any allowance for lost outcomes or failed checks."""
         if (reason := self.estimator.policy_withheld) and any(map(is_learned, (policy, baseline))):
             return Estimate.withheld(reason)
         return self.estimator.estimate(policy, baseline)
 
     def _estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
-        found = self._seen(policy, baseline)
-        return found if found.reason else self.estimator.allowance(policy, baseline).widened(found)
+        seen = self._seen(policy, baseline)
+        if seen.reason:
+            return seen
+        found = self.estimator.allowance(policy, baseline).widened(seen)
+        is_logged = baseline is None and isinstance(policy, str) and policy == "current"
+        return found if is_logged else self._checks.allowance(seen).widened(found)
 
     def _value(self, policy: Target) -> Estimate:
         return self._signed(self._estimate(policy))
@@ -448,12 +457,10 @@ class Fit:
             return Comparison(seen, [])
         lost = self.estimator.allowance(policy, baseline)
         if _is_clear(gain := lost.widened(seen)):
-            return Comparison(
-                gain, self.estimator.doubts(policy, baseline) or self._checks.doubts()
-            )
-        return Comparison(
-            gain, [wording.doubt_from_losses(lost.excess, *seen[:3])] * _is_clear(seen)
-        )
+            doubts = self.estimator.doubts(policy, baseline) or self._checks.doubts()
+        else:
+            doubts = [wording.doubt_from_losses(lost.excess, *seen[:3])] * _is_clear(seen)
+        return Comparison(self._checks.allowance(seen).widened(gain), doubts)
 
     @cached_property
     def _arms_document(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 MARKOV_LEVEL = 0.01
 _NAMED = 5  # columns
 _FEW_ROWS = "The intervals are wider for having so few such rows, so the verdict allows for this."
+_WIDENED = "The intervals are widened to allow for a fault of this size."
 
 
 class Finding(NamedTuple):
@@ -99,7 +100,7 @@ def _balance(balance: dict[str, Any]) -> str:
         else "Give the probabilities of the actions if you have them, or add to the state what "
         "the choice of action depended on."
     )
-    return f"{sizes} They still differ in {_unlike(balance)}. {remedy}"
+    return f"{sizes} They still differ in {_unlike(balance)}. {remedy} {_WIDENED}"
 
 
 def _unlike(balance: dict[str, Any]) -> str:
@@ -123,10 +124,10 @@ def _markov(test: dict[str, Any]) -> str:
     if test["passed"]:
         return f"{found} That is too little to fail the check."
     if test["is_partly_modelled"]:
-        return f"{found} Add that to the state, as a column."
+        return f"{found} Add that to the state, as a column. {_WIDENED}"
     return (
         f"{found} Add that to the state, as a column. Or use --estimator covariates, which takes "
-        "account of each subject's earlier actions and rewards."
+        f"account of each subject's earlier actions and rewards. {_WIDENED}"
     )
 
 

@@ -18,6 +18,10 @@ _REFERENCES = {
         "Double/debiased machine learning for treatment and structural parameters. The "
         "Econometrics Journal 21, C1–C68."
     ),
+    "Chernozhukov et al. 2022": (
+        "Chernozhukov V, Cinelli C, Newey W, Sharma A, Syrgkanis V (2022). Long story short: "
+        "omitted variable bias in causal machine learning. NBER Working Paper 30302."
+    ),
     "Cinelli and Hazlett 2020": (
         "Cinelli C, Hazlett C (2020). Making sense of sensitivity: extending omitted variable "
         "bias. Journal of the Royal Statistical Society B 82, 39–67."
@@ -104,6 +108,11 @@ def methods(document: Document) -> tuple[str, list[str]]:
         sentences.append(
             "The Markov assumption was tested by the generalised covariance measure (Shah and "
             "Peters 2020)."
+        )
+    if False in (diagnostics["balance"]["passed"], diagnostics["markov"]["passed"]):
+        sentences.append(
+            "Since a check failed, intervals were widened by a bound on omitted-variable bias, at "
+            "the strength that it found (Chernozhukov et al. 2022)."
         )
     if not diagnostics["sensitivity"]["withheld"]:
         sentences.append(
