@@ -147,6 +147,72 @@ def test_a_copied_project_is_judged_by_its_own_files(monkeypatch, tmp_path_facto
         run()
 
 
+def stored_files():
+    documents = []
+    for chunk in Path("out").glob("finished-runs/*.npz"):
+        with np.load(chunk) as archive:
+            documents.append(archive["posterity.json"].tobytes().decode())
+    return " ".join(documents)
+
+
+@pytest.mark.parametrize(
+    "acting",
+    [
+        "d = sqlite3.connect('log.db'); d.execute(f'CREATE TABLE t{time.time_ns()} (x)'); d.close()",
+        "f = open('log.db', 'r+'); f.read(); f.write('more'); f.close()",
+    ],
+)
+def test_an_output_that_python_does_not_open_for_writing_may_change(acting):
+    Path("log.db").touch()
+    write(acting=acting)
+    run()
+    run()
+
+
+def test_a_file_that_is_edited_during_a_run_is_still_an_input():
+    edit = "os.write(sys.editor, b'0')"
+    write(top="import sys", made="Path('data/rates.txt').read_text()", acting=edit)
+    with Path("data/rates.txt").open("ab") as file, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "editor", file.fileno(), raising=False)
+        run()
+        with pytest.raises(po.InputError, match=r"rates\.txt"):
+            run()
+
+
+def test_a_module_may_gain_a_comment():
+    write(top="import deeper", acting="deeper.RATE")
+    run()
+    Path("deeper.py").write_text("# A comment.\n\nRATE = 1  # another\n")
+    run()
+
+
+def test_a_project_that_finds_its_data_beside_its_code_may_move(monkeypatch, tmp_path_factory):
+    write(top="DATA = Path(__file__).parent / 'data'", acting="(DATA / 'rates.txt').read_text()")
+    run()
+    sys.path.remove(str(Path.cwd()))
+    monkeypatch.chdir(shutil.copytree(".", tmp_path_factory.mktemp("other") / "copy"))
+    run()
+    change("data/rates.txt")
+    with pytest.raises(po.InputError, match=r"copy.data.rates\.txt"):
+        run()
+
+
+def test_only_inputs_are_stored_and_not_where_they_lay(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("HOME", str(home := tmp_path_factory.mktemp("alice")))
+    for name in (".netrc", "prices.txt"):
+        (home / name).touch()
+    reads = "[file.read_text() for file in Path.home().iterdir()]"
+    write(made=f"read(); {reads}; Path('log.txt').write_text('')")
+    run()
+    assert "rates.txt" in stored_files()
+    assert "prices.txt" in stored_files()
+    for private in (".netrc", "log.txt", home.name, Path.cwd().name):
+        assert private not in stored_files()
+    change(home / "prices.txt")
+    with pytest.raises(po.InputError, match=r"prices\.txt"):
+        run()
+
+
 def test_runs_of_format_3_resume_and_new_ones_are_watched():
     write(acting="read()")
     first, index = run(runs=2), Path("out/experiment.json")
@@ -155,7 +221,7 @@ def test_runs_of_format_3_resume_and_new_ones_are_watched():
         with np.load(chunk) as archive:
             header = json.loads(archive["posterity.json"].tobytes()) | {"version": 3}
             kept = {name: archive[name][archive["runs"] == 0] for name in ("runs", "curves")}
-        del header["document"]["files"], header["document"]["working_folder"]
+        del header["document"]["files"]
         np.savez(
             chunk, **kept, **{"posterity.json": np.frombuffer(json.dumps(header).encode(), "u1")}
         )

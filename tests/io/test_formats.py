@@ -258,6 +258,15 @@ def test_naming_one_missing_code_does_not_pass_another_off_the_scale(tmp_path):
     assert rewards_in(path, missing=["reward=9", "reward=eos"]) == [1, 5]
 
 
+def test_several_missing_codes_of_one_column(tmp_path):
+    path = rewarded(tmp_path, [1, 5, 8, 9], POOR_TO_EXCELLENT | {8: "eos", 9: "ei vastausta"})
+    for missing in ({"reward": [8, 9]}, "reward=8,reward=9", [9, "reward=8"]):
+        assert rewards_in(path, missing=missing, not_missing={"reward": "all"}) == [1, 5]
+    for missing in ("reward=8,9", ["reward=8", "9"]):
+        with pytest.raises(InputError, match="write reward=8,reward=9"):
+            rewards_in(path, missing=missing)
+
+
 def test_codes_that_are_kept_as_text_are_asked_about_too(tmp_path):
     path = rewarded(tmp_path, ["1", "5", "6"], {"6": "en osaa sanoa"})
     with pytest.raises(InputError, match="say --missing reward=6 "):

@@ -296,6 +296,22 @@ def test_rewards_that_tell_of_a_parameter_count_in_its_sandwich():
     assert found["high"] - found["low"] == pytest.approx(4 * stats.sem(rewards.mean(1)), rel=0.25)
 
 
+def test_rewards_that_never_vary_are_known_even_from_one_row(log):
+    is_rare = (log["state"] == 4) & (log["action"] == 0)
+    log = log[~is_rare | (is_rare.cumsum() == 1)]
+    log = log.assign(reward=COSTS[log["state"], log["action"]])
+    stated, listed, noisy = (
+        po.fit(rows, DISCOUNTED, prior=po.Increments({1: 0}), reward=reward, draws=200).inference
+        for rows, reward in (
+            (log, cost),
+            (log, "reward"),
+            (log.assign(reward=log["reward"] + (log.index == 0)), "reward"),
+        )
+    )
+    assert listed.optimal_value.interval() == pytest.approx(stated.optimal_value.interval())
+    assert noisy.optimal_value.sd > 2 * stated.optimal_value.sd
+
+
 def test_clusters_widen_the_intervals_and_too_few_leave_none(log):
     options = {"prior": WEAR, "draws": 100, "cluster": "site"}
     fit = po.fit(log.assign(site=log["subject"] % 5), DISCOUNTED, **options)

@@ -1,5 +1,6 @@
 """What a result depends on: the versions of libraries, and the contents of models and agents."""
 
+import ast
 import contextlib
 import dis
 import hashlib
@@ -28,6 +29,8 @@ from posterity.mdp.labels import Labels
 _LIBRARIES = ("posterity", "numpy", "scipy", "numba", "gymnasium", "scikit-learn")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
 _BOOKKEEPING = {"__dict__", "__doc__", "__firstlineno__", "__slotnames__", "__weakref__"}
+_SYSTEM = ("/etc", "/proc", "/sys", "/usr/lib", "/usr/share", "/usr/local/share", "/System")
+ABSENT = "absent"  # in place of a digest
 
 
 @cache
@@ -64,13 +67,21 @@ def is_users_module(name: str | None) -> bool:
 
 @lru_cache(maxsize=10_000)
 def is_users_file(path: str) -> bool:
-    """Whether it is no part of the system, a cache or an installed library. `path` is absolute."""
+    """Whether it is no part of the system, a cache or an installed library. `path` is absolute.
+
+    Nor are hidden files, in which libraries keep their settings and the user's passwords.
+    """
     file = Path(path)
-    others = ["/proc", "/sys", str(cache_folder().absolute()), str(Path(__file__).parents[1])]
-    if not Path.cwd().is_relative_to(caches := platformdirs.user_cache_dir()):
-        others.append(caches)
+    hidden = [part for part in (file, *file.parents) if part.name.startswith(".")]
+    projects = [Path.cwd(), *(folder for folder in file.parents if str(folder) in sys.path)]
+    others = [
+        folder
+        for folder in (*hidden, *_SYSTEM, platformdirs.user_cache_dir())
+        if not any(project.is_relative_to(folder) for project in projects)
+    ]
+    others += [cache_folder().absolute(), Path(__file__).parents[1], *_library_folders()]
     return not (
-        any(map(file.is_relative_to, (*others, *_library_folders())))
+        any(map(file.is_relative_to, others))
         or file.parent.suffix in (".dist-info", ".egg-info")
         or any(
             file.parts[len(folder.parts)] in _installed_in(folder.parts)
@@ -128,12 +139,35 @@ def fingerprint(value: Any) -> str:
 
     A user's code counts by what it does and the globals that it reads, and a library's by its name
     and version. Posterity's own objects count by their values, so that moving a class or renaming
-    an attribute leaves stored fingerprints valid.
+    an attribute leaves stored fingerprints valid. A path within the code's own folder counts from
+    there, so that a project can be moved.
     """
-    digest = hashlib.sha256()
-    for _, encoded in _parts(value):
-        digest.update(encoded)
-    return digest.hexdigest()[:16]
+    hashed = hashlib.sha256()
+    for _, encoded in _parts(value, code_folder(value)):
+        hashed.update(encoded)
+    return hashed.hexdigest()[:16]
+
+
+def digest(path: str) -> str:
+    """Of a file's contents, less the comments and layout of a module."""
+    try:
+        with Path(path).open("rb") as file:
+            if path.endswith(".py"):
+                with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+                    return fingerprint(ast.dump(ast.parse(file.read(), path)))
+                file.seek(0)
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError:
+        return ABSENT
+
+
+def code_folder(value: Any) -> Path | None:
+    """That of the first script or module of the user's from which it holds a function."""
+    for part, _ in _parts(value):
+        is_own = isinstance(part, FunctionType) and is_users_module(part.__module__)
+        if is_own and (file := part.__globals__.get("__file__")):
+            return Path(file).absolute().parent
+    return None
 
 
 def has_users_code(value: Any) -> bool:
@@ -156,13 +190,16 @@ def files_named(value: Any) -> set[str]:
     return {os.path.abspath(name) for name in found if os.path.isfile(name)}  # noqa: PTH100, PTH113
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, bytes | memoryview]]:
+def _parts(value: Any, folder: Path | None = None) -> Iterator[tuple[Any, bytes | memoryview]]:
     """The value and all that it holds, each with the bytes that stand for it."""
+    inside = f"{folder}{os.sep}"
     waiting = [value]
     seen: dict[int, tuple[int, Any]] = {}
     while waiting:
         part = waiting.pop()
-        if isinstance(part, _PLAIN):
+        if folder and isinstance(part, str | PurePath) and f"{part}{os.sep}".startswith(inside):
+            yield part, f"within {str(part)[len(inside) :]!r}".encode()
+        elif isinstance(part, _PLAIN):
             yield part, repr(part).encode() + b"\0"
         elif isinstance(part, np.ndarray) and not part.dtype.hasobject:
             yield part, f"{part.dtype}{part.shape}".encode()
@@ -244,7 +281,7 @@ def _code_contents(code: Any) -> Iterator[Any]:
         library = sys.modules.get(str(module).partition(".")[0])
         yield from (module, str(getattr(library, "__dict__", {}).get("__version__")))
     elif isinstance(code, ModuleType):
-        yield (file := getattr(code, "__file__", None)) and Path(file).read_bytes()
+        yield (file := getattr(code, "__file__", None)) and digest(file)
     elif isinstance(code, type):
         yield code.__bases__
         yield [item for item in vars(code).items() if item[0] not in _BOOKKEEPING]

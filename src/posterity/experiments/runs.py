@@ -89,8 +89,7 @@ class ComparisonSpec:
 
     def run(self, agent: int, run: int, job: Job, pace: Pace) -> RunResult | None:
         """Make one run. Return None if the job was stopped part of the way."""
-        files: Files | None = None if self.files is None else set()
-        with watching(files):
+        with watching(self.files) as files:
             result = self._run(agent, run, job, pace)
         return result and result._replace(files=files)
 
@@ -189,7 +188,7 @@ def comparison_spec(
     is_by_player = reward_range is not None and numeric("reward_range", reward_range).ndim > 1
     bounds = reward_range if is_by_player else checked_range(reward_range)
     files = files_of(env) if is_kept else None
-    with watching(files):
+    with watching(files) as by_source:
         source = Source(env, objective, bounds, actions, seed)
         first: Problem | GameProblem = source.problem(0)
     defaults, task = defaults_for(first), first.task
@@ -215,9 +214,9 @@ def comparison_spec(
         files = of_agents.union(files or ())
     # Every agent is started first, so that a fault in the last does not waste the others' runs.
     started = _game_spec if isinstance(first, GameProblem) else _single_agent_spec
-    with watching(files):
+    with watching(files) as by_agents:
         spec = started(metadata, source, list(specs.values()))
-    return replace(spec, files=files)
+    return spec if files is None else replace(spec, files=files | by_source | by_agents)
 
 
 def _description(env: Any, problem: Problem | GameProblem) -> str:

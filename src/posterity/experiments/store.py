@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,10 +30,16 @@ from posterity._core.errors import InputError
 from posterity._core.work import Job, tracked_job
 from posterity.agents.registry import from_format_1
 from posterity.experiments.comparison import Comparison
-from posterity.experiments.provenance import changed_versions, fingerprint, has_users_code, versions
+from posterity.experiments.provenance import (
+    changed_versions,
+    digest,
+    fingerprint,
+    has_users_code,
+    versions,
+)
 from posterity.experiments.runs import ComparisonSpec, Executor, Metadata, RunTable, pending_steps
 from posterity.experiments.sweeps import Sweep, Variant
-from posterity.experiments.users_files import ABSENT, WRITTEN, Files, digest, relocated
+from posterity.experiments.users_files import Entry, Inputs
 from posterity.io.archive import read_archive, write_archive
 from posterity.io.files import PathLike, atomic_path, user_path
 from posterity.io.results import RUNS_INDEX, writable_folder
@@ -140,7 +147,7 @@ class RunStore:
         self.kind, self.settings = self._experiment.kind, index.settings
         self.tables = [RunTable(stored.metadata()) for stored in self._experiment.comparisons]
         self._made_by: set[str] = set()  # the versions of posterity that made the runs
-        self._files: Files = set()  # of the user's, that the stored runs depend on
+        self._files: list[Entry] = []  # of the user's, that the stored runs depend on
 
     @classmethod
     def read(cls, folder: PathLike) -> "RunStore":
@@ -186,7 +193,9 @@ class RunStore:
     ) -> str | None:
         """Why these runs cannot be taken as those of `wanted`, if they could differ."""
         has_fingerprints = self._index.format > 1
-        changed = self._changed_file(executor)
+        changed = self._inputs(specs).changed(
+            lambda paths: executor.map(lambda _: list(map(digest, paths)), 1, Job())[0]
+        )
         reason = changed and f"runs that depend on {changed}, which has changed since"
         if difference := _difference(self._experiment, wanted._experiment, has_fingerprints):
             also = f". They are {reason}" if reason else ""
@@ -201,16 +210,9 @@ class RunStore:
         checks_all = not has_fingerprints or (done < total and is_other_version)
         return self._mismatch_on_repeating(self.as_stored(specs), checks_all, executor, progress)
 
-    def _changed_file(self, executor: Executor) -> str | None:
-        """The first that differs now, of those that the user's code read and never wrote."""
-        written = {path for path, mark in self._files if mark == WRITTEN}
-        read = sorted((path, mark) for path, mark in self._files if path not in written)
-        now = {path: digest(path) for path in dict(read)}
-        # A cluster's workers may have files that this machine lacks.
-        if gone := [path for path, mark in read if now[path] == ABSENT != mark]:
-            [theirs] = executor.map(lambda _: {path: digest(path) for path in gone}, 1, Job())
-            now |= theirs
-        return next((path for path, mark in read if now[path] != mark), None)
+    def _inputs(self, specs: list[ComparisonSpec]) -> Inputs:
+        watched = [(spec.source.env, spec.agents) for spec in specs if spec.files is not None]
+        return Inputs(watched, self._files)
 
     def _mismatch_on_repeating(
         self,
@@ -253,6 +255,7 @@ class RunStore:
     def saving(self, specs: list[ComparisonSpec], job: Job) -> Iterator[None]:
         """Save from a thread, which costs the runs nothing, and once more however the job ends."""
         saved = [table.done.copy() for table in self.tables]
+        save_new_runs = partial(self._save_new_runs, specs, saved, self._inputs(specs))
         ended, started = threading.Event(), time.monotonic()
         errors: list[Exception] = []
 
@@ -263,7 +266,7 @@ class RunStore:
         def keep_saving() -> None:
             try:
                 while not ended.wait(pause()):
-                    self._save_new_runs(specs, saved)
+                    save_new_runs()
             except Exception as error:
                 errors.append(error)
                 job.stopped = True
@@ -275,18 +278,22 @@ class RunStore:
         finally:
             ended.set()
             saver.join()
-            self._save_new_runs(specs, saved)
+            save_new_runs()
         if errors:
             raise errors[0]
 
-    def _save_new_runs(self, specs: list[ComparisonSpec], saved_by_table: list[np.ndarray]) -> None:
+    def _save_new_runs(
+        self, specs: list[ComparisonSpec], saved_by_table: list[np.ndarray], inputs: Inputs
+    ) -> None:
         for number, (table, saved) in enumerate(zip(self.tables, saved_by_table, strict=True)):
             for agent in np.flatnonzero((table.done & ~saved).any(axis=1)).tolist():
                 runs = np.flatnonzero(table.done[agent] & ~saved[agent])
-                self._write_chunk(number, agent, runs, specs[number].files or set())
+                used = (table.files.pop((agent, run), ()) for run in runs.tolist())
+                files = inputs.entries(set(specs[number].files or ()).union(*used))
+                self._write_chunk(number, agent, runs, files)
                 saved[agent, runs] = True
 
-    def _write_chunk(self, number: int, agent: int, runs: np.ndarray, files: Files) -> None:
+    def _write_chunk(self, number: int, agent: int, runs: np.ndarray, files: list[Entry]) -> None:
         # Not before there is a run to keep, so that a false start leaves the folder free.
         if not (self._folder / RUNS_INDEX).exists():
             with atomic_path(self._folder / RUNS_INDEX) as draft:
@@ -299,9 +306,8 @@ class RunStore:
             "comparison": number,
             "agent": agent,
             "withheld": {r: table.withheld[r] for r in runs.tolist() if r in table.withheld},
+            "files": files,
         }
-        if files := files.union(*(table.files.pop((agent, run), ()) for run in runs.tolist())):
-            document |= {"files": sorted(files), "working_folder": str(Path.cwd())}
         path = self._folder / _CHUNKS / f"{number}-{agent}-{runs[0]}-{secrets.token_hex(4)}.npz"
         arrays = {"runs": runs, "curves": table.curves[agent, runs]}
         write_archive(path, _CHUNK_KIND, VERSION, document, arrays)
@@ -321,8 +327,7 @@ class RunStore:
         table, at = self.tables[document["comparison"]], (document["agent"], arrays["runs"])
         table.curves[at], table.done[at] = arrays["curves"], True
         table.withheld |= {int(run): reason for run, reason in document["withheld"].items()}
-        if "files" in document:
-            self._files |= relocated(document["files"], document["working_folder"])
+        self._files += document.get("files", [])
         self._made_by.add(document.get("made_by", self._index.versions["posterity"]))
 
 

@@ -6,41 +6,98 @@ only once there is a user's code to watch, and runs to keep.
 
 import contextlib
 import functools
-import hashlib
 import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from posterity.experiments.provenance import files_named, has_users_code, is_users_file
+from posterity.experiments.provenance import (
+    ABSENT,
+    code_folder,
+    digest,
+    files_named,
+    has_users_code,
+    is_users_file,
+)
 
-Files = set[tuple[str, str]]  # each path with its digest; twice, if it changed on the way
-WRITTEN, ABSENT = "written", "absent"  # in place of a digest
 
+class Use(NamedTuple):
+    """A file that is "held" may be read or written unseen, as by a compiled library.
+
+    It is "altered" if it changed during a run.
+    """
+
+    path: str
+    how: Literal["read", "written", "held", "altered"]
+    digest: str = ""
+
+
+Files = set[Use]
+Entry = dict[str, str]  # as stored: a "digest", and the file's path from each folder that has it
+
+_OUTPUT = "output"  # in place of a digest, for a file that an earlier chunk took for an input
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_watches: dict[int, Files] = {}  # for all threads, since a user's code may start its own
+_Stamp = tuple[int, ...] | None
+# Each has the stamps of its held files. They serve all threads, as a user's code may start its own.
+_watches: dict[int, tuple[Files, dict[str, _Stamp]]] = {}
 _thread = threading.local()
 
 
-@contextlib.contextmanager
-def watching(files: Files | None) -> Iterator[None]:
-    """Add what this process opens meanwhile to `files`, unless that is None."""
-    if files is None:
-        yield
-        return
-    _add_hook()
-    seen: Files = set()
-    _watches[id(seen)] = seen
-    try:
-        yield
-    finally:
-        del _watches[id(seen)]
-    for path, mark in seen.copy():
-        if mark in (WRITTEN, ABSENT) or Path(path).exists():  # or else it was a temporary file
-            files.add((path, mark))
+class Inputs:
+    """The files that the stored runs of some `code` read, and that it never wrote.
+
+    They are stored by their paths from the working folder and from the code's. So a project can
+    be moved, and its runs can be shared without telling where it lay.
+    """
+
+    def __init__(self, code: Any, stored: list[Entry]) -> None:
+        own = {"working": Path.cwd(), "code": code_folder(code)}
+        self._own = {key: folder for key, folder in own.items() if folder}
+        self._home = Path(os.path.expanduser("~"))  # noqa: PTH111 (it needs no home to exist)
+        distinct = {tuple(entry.items()) for entry in stored}
+        self._stored = {(self._path(entry), entry["digest"]) for entry in map(dict, distinct)}
+        self._used: Files = set()
+
+    def changed(self, on_a_worker: Callable[[list[str]], list[str]]) -> str | None:
+        """The first that differs now. A cluster's workers may have files that we lack."""
+        outputs = {path for path, mark in self._stored if mark == _OUTPUT}
+        inputs = sorted((path, mark) for path, mark in self._stored if path not in outputs)
+        now = {path: digest(path) for path in dict(inputs)}
+        if gone := [path for path, mark in inputs if now[path] == ABSENT != mark]:
+            now |= zip(gone, on_a_worker(gone), strict=True)
+        return next((path for path, mark in inputs if now[path] != mark), None)
+
+    def entries(self, files: Files) -> list[Entry]:
+        """What to store with runs that used these."""
+        self._used |= files
+
+        def paths(how: str) -> set[str]:
+            return {use.path for use in self._used if use.how == how}
+
+        outputs = paths("written") | (paths("altered") - paths("read"))
+        found = {(use.path, use.digest) for use in files if use.digest and use.path not in outputs}
+        found |= {(path, _OUTPUT) for path, _ in self._stored if path in outputs}
+        self._stored |= found
+        return [self._places(Path(path)) | {"digest": mark} for path, mark in sorted(found)]
+
+    def _places(self, file: Path) -> Entry:
+        for folders in (self._own, {"home": self._home}):
+            if found := {
+                key: file.relative_to(folder).as_posix()
+                for key, folder in folders.items()
+                if file.is_relative_to(folder) and folder not in self._home.parents
+            }:
+                return found
+        return {"absolute": str(file)}
+
+    def _path(self, entry: Entry) -> str:
+        folders = {"code": Path.cwd(), **self._own, "home": self._home, "absolute": Path()}
+        keys = [key for key in ("working", "code", "home", "absolute") if key in entry]
+        places = [str(folders[key] / entry[key]) for key in keys]
+        return next(filter(os.path.exists, places), places[0])
 
 
 def files_of(code: Any) -> Files | None:
@@ -50,25 +107,30 @@ def files_of(code: Any) -> Files | None:
     """
     if not has_users_code(code):
         return None
-    return {(path, digest(path)) for path in files_named(code)}
+    return {
+        Use(path, "read" if path.endswith(".py") else "held", digest(path))
+        for path in files_named(code)
+    }
 
 
-def digest(path: str) -> str:
+@contextlib.contextmanager
+def watching(known: Files | None) -> Iterator[Files]:
+    """On leaving, the set has the files that this process used meanwhile. None watches nothing."""
+    files: Files = set()
+    if known is None:
+        yield files
+        return
+    _add_hook()
+    seen: Files = set()
+    held = {use.path: _stamp(use.path) for use in known if use.how == "held"}
+    _watches[id(seen)] = seen, held
     try:
-        with Path(path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    except OSError:
-        return ABSENT
-
-
-def relocated(files: Iterable[tuple[str, str]], folder: str) -> Files:
-    """Files that were seen from another working `folder`, if they have been copied to this one."""
-
-    def here(path: Path) -> str:
-        copy = path.is_relative_to(folder) and Path.cwd() / path.relative_to(folder)
-        return str(copy if copy and copy.exists() else path)
-
-    return {(here(Path(path)), mark) for path, mark in files}
+        yield files
+    finally:
+        del _watches[id(seen)]
+    files |= {Use(path, "altered") for path, stamp in held.copy().items() if _stamp(path) != stamp}
+    # One that was read and is gone was a temporary file.
+    files |= {use for use in seen.copy() if use.digest in ("", ABSENT) or _stamp(use.path)}
 
 
 @functools.cache
@@ -84,35 +146,38 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         # An error here would be raised from the user's own call.
         with contextlib.suppress(OSError, TypeError, ValueError):
             if event == "os.rename":
-                _note(arguments[1], is_written=True)
+                _note(arguments[1], os.O_WRONLY)
             elif sys._getframe(1).f_globals.get("__name__") != "tokenize":  # only quotes source
-                _note(arguments[0], is_written=bool(arguments[2] & _WRITES))
+                _note(arguments[0], arguments[2])
     finally:
         _thread.is_busy = False
 
 
-def _note(name: Any, is_written: bool) -> None:
+def _note(name: Any, flags: int) -> None:
     path = os.path.abspath(os.fsdecode(name))  # noqa: PTH100 (it also drops "..")
     if "__pycache__" in path:
-        if is_written:
+        if flags & _WRITES:
             return
         path = importlib.util.source_from_cache(path)
-    if not is_users_file(path):
-        return
-    if is_written:
-        mark = WRITTEN
-    elif Path(path).is_file():
+    if not is_users_file(path) or ((stamp := _stamp(path)) and not Path(path).is_file()):
+        return  # to read a pipe would empty it
+    for seen, held in list(_watches.values()):
+        if flags & _WRITES or Use(path, "written") in seen:
+            seen.add(Use(path, "written"))
+        elif not flags & os.O_RDWR:
+            seen.add(Use(path, "read", _remembered_digest(path, stamp)))
+        elif path not in held:
+            held[path] = stamp
+            seen.add(Use(path, "held", _remembered_digest(path, stamp)))
+
+
+def _stamp(path: str) -> _Stamp:
+    with contextlib.suppress(OSError):
         now = Path(path).stat()
-        mark = _remembered_digest(path, (now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns))
-    elif Path(path).exists():  # a folder, or a pipe, which reading would empty
-        return
-    else:
-        mark = ABSENT
-    for seen in list(_watches.values()):
-        if (path, WRITTEN) not in seen:
-            seen.add((path, mark))
+        return now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns
+    return None
 
 
 @functools.lru_cache(maxsize=10_000)
-def _remembered_digest(path: str, stamp: tuple[int, ...]) -> str:
+def _remembered_digest(path: str, stamp: _Stamp) -> str:
     return digest(path)

@@ -2,8 +2,9 @@
 
 import re
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from posterity.mdp.labels import as_list
 
 _ROWS_NAMED = 5
 _CODES_NAMED = 12
+_OWN_CODE = re.compile(r"(\w[^=]*)= *-?[\d.]+ *")
 _SPACES = "' \t\r\n\u00a0\u200b\ufeff'"
 # How R, spreadsheets, databases, pandas, SAS and Stata write a missing value. "None" is a label.
 _MISSING = (
@@ -38,7 +40,7 @@ class TableOptions:
         categorical: the columns whose cells are codes, so that 1.1 and 1.10 are two labels.
         missing: what else stands for an empty cell; or, as "pain=99", in one column only.
         not_missing: usual markers, such as NA, that are labels here; and, as "pain=5" or
-            "pain=all", labelled codes that are real numbers.
+            "pain=all", labelled codes that are real values.
     """
 
     sheet: str | int | None = None
@@ -47,9 +49,30 @@ class TableOptions:
     not_missing: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("categorical", "missing", "not_missing"):
-            object.__setattr__(
-                self, name, [str(one).strip() for one in as_list(getattr(self, name))]
+        categorical = [str(name).strip() for name in as_list(self.categorical)]
+        object.__setattr__(self, "categorical", categorical)
+        for name in ("missing", "not_missing"):
+            object.__setattr__(self, name, as_markers(getattr(self, name)))
+
+
+def as_markers(given: Any) -> list[str]:
+    """From a marker, several, or a mapping from columns to theirs, as pandas takes."""
+    if isinstance(given, Mapping):
+        return [f"{name}={one}" for name, own in given.items() for one in as_list(own)]
+    markers = []
+    for text in (str(one).strip() for one in as_list(given)):
+        is_several = _OWN_CODE.fullmatch(text.partition(",")[0])  # as on the command line
+        markers += map(str.strip, text.split(",")) if is_several else [text]
+    return markers
+
+
+def refuse_stray_codes(markers: Sequence[str]) -> None:
+    """In `pain=8,9`, the 9 would empty cells of every column, such as subject 9 and day 9."""
+    for own, code in pairwise(markers):
+        if (match := _OWN_CODE.fullmatch(own)) and _numbers([code]):
+            raise InputError(
+                f"It is unclear whether {code} is missing only in {match[1]}. If so, write "
+                f"{own},{match[1]}={code}. If it is missing in every column, put it first."
             )
 
 
@@ -202,20 +225,20 @@ class Table:
         labels = self._value_labels[name]
         labels = {number: labels[code] for code in labels for number in _numbers([code])}
         values = _numbers(self.distinct(_codes_of(name)))
-        markers = _only_for(self._options.missing, name)
-        missing = _numbers(markers) | {code for code in labels if labels[code] in markers}
+        given = _only_for(self._options.missing, name)
+        missing = _numbers(given) | {code for code in labels if labels[code] in given}
         doubtful = doubtful_codes(values, set(labels), missing) - _numbers(real)
         if codes := sorted(doubtful):
             listed = [f"{as_text(code)} {labels[code]!r}" for code in codes]
             if len(listed) > _CODES_NAMED:
                 listed[_CODES_NAMED // 2 : -_CODES_NAMED // 2] = ["..."]
-            marker = f"{name}={as_text(codes[-1]) if len(codes) == 1 else 'CODE'}"
+            example = [as_text(codes[0])] if len(codes) == 1 else ["CODE", "CODE"]
+            markers = [f"{name}={code}" for code in example]
             raise InputError(
                 f"{self.name} has labelled codes in {name}, which is used as a number: "
-                f"{', '.join(listed)}. A code may be an amount, or may stand for no answer, and "
-                f"the file does not say which. For each that stands for no answer, say --missing "
-                f"{marker} (in Python, missing=[{marker!r}]). If all are amounts, say "
-                f"--not-missing {name}=all (not_missing={name + '=all'!r})."
+                f"{', '.join(listed)}. If these are all real values of {name}, say --not-missing "
+                f"{name}=all (in Python, not_missing={name + '=all'!r}). If any stand for no "
+                f"answer, say --missing {','.join(markers)} (missing={markers})."
             )
 
     def has_value_labels(self, name: str) -> bool:

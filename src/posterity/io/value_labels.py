@@ -19,7 +19,7 @@ def doubtful_codes(values: Set[float], labelled: Set[float], missing: Set[float]
 
     `missing` is the codes that the user has said are missing in this very column.
     """
-    labelled -= missing
+    labelled = labelled - missing
     if values <= {0, 1}:  # yes or no, even if no is called "refused" or "not available"
         return set()
     if missing and values <= labelled and _is_unbroken(labelled, min(values), max(values)):

@@ -28,6 +28,7 @@ from posterity.report.wording import figures
 if TYPE_CHECKING:
     from posterity.agents.agent import Agent
 
+_LEAST_REPEATS = 100
 _VAGUE = 0.01  # rows' worth of belief in the overall mean reward
 
 
@@ -183,8 +184,22 @@ def _reward_prior(data: Dataset, task: Task, prior: Any) -> Any:
             f"The log never tries {steps.space.name_pair(untried.argmax())}, and the model says "
             "nothing of its reward. Give rewards by state and action, as a table or a function."
         )
+    elif (fixed := _fixed_rewards(steps)) is not None:
+        return fixed
     spread = float(steps.rewards.var()) or 1e-18 * np.ptp(task.reward_range) ** 2
     return NormalGamma(float(steps.rewards.mean()), _VAGUE, 0.5, spread / 2)
+
+
+def _fixed_rewards(steps: Trajectories) -> np.ndarray | None:
+    """`[s, a]`, if many rows repeat a pair and none changes its reward, as with a list of prices.
+
+    Taken as noisy, a pair with one row would have a mean of infinite variance.
+    """
+    by_pair = np.zeros(steps.space.allowed.size)
+    by_pair[steps.pairs] = steps.rewards
+    repeats = steps.size - np.count_nonzero(visit_counts(steps))
+    is_fixed = repeats >= _LEAST_REPEATS and (by_pair[steps.pairs] == steps.rewards).all()
+    return by_pair.reshape(steps.space.shape) if is_fixed else None
 
 
 def _arrival_rewards(steps: Trajectories) -> ArrivalRewards | None:

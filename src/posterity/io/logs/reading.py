@@ -11,7 +11,7 @@ from posterity._core.errors import InputError
 from posterity.io.columns import are_flags, players_named
 from posterity.io.loading import column_names, open_table
 from posterity.io.scans import positions_of
-from posterity.io.table import Table, TableOptions
+from posterity.io.table import Table, TableOptions, as_markers, refuse_stray_codes
 from posterity.mdp.labels import Labels, as_list
 from posterity.mdp.spaces import by_player
 
@@ -69,8 +69,11 @@ class Reading:
         if self.probability_of is not None and self.probability is None:
             object.__setattr__(self, "probability", "probability")
         listed = ("subject", "state", "next_state", "terminal_states", "categorical")
-        for name in (*listed, "adjust", "cluster", "missing", "not_missing"):
+        for name in (*listed, "adjust", "cluster"):
             object.__setattr__(self, name, tuple(as_list(getattr(self, name))))
+        for name in ("missing", "not_missing"):
+            object.__setattr__(self, name, tuple(as_markers(getattr(self, name))))
+        refuse_stray_codes(self.missing)
         if len(self.next_state) not in (0, len(self.state)):
             raise InputError(
                 "The next state needs one column for each column of the state, in the same order."
