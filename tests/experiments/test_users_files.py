@@ -158,7 +158,7 @@ def stored_files():
 @pytest.mark.parametrize(
     "acting",
     [
-        "d = sqlite3.connect('log.db'); d.execute(f'CREATE TABLE t{time.time_ns()} (x)'); d.close()",
+        "d = sqlite3.connect('log.db'); d.execute(f'CREATE TABLE t{time.time_ns()}(x)'); d.close()",
         "f = open('log.db', 'r+'); f.read(); f.write('more'); f.close()",
     ],
 )

@@ -203,15 +203,15 @@ def test_after_a_failed_check_the_intervals_cover(fault):
     assert covered >= 4
 
 
-def test_an_imbalance_widens_by_the_bias_that_it_could_cause():
-    """The probabilities are wrong, since the choice depended on the state."""
+def test_an_imbalance_that_the_outcome_model_corrects_widens_by_one_standard_error():
     rng = np.random.default_rng(3)
     log = pd.DataFrame({"state": rng.integers(2, size=4000), "p": 0.5})
     log["action"] = 1 * (rng.random(4000) < 0.3 + 0.4 * log.state)
-    log["reward"] = rng.normal(size=4000)
-    found = po.fit(log, po.Horizon(1), probability="p", draws=0).contrast(1, 0)
-    # The actions' rows differ by 0.8 standard deviations, and the noise has one of 1.
-    assert (found.high - found.low) / 2 == pytest.approx(0.8 + 2.96 * 2 / 4000**0.5, rel=0.15)
+    log["reward"] = rng.normal(3 * log.state)
+    fit = po.fit(log, po.Horizon(1), probability="p", draws=0)
+    found, plain = fit.contrast(1, 0), fit.estimator.estimate(*map(fit.estimator.arm, (1, 0)))
+    assert found.low < 0 < found.high
+    assert found.high - found.low == pytest.approx((plain.high - plain.low) * 2.96 / 1.96)
 
 
 @pytest.mark.slow

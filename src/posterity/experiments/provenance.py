@@ -76,12 +76,12 @@ def is_users_file(path: str) -> bool:
     projects = [Path.cwd(), *(folder for folder in file.parents if str(folder) in sys.path)]
     others = [
         folder
-        for folder in (*hidden, *_SYSTEM, platformdirs.user_cache_dir())
+        for folder in (*hidden, *map(Path, _SYSTEM), platformdirs.user_cache_path())
         if not any(project.is_relative_to(folder) for project in projects)
     ]
-    others += [cache_folder().absolute(), Path(__file__).parents[1], *_library_folders()]
+    others += [cache_folder().absolute(), Path(__file__).parents[1]]
     return not (
-        any(map(file.is_relative_to, others))
+        any(file.is_relative_to(folder) for folder in (*others, *_library_folders()))
         or file.parent.suffix in (".dist-info", ".egg-info")
         or any(
             file.parts[len(folder.parts)] in _installed_in(folder.parts)

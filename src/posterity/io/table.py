@@ -59,7 +59,7 @@ def as_markers(given: Any) -> list[str]:
     """From a marker, several, or a mapping from columns to theirs, as pandas takes."""
     if isinstance(given, Mapping):
         return [f"{name}={one}" for name, own in given.items() for one in as_list(own)]
-    markers = []
+    markers: list[str] = []
     for text in (str(one).strip() for one in as_list(given)):
         is_several = _OWN_CODE.fullmatch(text.partition(",")[0])  # as on the command line
         markers += map(str.strip, text.split(",")) if is_several else [text]

@@ -35,6 +35,7 @@ _BALANCE_LEVEL = 0.01
 _MOST_LEVELS = 12  # of a category, that are checked for balance
 _MOST_ROWS = 40_000  # in a check: enough to find the least fault that fails it
 _MOST_MEASURED_ROWS = 20_000
+_LAST_REWARD = "the last reward"
 
 
 class Diagnostics(dict[str, Any]):
@@ -66,21 +67,25 @@ class Checks:
         gaps = self.estimator.data.account.doubts
         return [*gaps, *doubts({"balance": self._balance, "markov": self._markov})]
 
-    @cached_property
-    def failure(self) -> float:
-        """The correlation that failed checks found with something left out, or 0 if none failed."""
-        gaps = [column["after"] for column in self._balance["columns"] if not column["passed"]]
-        return float((self._markov["strength"] or 0) + max(gaps, default=0.0) / 2)
+    @property
+    def has_failed(self) -> bool:
+        """Whether the check of balance or of the Markov assumption did."""
+        return False in (self._balance["passed"], self._markov["passed"])
 
     def allowance(self, found: Estimate) -> Allowance:
         """For the bias that a fault of that size could cause.
 
         Something that has a correlation r with the residuals, and tells as much about the weights
         as the state does, shifts an estimate by at most se·√rows · r (Chernozhukov et al. 2022).
+        An imbalance in the state or `adjust` adds nothing to r, as the outcome model corrects it.
+        One standard error is added for that model's misfit, and since r is itself an estimate.
         """
+        if not self.has_failed:
+            return Allowance()
+        failed = {x["column"]: x["after"] for x in self._balance["columns"] if not x["passed"]}
+        correlation = (self._markov["strength"] or 0) + failed.get(_LAST_REWARD, 0) / 2
         se, rows = (found.high - found.low) / (2 * 1.96), self.estimator.steps.size
-        # r is itself an estimate, so one standard error of it is added.
-        bias = se * (math.sqrt(rows) * self.failure + 1) if self.failure else 0.0
+        bias = se * (math.sqrt(rows) * correlation + 1)
         return Allowance(below=bias, above=bias)
 
     def diagnostics(self, gain: Estimate, is_better: bool) -> Diagnostics:
@@ -327,7 +332,7 @@ def _covariates(estimator: Estimator, rows: np.ndarray) -> list[tuple[str, list[
         ]
     if horizon_of(estimator.objective) != 1:
         last = np.where(markov.follows(steps)[rows], _beside_action(estimator)[rows - 1], np.nan)
-        columns.append(("the last reward", last, False))
+        columns.append((_LAST_REWARD, last, False))
     covariates = []
     for name, values, has_levels in columns:
         levels = markov.indicators(values, _MOST_LEVELS, every=True) if has_levels else []

@@ -92,7 +92,7 @@ class Fit:
         self._own = None if policy is None else self.evaluate(policy)
         self._excess = estimator.allowance("learned", self._baseline).excess
         reason = estimator.policy_withheld or (_LOSSES_DIFFER if self._excess else None)
-        reason = reason or (_CHECK_FAILED if self._checks.failure else None)
+        reason = reason or (_CHECK_FAILED if self._checks.has_failed else None)
         optimum = Optimum.withheld(reason) if reason else estimator.optimum()
         optimal, regret, self._best_action = optimum
         self._comparison = self._compare("learned", self._baseline)
