@@ -79,9 +79,9 @@ def is_users_file(path: str) -> bool:
         for folder in (*hidden, *map(Path, _SYSTEM), platformdirs.user_cache_path())
         if not any(project.is_relative_to(folder) for project in projects)
     ]
-    others += [cache_folder().absolute(), Path(__file__).parents[1]]
+    others += [cache_folder().absolute(), Path(__file__).parents[1], *map(Path, _library_folders())]
     return not (
-        any(file.is_relative_to(folder) for folder in (*others, *_library_folders()))
+        any(map(file.is_relative_to, others))
         or file.parent.suffix in (".dist-info", ".egg-info")
         or any(
             file.parts[len(folder.parts)] in _installed_in(folder.parts)
