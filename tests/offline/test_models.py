@@ -312,6 +312,16 @@ def test_rewards_that_never_vary_are_known_even_from_one_row(log):
     assert noisy.optimal_value.sd > 2 * stated.optimal_value.sd
 
 
+def test_one_actions_fixed_rewards_do_not_vouch_for_a_rare_gamble():
+    """It pays 1 with probability 0.7, and otherwise −4. Its four rows all won, by luck."""
+    rows = np.arange(400)
+    log = pd.DataFrame({"subject": rows, "state": rows % 2, "action": 1 * (rows < 4)})
+    log = log.assign(reward=log["action"], next_state=log["state"])
+    fit = po.fit(log, po.Discounted(0.5), prior=po.Increments(), draws=200)
+    assert fit.posterior.sample(50, rng=0).mean_rewards[:, 0, 1].std() > 0.01
+    assert fit.arms[1].high - fit.arms[1].low > 0.1
+
+
 def test_clusters_widen_the_intervals_and_too_few_leave_none(log):
     options = {"prior": WEAR, "draws": 100, "cluster": "site"}
     fit = po.fit(log.assign(site=log["subject"] % 5), DISCOUNTED, **options)

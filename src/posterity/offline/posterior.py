@@ -28,7 +28,7 @@ from posterity.report.wording import figures
 if TYPE_CHECKING:
     from posterity.agents.agent import Agent
 
-_LEAST_REPEATS = 100
+_LEAST_REPEATS, _LEAST_OF_ACTION = 100, 20  # rows that repeat a state and action
 _VAGUE = 0.01  # rows' worth of belief in the overall mean reward
 
 
@@ -193,12 +193,14 @@ def _reward_prior(data: Dataset, task: Task, prior: Any) -> Any:
 def _fixed_rewards(steps: Trajectories) -> np.ndarray | None:
     """`[s, a]`, if many rows repeat a pair and none changes its reward, as with a list of prices.
 
-    Taken as noisy, a pair with one row would have a mean of infinite variance.
+    Taken as noisy, a pair with one row would have a mean of infinite variance. Each action needs
+    repeats of its own, since waiting may always pay 0 while a rare treatment is a gamble.
     """
     by_pair = np.zeros(steps.space.allowed.size)
     by_pair[steps.pairs] = steps.rewards
-    repeats = steps.size - np.count_nonzero(visit_counts(steps))
-    is_fixed = repeats >= _LEAST_REPEATS and (by_pair[steps.pairs] == steps.rewards).all()
+    repeats = np.maximum(visit_counts(steps) - 1, 0).sum(axis=0)[steps.space.allowed.any(axis=0)]
+    is_tested = repeats.sum() >= _LEAST_REPEATS and repeats.min() >= _LEAST_OF_ACTION
+    is_fixed = is_tested and (by_pair[steps.pairs] == steps.rewards).all()
     return by_pair.reshape(steps.space.shape) if is_fixed else None
 
 
