@@ -7,6 +7,7 @@ import pickle
 import signal
 import threading
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -265,6 +266,21 @@ def test_several_missing_codes_of_one_column(tmp_path):
     for missing in ("reward=8,9", ["reward=8", "9"]):
         with pytest.raises(InputError, match="write reward=8,reward=9"):
             rewards_in(path, missing=missing)
+
+
+@pytest.mark.parametrize("missing", [9.0, {"reward": 9.0}, {"reward": np.array([8.0, 9.0])}])
+def test_a_missing_code_may_be_given_as_a_float(missing):
+    log = pd.DataFrame({"state": 1, "action": 0, "reward": [1, 9, 5], "next_state": 1})
+    assert rewards_in(log, missing=missing) == [1, 5]
+
+
+def test_a_misspelt_column_of_missing_codes_is_refused():
+    log = pd.DataFrame({"state": 1, "action": [0, 1] * 2, "reward": [1, 9, 5, "x<=0"], "age": 9})
+    stages = [{"state": ["state"], "action": "action", "reward": "reward"}]
+    for read in (po.effects, partial(po.fit, stages=stages), rewards_in):
+        with pytest.raises(InputError, match="no column 'rewrad'"):
+            read(log, missing={"rewrad": 9})
+    assert rewards_in(log.assign(next_state=1), missing=["x<=0", "Reward=9", "age=9"]) == [1, 5]
 
 
 def test_codes_that_are_kept_as_text_are_asked_about_too(tmp_path):

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from posterity.cli import flags
+from posterity.cli import flags, reading
 from posterity.cli.flags import option, parts
 from posterity.cli.output import print_json, print_text
 
@@ -37,7 +37,7 @@ def effects(
         str | None, option("C[,C]", "The column of a group of subjects, such as a clinic.")
     ] = None,
     categorical: flags.CategoricalFlag = None,
-    missing: Annotated[str | None, option("X,Y", "What stands for an empty cell.")] = None,
+    missing: reading.Missing = None,
     not_missing: flags.NotMissingFlag = None,
     date_order: Annotated[
         str | None, option("dmy|mdy|ymd", "For dates such as 01/02/2024.")

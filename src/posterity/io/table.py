@@ -12,13 +12,14 @@ import numpy as np
 from posterity._core.errors import InputError
 from posterity._core.options import converted
 from posterity.io.frames import as_text
-from posterity.io.scans import Database, Scan, name_key, quoted
+from posterity.io.scans import Database, Scan, name_key, positions_of, quoted
 from posterity.io.value_labels import doubtful_codes
 from posterity.mdp.labels import as_list
 
 _ROWS_NAMED = 5
 _CODES_NAMED = 12
-_OWN_CODE = re.compile(r"(\w[^=]*)= *-?[\d.]+ *")
+_OWN_MARKER = re.compile(r"(\w[^=<>]*)=")  # "x<=5" is a marker for every column
+_OWN_CODE = re.compile(_OWN_MARKER.pattern + r" *-?[\d.]+ *")
 _SPACES = "' \t\r\n\u00a0\u200b\ufeff'"
 # How R, spreadsheets, databases, pandas, SAS and Stata write a missing value. "None" is a label.
 _MISSING = (
@@ -58,12 +59,18 @@ class TableOptions:
 def as_markers(given: Any) -> list[str]:
     """From a marker, several, or a mapping from columns to theirs, as pandas takes."""
     if isinstance(given, Mapping):
-        return [f"{name}={one}" for name, own in given.items() for one in as_list(own)]
+        return [f"{name}={_marker(one)}" for name, own in given.items() for one in as_list(own)]
     markers: list[str] = []
-    for text in (str(one).strip() for one in as_list(given)):
+    for text in map(_marker, as_list(given)):
         is_several = _OWN_CODE.fullmatch(text.partition(",")[0])  # as on the command line
         markers += map(str.strip, text.split(",")) if is_several else [text]
     return markers
+
+
+def _marker(given: Any) -> str:
+    """The number 9.0 is written as 9, which also matches the cells 9.0 and 9.00."""
+    text = str(given).strip()
+    return text.removesuffix(".0") if isinstance(given, float | np.floating) else text
 
 
 def refuse_stray_codes(markers: Sequence[str]) -> None:
@@ -182,6 +189,12 @@ class Table:
         if conditions:
             emptied = ", ".join(f"{column} = NULL" for column in columns)
             self.database.rows(f"UPDATE cells SET {emptied} WHERE {' OR '.join(conditions)}")
+
+    def refuse_misspelt_options(self) -> None:
+        """Each column that `categorical` or `missing` names must be in the header."""
+        own = [match[1].strip() for match in map(_OWN_MARKER.match, self._options.missing) if match]
+        names = list(dict.fromkeys([*self._options.categorical, *own]))
+        positions_of(self.header, names, (), self.name)
 
     def __len__(self) -> int:
         return self.count("true")

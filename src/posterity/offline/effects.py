@@ -1,7 +1,7 @@
 """`effects`: what each action does to the next outcome, in a micro-randomised trial."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -94,8 +94,8 @@ def effects(
     baseline: Label | None = None,
     cluster: Columns | None = None,
     categorical: Columns = (),
-    missing: Label | Sequence[Label] = (),
-    not_missing: Columns = (),
+    missing: Label | Sequence[Label] | Mapping[str, Any] = (),
+    not_missing: str | Sequence[str] | Mapping[str, Any] = (),
     date_order: Literal["dmy", "mdy", "ymd"] | None = None,
     sheet: str | int | None = None,
 ) -> Effects:

@@ -75,8 +75,8 @@ def fit(
     reward_on_arrival: bool = False,
     max_gap: float | None = None,
     date_order: Literal["dmy", "mdy", "ymd"] | None = None,
-    missing: Label | Sequence[Label] = (),
-    not_missing: str | Sequence[str] = (),
+    missing: Label | Sequence[Label] | Mapping[str, Any] = (),
+    not_missing: str | Sequence[str] | Mapping[str, Any] = (),
     categorical: Columns = (),
     sheet: str | int | None = None,
     cluster: Columns | None = None,
@@ -131,8 +131,10 @@ def fit(
         max_gap: the longest time between rows that is one step, in days if times are dates. By
             default, one and a half usual gaps if rows come at regular times, and else no limit.
         date_order: for dates such as 01/02/2024.
-        missing: what stands for an empty cell, beside the usual markers such as NA.
-        not_missing: usual markers, such as "NA", that are labels in this log.
+        missing: what stands for an empty cell, beside the usual markers such as NA. A mapping,
+            such as {"pain": [8, 9]}, gives a column markers of its own.
+        not_missing: usual markers, such as "NA", that are labels in this log; or "pain=all", if
+            every labelled code of that column is a real value.
         categorical: the columns whose cells are codes, so that 1.1 and 1.10 are two labels.
         sheet: a workbook's sheet, by name or counted from 1. By default, the one with the columns.
         cluster: the column, or columns, of groups of subjects that may be alike, such as clinics.
@@ -340,8 +342,8 @@ def fit_game(
     reward_on_arrival: bool = False,
     max_gap: float | None = None,
     date_order: Literal["dmy", "mdy", "ymd"] | None = None,
-    missing: Label | Sequence[Label] = (),
-    not_missing: str | Sequence[str] = (),
+    missing: Label | Sequence[Label] | Mapping[str, Any] = (),
+    not_missing: str | Sequence[str] | Mapping[str, Any] = (),
     categorical: Columns = (),
     sheet: str | int | None = None,
     rewards: "ArrayLike | Beta | NormalGamma | None" = None,

@@ -55,6 +55,7 @@ def read_trial(
     roles = ("subject", "time", "probability", "available")
     unnamed = [role for role in roles if role not in required]
     with open_table(log, required, unnamed, reading.table_options) as table:
+        table.refuse_misspelt_options()
         found = {role: role for role in unnamed if role in table}
         found |= {"subject": "subject"} if "subject" in table else {}
         available = available or found.get("available")

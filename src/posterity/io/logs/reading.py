@@ -10,7 +10,6 @@ import numpy as np
 from posterity._core.errors import InputError
 from posterity.io.columns import are_flags, players_named
 from posterity.io.loading import column_names, open_table
-from posterity.io.scans import positions_of
 from posterity.io.table import Table, TableOptions, as_markers, refuse_stray_codes
 from posterity.mdp.labels import Labels, as_list
 from posterity.mdp.spaces import by_player
@@ -202,7 +201,7 @@ def open_log(source: Any, reading: Reading, horizon: int = 0) -> Iterator[tuple[
         required.remove("state")
     optional = [*unnamed, "state"] if may_lack_state else list(unnamed)
     with open_table(source, required, optional, reading.table_options) as table:
-        positions_of(table.header, reading.categorical, (), table.name)  # refuses a misspelt name
+        table.refuse_misspelt_options()
         found: dict[str, Any] = {
             role: name
             for name, role in unnamed.items()

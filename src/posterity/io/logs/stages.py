@@ -107,6 +107,7 @@ def _long_table(
     wanted = [name for stage in stages for name in stage.columns]
     wanted = list(dict.fromkeys([*wanted, *reading.adjust, *reading.cluster, *reading.subject]))
     with open_table(source, wanted, (), reading.table_options) as table:
+        table.refuse_misspelt_options()
         count, names = len(table), [stage.action for stage in stages]
         for name in names:
             refuse_continuous(table, name, "Group its values into a few actions")
