@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import shutil
 import sqlite3
@@ -167,6 +168,28 @@ def test_an_output_that_python_does_not_open_for_writing_may_change(acting):
     write(acting=acting)
     run()
     run()
+
+
+def test_a_scripts_settings_may_name_its_logs_and_figures(monkeypatch):
+    names = ["progress.txt", "job.log", "regret.pdf"]
+    write(top=f"SETTINGS = {{'rate': 1, 'outputs': {names}}}", acting="SETTINGS['rate']")
+    with contextlib.closing(logging.FileHandler(names[0])) as handler:
+        monkeypatch.setattr(logging.getLogger("script"), "handlers", [handler])
+        for name in names:
+            Path(name).touch()
+        first = run()
+        for name in names:
+            change(name)
+        assert run().curves().equals(first.curves())
+
+
+def test_a_figure_that_a_run_reads_is_an_input():
+    Path("maze.png").touch()
+    write(made="Path('maze.png').read_bytes()")
+    run()
+    change("maze.png")
+    with pytest.raises(po.InputError, match=r"maze\.png"):
+        run()
 
 
 def test_a_file_that_is_edited_during_a_run_is_still_an_input():

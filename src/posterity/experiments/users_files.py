@@ -7,6 +7,7 @@ only once there is a user's code to watch, and runs to keep.
 import contextlib
 import functools
 import importlib.util
+import logging
 import os
 import sys
 import threading
@@ -39,6 +40,7 @@ Files = set[Use]
 Entry = dict[str, str]  # as stored: a "digest", and the file's path from each folder that has it
 
 _OUTPUT = "output"  # in place of a digest, for a file that an earlier chunk took for an input
+_OUTPUT_SUFFIXES = (".log", ".out", ".html", ".tex", ".pdf", ".png", ".svg")
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _Stamp = tuple[int, ...] | None
 # Each has the stamps of its held files. They serve all threads, as a user's code may start its own.
@@ -104,13 +106,21 @@ def files_of(code: Any) -> Files | None:
     """Those that a user's code names, or None if there is no such code.
 
     The hook misses a module that is already loaded, and a file that a compiled library opens.
+    Logs and figures are left out, since code that reads a script's settings holds their names too.
     """
     if not has_users_code(code):
         return None
     return {
         Use(path, "read" if path.endswith(".py") else "held", digest(path))
-        for path in files_named(code)
+        for path in files_named(code) - _log_files()
+        if not path.lower().endswith(_OUTPUT_SUFFIXES)
     }
+
+
+def _log_files() -> set[str]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = (handler for logger in loggers for handler in getattr(logger, "handlers", ()))
+    return {one.baseFilename for one in handlers if isinstance(one, logging.FileHandler)}
 
 
 @contextlib.contextmanager
