@@ -398,7 +398,7 @@ def test_a_learned_policy_that_leads_beyond_the_logs_states_is_not_called_better
     assert "level would be higher" in fit.withheld["gain"]
 
 
-def test_a_skewed_column_or_a_bounded_scale_is_no_excursion():
+def test_a_skewed_column_or_a_bounded_scale_is_no_extrapolation():
     log, rng = chain(100, 30), np.random.default_rng(1)
     log["steps"] = rng.lognormal(log.subject % 3)
     last = log.groupby("subject").action.shift(fill_value=0)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 from posterity.report import wording
+from posterity.report.diagnostics import doubts
 from posterity.report.wording import Document
 
 # By the words with which the paragraph cites each.
@@ -109,7 +110,7 @@ def methods(document: Document) -> tuple[str, list[str]]:
             "The Markov assumption was tested by the generalised covariance measure (Shah and "
             "Peters 2020)."
         )
-    if False in (diagnostics["balance"]["passed"], diagnostics["markov"]["passed"]):
+    if doubts(diagnostics):
         sentences.append(
             "Since a check failed, intervals were widened by a bound on omitted-variable bias, at "
             "the strength that it found (Chernozhukov et al. 2022)."

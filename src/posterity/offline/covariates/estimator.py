@@ -23,7 +23,7 @@ from posterity.io.logs.reading import Reading
 from posterity.io.logs.stages import read_stages
 from posterity.mdp.continuous import Policy
 from posterity.mdp.objectives import AverageReward, Objective, horizon_of
-from posterity.offline.covariates.excursions import reason_against_tails, time_in_tails
+from posterity.offline.covariates.extrapolation import reason_against_tails, time_in_tails
 from posterity.offline.covariates.features import MAIN, make_design, running_mean
 from posterity.offline.covariates.intervals import MOST_UNSUPPORTED, interval, reason_against_log
 from posterity.offline.covariates.learning import LearnedPolicy, learn_policy

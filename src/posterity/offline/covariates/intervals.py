@@ -22,7 +22,7 @@ confounding that they removed. So one limit moves by such a share, against that 
 A fixed policy may lead to states that the log has fewer of. If its weights forget their past, the
 value function says what those are worth, and it pulls the estimate towards the behaviour policy's.
 A log that lacks the policy's rare, large outcomes does the same, and has a small variance too. So
-the interval reaches further on the other side. A policy that leads further is left to `excursions`.
+the interval reaches further on the other side. For one that leads further, see `extrapolation`.
 
 These are arguments checked by simulation, in benchmarks/covariates.py, and no theorems.
 """

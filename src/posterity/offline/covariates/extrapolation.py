@@ -67,9 +67,10 @@ def reason_against_tails(panel: Panel, excess: np.ndarray, names: dict[int, str]
     if excess.max(initial=0) <= MOST_UNSUPPORTED + 1 / (panel.clusters.max() + 1):
         return None
     is_high, at = divmod(int(excess.argmax()), len(names))
+    name = list(names.values())[at]
     return (
-        f"The policy leads beyond the log's states. In about {excess.max():.0%} of its steps, "
-        f"{list(names.values())[at]} would be {'higher' if is_high else 'lower'} than in "
+        f"The policy seems to lead beyond the log's states. In about {excess.max():.0%} of its "
+        f"steps, by a rough simulation, {name} would be {'higher' if is_high else 'lower'} than in "
         f"{1 - TAIL:.0%} of the log's rows, so the log cannot show what would follow. Use a "
         "shorter horizon or a smaller discount, or state a model."
     )
