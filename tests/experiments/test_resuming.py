@@ -13,6 +13,7 @@ import pytest
 import posterity as po
 from posterity.cli.app import run
 from posterity.experiments import provenance, store
+from posterity.experiments.ownership import is_users_module
 from posterity.experiments.provenance import fingerprint
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -293,4 +294,4 @@ def test_a_library_that_was_installed_on_pythonpath_is_not_the_users_code(monkey
     monkeypatch.syspath_prepend(Path.cwd())
     for name in ("library", "library.part", "own"):
         monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
-        assert provenance.is_users_module(name) == (name == "own")
+        assert is_users_module(name) == (name == "own")

@@ -19,7 +19,8 @@ from posterity._core.errors import InputError, PosterityError
 from posterity._core.memory import require_memory
 from posterity._core.work import Job
 from posterity.experiments.batches import Backlog, Batch
-from posterity.experiments.provenance import changed_versions, pickled_with_code, versions
+from posterity.experiments.ownership import pickled_with_code
+from posterity.experiments.provenance import changed_versions, versions
 from posterity.experiments.runs import (
     ComparisonSpec,
     Result,

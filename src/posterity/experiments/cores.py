@@ -15,7 +15,7 @@ from posterity._core.processes import Worker
 from posterity._core.work import Job
 from posterity.agents.loop import Pace
 from posterity.experiments.batches import Backlog, Batch, Series, Work
-from posterity.experiments.provenance import pickled_with_code
+from posterity.experiments.ownership import pickled_with_code
 from posterity.experiments.runs import ComparisonSpec, Result, RunTable, curves_size, pending_runs
 
 _ALONE_SECONDS = 0.5  # a job that ends sooner starts no process

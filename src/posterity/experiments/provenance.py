@@ -6,30 +6,27 @@ import dis
 import hashlib
 import importlib.util
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-import platformdirs
 from scipy import sparse
 
-from posterity._core.cache import cache_folder, source_digest
+from posterity._core.cache import source_digest
 from posterity.agents.plain import PlainAgent
 from posterity.agents.registry import AGENTS
 from posterity.agents.spec import AgentSpec
+from posterity.experiments.ownership import is_ours, is_users_file, is_users_module
 from posterity.mdp.finite import MDP
 from posterity.mdp.labels import Labels
 
 _LIBRARIES = ("posterity", "numpy", "scipy", "numba", "gymnasium", "scikit-learn")
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
 _BOOKKEEPING = {"__dict__", "__doc__", "__firstlineno__", "__slotnames__", "__weakref__"}
-_SYSTEM = ("/etc", "/proc", "/sys", "/usr/lib", "/usr/share", "/usr/local/share", "/System")
 ABSENT = "absent"  # in place of a digest
 
 
@@ -49,89 +46,6 @@ def changed_versions(earlier: Mapping[str, str]) -> str:
         for name, version in earlier.items()
         if versions().get(name) != version
     )
-
-
-def _is_ours(module: str | None) -> bool:
-    return str(module).partition(".")[0] == "posterity"
-
-
-def is_users_module(name: str | None) -> bool:
-    """Whether it is a script, a notebook or a file of the user's, and not an installed library."""
-    if name is None or _is_ours(name):
-        return False
-    if name == "__main__" or name not in sys.modules:
-        return True
-    file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-    return isinstance(file, str) and file.endswith(".py") and not _is_installed(name, file)
-
-
-@lru_cache(maxsize=10_000)
-def is_users_file(path: str) -> bool:
-    """Whether it is no part of the system, a cache or an installed library. `path` is absolute.
-
-    Nor are hidden files, in which libraries keep their settings and the user's passwords.
-    """
-    file = Path(path)
-    hidden = [part for part in (file, *file.parents) if part.name.startswith(".")]
-    projects = [Path.cwd(), *(folder for folder in file.parents if str(folder) in sys.path)]
-    others = [
-        folder
-        for folder in (*hidden, *map(Path, _SYSTEM), platformdirs.user_cache_path())
-        if not any(project.is_relative_to(folder) for project in projects)
-    ]
-    others += [cache_folder().absolute(), Path(__file__).parents[1], *map(Path, _library_folders())]
-    return not (
-        any(map(file.is_relative_to, others))
-        or file.parent.suffix in (".dist-info", ".egg-info")
-        or any(
-            file.parts[len(folder.parts)] in _installed_in(folder.parts)
-            for folder in file.parents
-            if str(folder) in sys.path
-        )
-    )
-
-
-def pickled_with_code(value: Any) -> bytes:
-    """For a worker. It holds the user's own code as it now is, and not just its name."""
-    import cloudpickle
-
-    registered = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    modules = [
-        module
-        for name, module in list(sys.modules.items())
-        if is_users_module(name)
-        and getattr(module, "__name__", "") == name
-        and name not in registered
-    ]
-    try:
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
-        return cloudpickle.dumps(value)
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
-def _is_installed(module: str, file: str) -> bool:
-    """In one of Python's own folders, or put by an installer anywhere else on the path."""
-    if file.startswith(_library_folders()):
-        return True
-    depth = module.count(".") + file.endswith("__init__.py")
-    parts = Path(file).parts
-    return len(parts) > depth + 1 and parts[-depth - 1] in _installed_in(parts[: -depth - 1])
-
-
-@cache
-def _library_folders() -> tuple[str, ...]:
-    return sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
-
-
-@cache
-def _installed_in(folder: tuple[str, ...]) -> set[str]:
-    """The files and packages of a folder that an installer's records list."""
-    records = Path(*folder).glob("*.dist-info/RECORD")
-    lines = (line for record in records for line in record.read_text("utf-8").splitlines())
-    return {line.partition(",")[0].partition("/")[0] for line in lines}
 
 
 def fingerprint(value: Any) -> str:
@@ -209,7 +123,7 @@ def _parts(value: Any, folder: Path | None = None) -> Iterator[tuple[Any, bytes 
         else:
             seen[id(part)] = len(seen), part  # held, so that its id is not given to another
             contents = list(_contents(part))
-            kind = "" if _is_ours(type(part).__module__) else type(part).__name__
+            kind = "" if is_ours(type(part).__module__) else type(part).__name__
             yield part, f"{kind}{len(contents)}".encode()
             waiting += contents
 
@@ -225,7 +139,7 @@ def _contents(value: Any) -> Iterator[Any]:
         yield from ("own agent", value.make, value.exploration)
     elif isinstance(value, AgentSpec) and value.name in AGENTS:
         yield from ("agent", value.name, sorted(value.options.items()))
-    elif isinstance(value, MDP) and _is_ours(type(value).__module__):
+    elif isinstance(value, MDP) and is_ours(type(value).__module__):
         yield from ("model", value.transitions, value.rewards, value.reward_noise, value.start)
         yield from value.stated_range or ()
         yield from (value.states, value.actions, value.terminal, value.allowed)
@@ -260,7 +174,7 @@ def _state(value: Any) -> Iterator[Any]:
                     for name, entry in part.items()
                     if not isinstance(getattr(type(value), str(name), None), cached_property)
                 }
-                yield list(state.values() if _is_ours(type(value).__module__) else state.items())
+                yield list(state.values() if is_ours(type(value).__module__) else state.items())
             else:
                 yield list(part) if isinstance(part, Iterator) else part
 
@@ -275,7 +189,7 @@ def _code_contents(code: Any) -> Iterator[Any]:
         for cell in code.__closure__ or ():
             with contextlib.suppress(ValueError):  # not yet given a value
                 yield cell.cell_contents
-    if _is_ours(module):
+    if is_ours(module):
         return
     if not is_users_module(module):
         library = sys.modules.get(str(module).partition(".")[0])

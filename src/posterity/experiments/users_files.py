@@ -15,13 +15,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from posterity.experiments.ownership import is_users_file
 from posterity.experiments.provenance import (
     ABSENT,
     code_folder,
     digest,
     files_named,
     has_users_code,
-    is_users_file,
 )
 
 
