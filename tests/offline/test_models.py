@@ -126,8 +126,11 @@ def test_bus_engines():
         [-0.1665, -0.1687, -0.1644], abs=3e-4
     )
     # The model fails its checks, and the log's own value is -0.1673 with an error of 0.0014.
-    ends = method["per_step"]["low"], method["per_step"]["high"]
+    ends = 1e-4 * np.array(fit.estimator.estimate("learned")[1:3])
     assert ends == pytest.approx((-0.1702, high), abs=5e-4)
+    # Mileage in bins is not quite Markov, which widens the interval again.
+    assert fit.diagnostics["markov"]["passed"] is False
+    assert method["per_step"]["low"] < ends[0] < ends[1] < method["per_step"]["high"]
 
 
 def test_an_action_that_does_nothing_is_seldom_called_better():
@@ -330,6 +333,15 @@ def test_clusters_widen_the_intervals_and_too_few_leave_none(log):
     assert fit.to_dict()["method"]["resamples"]
     fit = po.fit(log.assign(site=log["subject"] % 4), DISCOUNTED, **options)
     assert "at least 5 clusters" in fit.withheld["learned"] == fit.withheld["parameters"]
+
+
+def test_a_failed_markov_check_counts_against_a_model_that_passes_its_own(log):
+    noise = np.random.default_rng(0).normal(size=len(log) + 1)
+    log = log.assign(reward=COSTS[log["state"], log["action"]] + noise[1:] - 0.5 * noise[:-1])
+    fit = po.fit(log, DISCOUNTED, prior=po.Increments({1: 0}), draws=200)
+    assert not failed_checks(fit)
+    assert fit.to_dict()["method"]["resamples"]
+    assert "Markov assumption failed" in fit.inference.withheld["value"]
 
 
 def test_a_wrong_models_threshold_holds_the_true_one():

@@ -161,6 +161,9 @@ class Estimator(ABC):
         """By how much `Fit` widens that estimate's interval, for outcomes that the log lost."""
         return Allowance()
 
+    def allow_for(self, flaw: str) -> None:  # noqa: B027
+        """`Fit` says why the log's steps are not as a model assumes, before it asks for numbers."""
+
     def doubts(self, policy: Target, baseline: Target) -> list[str]:
         """Reasons not to believe that either side is better, though their interval says so."""
         return []

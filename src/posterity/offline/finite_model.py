@@ -125,29 +125,35 @@ class FiniteModel(Estimator):
         self._held_out = Tabular({"learned": self._policy_from, "rule": self._rule_from})
         is_average = isinstance(self.objective, AverageReward)
         self._held_out.fit(self.data, _FOR_AVERAGE if is_average else self.objective, self.seed)
-        _, units = independent_units(self.data)
+        _, self._units = independent_units(self.data)
         # A plain Dirichlet's mean follows each pair's counts, so only its smoothing could fail.
         is_free = isinstance(self.prior, Dirichlet) and self.prior.counts is None
         of_next_states = () if is_free else (check_transitions, check_trend)
         self._checks = [
             *(check(self.steps, self._mean.matrix) for check in of_next_states),
             check_returns(self.steps, solution, self.data.costs),
-            check_independence(self.steps, units, solution),
+            check_independence(self.steps, self._units, solution),
             *self._value_checks(behaviour[None], policy),
         ]
         failure = first_failure(self._checks)
         self._misfit = failure and f"The model does not fit the log. {failure}"
-        self._flaw = None if self.data.clusters is None else _IGNORES_CLUSTERS
-        if not all(check.passed for check in self._checks):
-            self._flaw = _FAILS
-        if self._flaw and not failure and units.max() + 1 < LEAST_CLUSTERS:
-            self._misfit = f"An interval needs at least {LEAST_CLUSTERS} clusters."
-        is_rough = self._flaw and not self._misfit
-        self._resampled = (
-            ResampledLog(self.steps, units, self._mean, self.seed) if is_rough else None
-        )
+        self._flaw: str | None = None
+        self._resampled: ResampledLog | None = None
         self._resampled_values: dict[bytes, np.ndarray] = {}
+        if not all(check.passed for check in self._checks):
+            self.allow_for(_FAILS)
+        if self.data.clusters is not None:
+            self.allow_for(_IGNORES_CLUSTERS)
         return policy
+
+    def allow_for(self, flaw: str) -> None:
+        self._flaw = self._flaw or flaw
+        if self._misfit or self._resampled:
+            return
+        if self._units.max() + 1 < LEAST_CLUSTERS:
+            self._misfit = f"An interval needs at least {LEAST_CLUSTERS} clusters."
+        else:
+            self._resampled = ResampledLog(self.steps, self._units, self._mean, self.seed)
 
     def estimate(self, policy: Target, baseline: Target | None = None) -> Estimate:
         found = self._credible(policy, baseline)

@@ -43,7 +43,7 @@ VERSION = 1
 MOST_ARMS = 8  # in a report
 _OF_THE_POLICY = ("per_step", "thresholds", "selection_bias", "monte_carlo_error")
 _LOSSES_DIFFER = "Outcomes are missing more often after some actions than after others."
-_CHECK_FAILED = "A check of balance or of the Markov assumption failed."
+_CHECK_FAILED = "A check of balance or of the Markov assumption failed"
 
 Side: TypeAlias = Label | PolicyLike | TableLike | Rule
 """An action to take always, "current", "learned", or a policy."""
@@ -84,6 +84,8 @@ class Fit:
         self.estimator, self._costs = estimator, costs
         self._arms: dict[int, Target] = {}
         self._checks = Checks(estimator)
+        if self._checks.has_failed:
+            estimator.allow_for(_CHECK_FAILED)
         self._baseline, self._baseline_name = self._encoded(baseline)
         if self._baseline_name == "learned":
             raise InputError(
@@ -92,7 +94,7 @@ class Fit:
         self._own = None if policy is None else self.evaluate(policy)
         self._excess = estimator.allowance("learned", self._baseline).excess
         reason = estimator.policy_withheld or (_LOSSES_DIFFER if self._excess else None)
-        reason = reason or (_CHECK_FAILED if self._checks.has_failed else None)
+        reason = reason or (f"{_CHECK_FAILED}." if self._checks.has_failed else None)
         optimum = Optimum.withheld(reason) if reason else estimator.optimum()
         optimal, regret, self._best_action = optimum
         self._comparison = self._compare("learned", self._baseline)
