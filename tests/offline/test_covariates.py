@@ -398,20 +398,6 @@ def test_a_learned_policy_that_leads_beyond_the_logs_states_is_not_called_better
     assert "level would be higher" in fit.withheld["gain"]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_slow_columns_that_no_action_moves_are_no_extrapolation(seed):
-    rng, (subjects, steps, columns) = np.random.default_rng(seed), (60, 12, 8)
-    x = rng.normal(size=(subjects, steps, columns))
-    for step in range(1, steps):
-        x[:, step] = 0.98 * x[:, step - 1] + 0.2 * x[:, step]
-    log = pd.DataFrame(x.reshape(-1, columns)).add_prefix("x")
-    state, rows = list(log), np.arange(len(log))
-    log = log.assign(subject=rows // steps, time=rows % steps, p=0.25)
-    log = log.assign(action=rng.integers(4, size=len(log)), reward=rng.normal(log.x0))
-    fit = po.fit(log, po.Discounted(0.9), state=state, probability="p")
-    assert all(fit.contrast(action) for action in range(4))
-
-
 def test_a_skewed_column_or_a_bounded_scale_is_no_extrapolation():
     log, rng = chain(100, 30), np.random.default_rng(1)
     log["steps"] = rng.lognormal(log.subject % 3)

@@ -203,15 +203,6 @@ def test_after_a_failed_check_the_intervals_cover(fault):
     assert covered >= 4
 
 
-@pytest.mark.parametrize(("drift", "least", "most"), [(0, 1.5, 4), (0.5, 6, 30)])
-def test_subjects_who_differ_only_in_their_level_cost_less_width(drift, least, most):
-    log, truth = forgetful(100, trait=0.5, drift=drift)
-    fit = po.fit(log, po.Horizon(10), draws=0)
-    found, plain = fit.contrast(1, 0), fit.estimator.estimate(*map(fit.estimator.arm, (1, 0)))
-    assert found.low < truth < found.high
-    assert least < (found.high - found.low) / (plain.high - plain.low) < most
-
-
 def test_an_imbalance_that_the_outcome_model_corrects_widens_by_one_standard_error():
     rng = np.random.default_rng(3)
     log = pd.DataFrame({"state": rng.integers(2, size=4000), "p": 0.5})

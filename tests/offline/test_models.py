@@ -339,8 +339,9 @@ def test_a_failed_markov_check_counts_against_a_model_that_passes_its_own(log):
     noise = np.random.default_rng(0).normal(size=len(log) + 1)
     log = log.assign(reward=COSTS[log["state"], log["action"]] + noise[1:] - 0.5 * noise[:-1])
     fit = po.fit(log, DISCOUNTED, prior=po.Increments({1: 0}), draws=200)
+    [turn] = fit.to_dict()["method"]["thresholds"]
     assert not failed_checks(fit)
-    assert fit.to_dict()["method"]["resamples"]
+    assert fit.inference.best_action[int(turn["low"]), 1] < 0.025  # the model alone rules it out
     assert "Markov assumption failed" in fit.inference.withheld["value"]
 
 

@@ -35,7 +35,6 @@ _BALANCE_LEVEL = 0.01
 _MOST_LEVELS = 12  # of a category, that are checked for balance
 _MOST_ROWS = 40_000  # in a check: enough to find the least fault that fails it
 _MOST_MEASURED_ROWS = 20_000
-_UNSEEN = 8  # standard errors of a correlation: twice what fails a check
 _LAST_REWARD = "the last reward"
 
 
@@ -86,9 +85,6 @@ class Checks:
         failed = {x["column"]: x["after"] for x in self._balance["columns"] if not x["passed"]}
         correlation = (self._markov["strength"] or 0) + failed.get(_LAST_REWARD, 0) / 2
         se, rows = (found.high - found.low) / (2 * 1.96), self.estimator.steps.size
-        if self._markov["only_rewards"] and self._balance["passed"] is not False:
-            # Then it tells of the weights no more than the checks could have missed.
-            correlation *= min(_UNSEEN / math.sqrt(self._markov["rows"] or 1), 1)
         bias = se * (math.sqrt(rows) * correlation + 1)
         return Allowance(below=bias, above=bias)
 

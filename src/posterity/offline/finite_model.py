@@ -148,6 +148,7 @@ class FiniteModel(Estimator):
 
     def allow_for(self, flaw: str) -> None:
         self._flaw = self._flaw or flaw
+        vars(self).pop("_findings", None)  # the log's checks have read `method` by now
         if self._misfit or self._resampled:
             return
         if self._units.max() + 1 < LEAST_CLUSTERS:

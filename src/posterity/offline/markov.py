@@ -27,7 +27,6 @@ from posterity.report.diagnostics import MARKOV_LEVEL
 LEAST_ROWS = 100
 _WINDOW = 20  # earlier rows of the subject, whose mean is one feature of the past
 _DOSE = "the subject's earlier actions"
-_REWARD, _REWARDS = "the reward", ("the last reward", "the subject's earlier rewards")
 _BLOCKS = 12
 _LEAST_IN_CELL = 5  # rows of a state and action, in each third
 _COMMON_LEVELS = 4  # of a category, which get an indicator each
@@ -52,8 +51,7 @@ def markov_test(
 ) -> dict[str, Any]:
     """The strongest sign that the past matters, with a p-value that allows for the search.
 
-    Its `strength` is the largest partial correlation of any sign that fails. `only_rewards` says
-    that each of those is of past rewards with the reward.
+    Its `strength` is the largest partial correlation of any sign that fails.
     `further` `[row, column]` are numbers that count as part of the state, but are not predicted.
     """
     rows = np.flatnonzero(follows(steps))
@@ -63,18 +61,18 @@ def markov_test(
     now, after = _state_features(steps)
     actions, earlier = indicators(steps.actions), _earlier_rows(steps)[rows]
     past = [
-        (_REWARDS[0], steps.rewards[rows - 1]),
+        ("the last reward", steps.rewards[rows - 1]),
         *(("the last action", taken[rows - 1]) for taken in actions),
         *((_DOSE, earlier * _earlier_mean(steps, x - x.mean())[rows]) for x in actions),
         *((f"the last {name}", values[rows - 1]) for name, values in now),
-        (_REWARDS[1], _earlier_mean(steps, steps.rewards)[rows]),
+        ("the subject's earlier rewards", _earlier_mean(steps, steps.rewards)[rows]),
         *((f"the subject's earlier {name}", _earlier_mean(steps, x)[rows]) for name, x in now),
     ]
     # An ending may hide where it led, so only the other rows are evidence on the next state.
     goes_on = np.flatnonzero(~steps.terminated[rows] | _is_named_ending(steps)[rows])
     given = steps if further is None or not further.size else _with_columns(steps, further)
     groups = [
-        (given.rows(rows), [(_REWARD, steps.rewards[rows])], past),
+        (given.rows(rows), [("the reward", steps.rewards[rows])], past),
         (
             given.rows(rows[goes_on]),
             [(f"the next {name}", values[rows[goes_on]]) for name, values in after],
@@ -101,16 +99,13 @@ def markov_test(
             f"The test predicts {strongest['outcome']} from the state, and that prediction is too "
             "rough to show whether earlier rows matter."
         )
-    failed = [test for test in tests if test["passed"] is False]
     # A policy that keeps to one action moves a sum of n actions by √n of its standard deviations.
     strengths = [
-        x["strength"] * (earlier.mean() ** 0.5 if x["past"] == _DOSE else 1) for x in failed
+        test["strength"] * (earlier.mean() ** 0.5 if test["past"] == _DOSE else 1)
+        for test in tests
+        if test["passed"] is False
     ]
-    return strongest | {
-        "strength": float(max(strengths, default=0)),
-        "only_rewards": all(x["outcome"] == _REWARD and x["past"] in _REWARDS for x in failed),
-        "withheld": None,
-    }
+    return strongest | {"strength": float(max(strengths, default=0)), "withheld": None}
 
 
 def follows(steps: Trajectories) -> np.ndarray:
@@ -133,16 +128,7 @@ def _with_columns(steps: Trajectories, further: np.ndarray) -> Trajectories:
 
 
 def untested(reason: str) -> dict[str, Any]:
-    unknown = (
-        "outcome",
-        "past",
-        "p_value",
-        "explained",
-        "strength",
-        "only_rewards",
-        "rows",
-        "passed",
-    )
+    unknown = ("outcome", "past", "p_value", "explained", "strength", "rows", "passed")
     return dict.fromkeys(unknown) | {"withheld": reason}
 
 

@@ -23,11 +23,7 @@ from posterity.io.logs.reading import Reading
 from posterity.io.logs.stages import read_stages
 from posterity.mdp.continuous import Policy
 from posterity.mdp.objectives import AverageReward, Objective, horizon_of
-from posterity.offline.covariates.extrapolation import (
-    moved_columns,
-    reason_against_tails,
-    time_in_tails,
-)
+from posterity.offline.covariates.extrapolation import reason_against_tails, time_in_tails
 from posterity.offline.covariates.features import MAIN, make_design, running_mean
 from posterity.offline.covariates.intervals import MOST_UNSUPPORTED, interval, reason_against_log
 from posterity.offline.covariates.learning import LearnedPolicy, learn_policy
@@ -354,7 +350,6 @@ class DoublyRobust(Estimator):
             return None
         ratios = importance_ratios(panel, self._nuisances, scores.actions)
         excess = time_in_tails(panel, self._design, ratios) - self._usual_tails
-        excess *= moved_columns(panel, self._design, ratios)
         adjusted = [name for name in data.reading.adjust if name not in data.reading.state]
         names = dict(enumerate(self.steps.space.variables.names))
         names |= dict(enumerate(adjusted, self._design.policy_columns))

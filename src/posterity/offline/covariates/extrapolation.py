@@ -7,7 +7,6 @@ simulated, from a vector autoregression on the rows that acted as it would.
 """
 
 import numpy as np
-from scipy.special import chdtrc
 
 from posterity._core.randomness import stream
 from posterity.offline.covariates.features import MAIN, Design, of_kind
@@ -17,7 +16,6 @@ from posterity.offline.covariates.panel import Panel
 TAIL = 0.01  # of the log's rows, at each end of a column
 _MOST_ROWS, _EPISODES, _SHOCKS, _MOST_STEPS = 20_000, 500, 5000, 1000
 _NEGLIGIBLE = 0.01  # the discounted share of episodes at which the simulation stops
-_LEVEL = 0.05  # of a test that a policy moves some column
 _FAR = 1e3  # standard deviations, which keeps an explosive fit finite
 
 
@@ -33,7 +31,8 @@ def time_in_tails(panel: Panel, design: Design, ratios: np.ndarray) -> np.ndarra
     goes_on = panel.decay[rows] > 0
     if not goes_on.any():
         return shares
-    terms = _terms(design)
+    terms = np.flatnonzero(of_kind(design.basis, "constant", *MAIN))
+    terms = np.intersect1d(terms, design.within(design.value_columns))
     now, weights = design.at(terms, rows).T.astype(float), weights[rows]
     decay = _least_squares(now, panel.decay[rows], weights)
     now, weights, after = now[goes_on], weights[goes_on], design.at(terms, rows[goes_on] + 1).T
@@ -61,25 +60,6 @@ def time_in_tails(panel: Panel, design: Design, ratios: np.ndarray) -> np.ndarra
     return shares
 
 
-def moved_columns(panel: Panel, design: Design, ratios: np.ndarray) -> np.ndarray:
-    """`[column]`: whether the log shows that a policy changes it, directly or through others.
-
-    Over many steps, the noise in an autoregression would by itself lead the rest into their tails.
-    """
-    is_moved, terms = np.zeros(len(design.columns), bool), _terms(design)
-    goes_on = (panel.weights * panel.decay > 0) & (panel.steps + 1 != panel.horizon)
-    rows = stream(0).permutation(np.flatnonzero(goes_on))[:_MOST_ROWS]
-    now, after = (design.at(terms, at).T.astype(float) for at in (rows, rows + 1))
-    departures, level = ratios[rows, None] - 1, _LEVEL / len(terms)
-    on_average, by_state = (_p_values(after, now, x) for x in (departures, departures * now))
-    moved = newly = np.minimum(on_average, by_state) < level
-    while newly.any():
-        newly = ~moved & (_p_values(after, now[:, ~moved], now[:, moved]) < level)
-        moved = moved | newly
-    is_moved[[design.basis[at].column for at in terms[moved]]] = True
-    return is_moved
-
-
 def reason_against_tails(panel: Panel, excess: np.ndarray, names: dict[int, str]) -> str | None:
     """From a policy's `time_in_tails` less the behaviour policy's, in the columns with `names`."""
     excess = excess[:, list(names)]
@@ -94,20 +74,6 @@ def reason_against_tails(panel: Panel, excess: np.ndarray, names: dict[int, str]
         f"{1 - TAIL:.0%} of the log's rows, so the log cannot show what would follow. Use a "
         "shorter horizon or a smaller discount, or state a model."
     )
-
-
-def _terms(design: Design) -> np.ndarray:
-    terms = np.flatnonzero(of_kind(design.basis, "constant", *MAIN))
-    return np.intersect1d(terms, design.within(design.value_columns))
-
-
-def _p_values(y: np.ndarray, x: np.ndarray, more: np.ndarray) -> np.ndarray:
-    """Of the score test, for each column of `y`, that `more` adds nothing to a line in `x`."""
-    ones = np.ones(len(y))
-    y, more = (of - x @ _least_squares(x, of, ones) for of in (y, more))
-    explained = ((more.T @ y) * _least_squares(more, y, ones)).sum(axis=0)
-    noise = (y**2).sum(axis=0) / max(len(y) - x.shape[1], 1)
-    return chdtrc(more.shape[1], explained / np.maximum(noise, 1e-6))
 
 
 def _least_squares(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
