@@ -1,14 +1,16 @@
 """Every feature through Python, the command line and HTTP, on a small input and a large one.
 
-Run `python benchmarks/features.py [PART OF A NAME]` on an idle Unix machine. "Large" is ten times
+Run `python benchmarks/features.py [PARTS OF NAMES]` on an idle Unix machine. "Large" is ten times
 the usual size. Each cell is a process of its own, after a first run has filled the cache. Python's
 time is for the call alone, once libraries and kernels are loaded; the command's is for everything.
 A request's is the median of five, to a service that is already running.
 """
 
+import itertools
 import multiprocessing
 import os
 import resource
+import shutil
 import statistics
 import sys
 import tempfile
@@ -36,6 +38,7 @@ DESIGN = {
     "update_every": "manual",
 }
 TRIAL_SIZES = 1000, 100_000
+ERASED = itertools.count(1)  # in Python; the command erases subject 4, and the service those from 5
 
 
 class Feature(NamedTuple):
@@ -44,6 +47,7 @@ class Feature(NamedTuple):
     python: Callable[[int], Work]  # prepares the input, and returns what is timed
     command: str = ""  # {} stands for the size; it may use files that `python` wrote
     request: str = ""  # a method and a path, for the service of the trial of that size
+    body: dict[str, object] | None = None
 
 
 def solving(states: int) -> Work:
@@ -63,6 +67,45 @@ def fitting(rows: int) -> Work:
         f"log{rows}.csv", index=False
     )
     return partial(po.fit, f"log{rows}.csv", DISCOUNTED)
+
+
+def saving(rows: int) -> Work:
+    fit = fitting(rows)
+    return lambda: fit().save("report", force=True)
+
+
+def fitting_increments(rows: int) -> Work:
+    """A machine with 20 levels of wear."""
+    wear = 0.3 * np.eye(20) + 0.7 * np.eye(20)[np.minimum(np.arange(20) + 1, 19)]
+    costs = np.column_stack([-0.2 * np.arange(20), np.full(20, -10)])
+    machine = po.MDP(np.stack([wear, wear[[0] * 20]], axis=1), costs)
+    log = po.simulate_log(machine, np.tile([0.92, 0.08], (20, 1)), subjects=rows // 50, steps=50)
+    log.to_csv(f"wear{rows}.csv", index=False)
+    return partial(po.fit, f"wear{rows}.csv", DISCOUNTED, prior=po.Increments({1: 0}))
+
+
+def fitting_columns(model: str, prior: Callable[[], object], sizes: tuple[int, int]) -> Feature:
+    def prepare(rows: int) -> Work:
+        return partial(po.fit, trial_log(rows), po.Horizon(10), state=["x0", "x1"], prior=prior())
+
+    command = f"fit trial{{}}.csv --horizon 10 --state x0,x1 --model {model}"
+    return Feature("rows", sizes, prepare, command)
+
+
+def running(runs: int) -> Work:
+    """A grid of two environments and two agents, with every run stored."""
+    Path(f"grid{runs}.toml").write_text(
+        f'runs = {runs}\n[[environments]]\nname = "riverswim"\noptions = {{states = [6, 12]}}\n'
+        '[[agents]]\nname = "psrl"\n[[agents]]\nname = "ucrl2"'
+    )
+    shutil.rmtree(f"grid{runs}", ignore_errors=True)  # or it would resume
+    return partial(po.run_experiment, f"grid{runs}.toml", out=f"grid{runs}")
+
+
+def reporting(runs: int) -> Work:
+    if not Path(f"stored{runs}").exists():
+        po.compare("riverswim", runs=runs, out=f"stored{runs}")
+    return lambda: str(po.load_results(f"stored{runs}"))
 
 
 def deciding(decisions: int) -> Work:
@@ -131,10 +174,13 @@ def trial(decisions: int) -> po.Study:
     return po.Study(path)
 
 
+def recording(decisions: int) -> Work:
+    return partial(trial(decisions).record, "1", np.random.default_rng().normal())
+
+
 def updating(decisions: int) -> Work:
-    study = trial(decisions)
-    study.record("0", np.random.default_rng().normal())  # so that there is something to learn
-    return study.update
+    recording(decisions)()  # so that there is something to learn
+    return trial(decisions).update
 
 
 def simulating_study(runs: int) -> Work:
@@ -182,6 +228,21 @@ FEATURES = {
         lambda runs: partial(po.compare, "random-game", "psrl", runs=runs),
         "compare random-game --agents psrl --runs {}",
     ),
+    "run": Feature("runs", (10, 1000), running, "run grid{0}.toml --out grid{0}"),
+    "report": Feature("runs", (10, 1000), reporting, "report stored{}"),
+    "suite": Feature(
+        "runs",
+        (2, 1000),
+        lambda runs: partial(po.suite, "default", runs=runs),
+        "suite --agents default --runs {}",
+    ),
+    "plan": Feature("steps", (10, 500), lambda steps: partial(po.plan, po.glucose(horizon=steps))),
+    "check": Feature(
+        "states",
+        (20, 1000),
+        lambda states: partial(po.check_assumptions, po.random_mdp(states, 5), DISCOUNTED),
+        "check random:states={},actions=5 --discount 0.95",
+    ),
     "infer": Feature("draws", (200, 20_000), inferring),
     "contraction": Feature(
         "runs",
@@ -196,6 +257,23 @@ FEATURES = {
         fitting_covariates,
         f"fit trial{{}}.csv --horizon 1 --state {','.join(COVARIATES)}",
     ),
+    "fit, covariates over steps": Feature(
+        "rows",
+        (1000, 200_000),
+        lambda rows: partial(po.fit, trial_log(rows), DISCOUNTED, state=COVARIATES),
+        f"fit trial{{}}.csv --discount 0.95 --state {','.join(COVARIATES)}",
+    ),
+    "fit, and save": Feature(
+        "rows", (5000, 1_000_000), saving, "fit log{}.csv --discount 0.95 --out report --force"
+    ),
+    "fit, increments": Feature(
+        "rows",
+        (5000, 1_000_000),
+        fitting_increments,
+        "fit wear{}.csv --discount 0.95 --increments --reset 1=0",
+    ),
+    "fit, linear": fitting_columns("linear", po.Linear, (1000, 200_000)),
+    "fit, Gaussian process": fitting_columns("gp", po.GaussianProcess, (1000, 200_000)),
     "recommend": Feature("rows", (100, 200_000), recommending, "recommend saved trial{}.csv"),
     "effects": Feature(
         "rows",
@@ -232,14 +310,39 @@ FEATURES = {
         TRIAL_SIZES,
         lambda size: partial(trial(size).decide, str(time.time_ns()), "0", {"steps": 1}),
         "study decide trial{}.db --key new --subject 0 --state steps=1",
-        "PUT /decisions/{}",
+        "PUT /decisions/new{}",
+        {"subject": "0", "context": {"steps": 1}},
     ),
-    "study update": Feature("decisions", TRIAL_SIZES, updating),
+    "study record": Feature(
+        "decisions",
+        TRIAL_SIZES,
+        recording,
+        "study record trial{}.db --key 2 --reward 0.5",
+        "PUT /decisions/{}/outcome",
+        {"reward": 0.5},
+    ),
+    "study update": Feature(
+        "decisions", TRIAL_SIZES, updating, "study update trial{}.db", "POST /updates"
+    ),
     "study status": of_trial("status", "status trial{}.db", "GET /status"),
     "study export": of_trial("export", "export trial{}.db", "GET /export"),
     "study audit": of_trial("audit", "audit trial{}.db"),
     "study report": of_trial("report", "report trial{0}.db --out trial{0}.html", "GET /report"),
     "study effects": of_trial("effects", "effects trial{}.db"),
+    "study backup": Feature(
+        "decisions",
+        TRIAL_SIZES,
+        lambda size: partial(trial(size).backup, "copy.db", force=True),
+        "study backup trial{}.db copy.db --force",
+    ),
+    "study withdraw, erasing": Feature(
+        "decisions",
+        TRIAL_SIZES,
+        lambda size: partial(trial(size).withdraw, str(next(ERASED)), erase=True),
+        "study withdraw trial{}.db --subject 4 --erase",
+        "PUT /subjects/{}/withdrawal",
+        {"erase": True},
+    ),
     "study simulate": Feature(
         "runs", (4, 200), simulating_study, "study simulate design.toml --subjects 40 --runs {}"
     ),
@@ -252,9 +355,12 @@ def time_python(name: str, size: int) -> tuple[float, float]:
     work = feature.python(size)
     started = time.perf_counter()
     work()
-    return time.perf_counter() - started, megabytes(
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, peak = (
+        time.perf_counter() - started,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
     )
+    feature.python(size)  # so that the command has the same work to do
+    return seconds, megabytes(peak)
 
 
 def in_python(name: str, size: int) -> tuple[float, float]:
@@ -267,18 +373,21 @@ def on_command_line(command: str) -> tuple[float, float]:
     return seconds, peak
 
 
-def over_http(request: str, size: int) -> float:
+def over_http(request: str, body: object, size: int) -> float:
     from study import Service
 
     (method, path), service = request.split(), Service(Path(f"trial{size}.db"))
-    body = {"subject": "1", "context": {"steps": 1}} if method == "PUT" else None
+    keys, rng = itertools.count(5), np.random.default_rng()
+
+    def correct() -> None:  # so that an update has something to learn
+        service.request("PUT", "/decisions/0/outcome", {"reward": rng.normal()})
 
     def ask() -> None:
-        status, answer = service.request(method, path.format(time.time_ns()), body)
+        status, answer = service.request(method, path.format(next(keys)), body)
         assert status == 200, answer
 
     try:
-        return statistics.median(timeit.repeat(ask, number=1, repeat=5))
+        return statistics.median(timeit.repeat(ask, correct, number=1, repeat=5))
     finally:
         service.kill()
 
@@ -288,14 +397,14 @@ def cell(seconds: float, memory: float = 0) -> str:
     return f"{shown}, {memory:,.0f} MB" if memory else shown
 
 
-def main(chosen: str = "") -> None:
+def main(*chosen: str) -> None:
     print("| Feature | Size | Python | Command line | HTTP |\n|---|--:|--:|--:|--:|")
-    for name, (unit, sizes, _, command, request) in FEATURES.items():
-        if chosen in name:
+    for name, (unit, sizes, _, command, request, body) in FEATURES.items():
+        if any(part in name for part in chosen or [""]):
             for size in sizes:
                 python = cell(*in_python(name, size))
                 shell = cell(*on_command_line(command.format(size))) if command else "–"
-                served = cell(over_http(request, size)) if request else "–"
+                served = cell(over_http(request, body, size)) if request else "–"
                 print(f"| {name} | {size:,} {unit} | {python} | {shell} | {served} |", flush=True)
 
 
