@@ -105,7 +105,7 @@ def running(runs: int) -> Work:
 def reporting(runs: int) -> Work:
     if not Path(f"stored{runs}").exists():
         po.compare("riverswim", runs=runs, out=f"stored{runs}")
-    return lambda: str(po.load_results(f"stored{runs}"))
+    return lambda: po.load_results(f"stored{runs}").to_dict()
 
 
 def deciding(decisions: int) -> Work:

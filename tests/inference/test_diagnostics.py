@@ -55,6 +55,16 @@ def test_guaranteed_visits_are_the_least_over_all_exploring_policies():
     assert visits == pytest.approx(least)
 
 
+@pytest.mark.parametrize("name", ["riverswim", "queue", "gambler", "lake"])
+def test_guaranteed_visits_are_the_same_however_many_pairs_are_counted_at_once(name, monkeypatch):
+    visits, steps = guaranteed_visits(po.environment(name), 0.2)
+    monkeypatch.setattr("posterity.inference.distance._COUNTED", 1)
+    assert guaranteed_visits(po.environment(name), 0.2) == (
+        pytest.approx(visits, rel=1e-9, abs=0),
+        steps,
+    )
+
+
 def test_episodic_weights_are_the_discounted_occupancy():
     lake = po.from_gymnasium("FrozenLake-v1")
     policy = lake.allowed / 4

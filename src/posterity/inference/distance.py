@@ -1,7 +1,9 @@
 """Li and Laber's Hellinger semi-distance between models (equation 1), and its weights μ."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,8 @@ from posterity.posteriors.posterior import Posterior
 from posterity.solvers.games.profile import Coalition
 
 MAX_RECURRENCE_CELLS = 25_000_000  # pairs²
+_COUNTED = 64  # pairs at a time
+_DENSE = 0.1  # the share of transitions above which a dense product is quicker
 _NEGLIGIBLE = 1e-12
 
 
@@ -163,28 +167,46 @@ def guaranteed_visits(mdp: MDP | Game, exploration: float) -> tuple[np.ndarray, 
     each player has a coin of their own, and `a` is a joint action.
     """
     probability("exploration", exploration)
-    (states, actions), allowed = mdp.space.shape, mdp.space.allowed
-    pairs = whole_number("The number of pairs", allowed.size, most=MAX_RECURRENCE_CELLS**0.5)
+    pairs = whole_number(
+        "The number of pairs", mdp.space.allowed.size, most=MAX_RECURRENCE_CELLS**0.5
+    )
     matrix = sparse.csr_array(mdp.matrix)
+    if matrix.nnz > _DENSE * math.prod(matrix.shape):
+        matrix = matrix.toarray()
+    # Each counted pair is a problem of its own, so a few at a time keep memory from growing as n².
+    blocks = np.array_split(np.arange(pairs), -(-pairs // _COUNTED))
+    shares = partial(_least_shares, mdp, matrix, exploration)
+    found = [shares(block) for block in blocks]
+    steps = max(int(np.count_nonzero(own, axis=1).argmax()) for own in found)
+    sure = [
+        own[steps] if steps < len(own) else shares(block, steps)[steps]
+        for own, block in zip(found, blocks, strict=True)
+    ]
+    return np.concatenate(sure).reshape(mdp.space.shape), steps
+
+
+def _least_shares(
+    mdp: MDP | Game, matrix: Any, exploration: float, counted: np.ndarray, least_steps: int = 0
+) -> np.ndarray:
+    """`[k, counted pair]`, from k = 0 to `least_steps`, and on until no more can turn positive."""
+    (states, actions), allowed = mdp.space.shape, mdp.space.allowed
     uniforms = [own.uniform_policy() for own in _choosers(mdp)]
-    ahead = np.zeros((pairs, pairs))  # [pair before, pair counted]
-    sure, steps, positives = np.zeros(pairs), 0, -1
+    ahead: np.ndarray = np.zeros((allowed.size, len(counted)))  # [pair before, pair counted]
+    shares, positives = [np.zeros(len(counted))], -1
     for step in range(1, states + 2):
-        q, earlier = ahead + np.eye(pairs), 1
+        q, earlier = ahead, 1
+        q[counted, np.arange(len(counted))] += 1
         for uniform in uniforms:  # q becomes the visits after choosing an action, or exploring
             q = q.reshape(states, earlier, uniform.shape[1], -1)
             q = (1 - exploration) * q + exploration * (uniform[:, None, None] @ q)
             earlier *= uniform.shape[1]
-        q = q.reshape(states, actions, pairs)
-        visits = q.min(axis=1, where=allowed[..., None], initial=step)
+        visits = q.reshape(states, actions, -1).min(axis=1, where=allowed[..., None], initial=step)
         ahead = matrix @ np.where(mdp.space.terminal[:, None], 0, visits)
-        if np.count_nonzero(ahead) == positives:
+        shares.append(ahead.min(axis=0, where=allowed.reshape(-1, 1), initial=step) / step)
+        before, positives = positives, int(np.count_nonzero(ahead))
+        if positives in (before, ahead.size) and step >= least_steps:
             break
-        positives = int(np.count_nonzero(ahead))
-        latest = ahead[allowed.ravel()].min(axis=0) / step
-        if np.count_nonzero(latest) > np.count_nonzero(sure):
-            sure, steps = latest, step
-    return sure.reshape(states, actions), steps
+    return np.array(shares)
 
 
 POINTS = 4000
