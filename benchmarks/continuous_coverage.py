@@ -1,7 +1,7 @@
 """Do the 95% intervals of `infer` and `fit` cover with continuous states?
 
 Run `python benchmarks/continuous_coverage.py infer|fit [RUNS [FIRST_SEED [CASE ...]]]`. Each takes
-about 20 minutes on one core. The intervals were designed on seeds from 1,000.
+about an hour on one core. The intervals were designed on seeds from 1,000.
 
 In each run a cohort is treated for 3 episodes of 5 steps. For `infer`, epsilon-ts treats it, and
 the policy in question acts below a level that is drawn afresh, so its regret runs from almost 0 to
