@@ -398,7 +398,8 @@ def test_a_learned_policy_that_leads_beyond_the_logs_states_is_not_called_better
     assert "level would be higher" in fit.withheld["gain"]
 
 
-def test_missing_values_do_not_hide_where_a_policy_leads():
+@pytest.mark.parametrize("state", [["x"], ["x", "seldom"]])
+def test_missing_values_do_not_hide_where_a_policy_leads(state):
     rng, (steps, subjects) = np.random.default_rng(0), (20, 100)
     action, x = rng.integers(2, size=(steps, subjects)), rng.normal(0, 0.3, (steps, subjects))
     for step in range(1, steps):
@@ -406,8 +407,9 @@ def test_missing_values_do_not_hide_where_a_policy_leads():
     time, subject = np.indices(x.shape)
     columns = {"subject": subject, "time": time, "action": action, "reward": rng.normal(x)}
     columns["x"] = np.where(rng.random(x.shape) < 0.2, np.nan, x)
+    columns["seldom"] = np.where(rng.random(x.shape) < 0.8, np.nan, rng.normal(size=x.shape))
     log = pd.DataFrame({name: values.ravel() for name, values in columns.items()})
-    fit = po.fit(log.assign(p=0.5), po.Discounted(0.9), state=["x"], probability="p")
+    fit = po.fit(log.assign(p=0.5), po.Discounted(0.9), state=state, probability="p")
     assert "x would be higher" in fit.evaluate(1)["withheld"]["gain"]
 
 

@@ -15,7 +15,6 @@ from posterity.offline.covariates.panel import Panel
 
 TAIL = 0.01  # of the log's rows, at each end of a column
 _MOST_ROWS, _EPISODES, _SHOCKS, _MOST_STEPS = 20_000, 500, 5000, 1000
-_LEAST_ROWS = 10  # with every number, for each term of the autoregression
 _NEGLIGIBLE = 0.01  # the discounted share of episodes at which the simulation stops
 _FAR = 1e3  # standard deviations, which keeps an explosive fit finite
 
@@ -28,26 +27,29 @@ def time_in_tails(panel: Panel, design: Design, ratios: np.ndarray) -> np.ndarra
     """
     shares, rng = np.zeros((2, len(design.columns))), stream(0)
     weights = panel.weights * ratios * (panel.steps + 1 != panel.horizon)
-    terms = np.flatnonzero(of_kind(design.basis, "constant", *MAIN))
-    terms = np.intersect1d(terms, design.within(design.value_columns))
-    # A gap is filled with a middling value, which would seem to pull the state back to the middle.
-    first, is_whole = panel.first, _has_every_number(panel, design, terms)
-    stays_whole = is_whole & (np.roll(is_whole, -1) | (panel.decay == 0))
-    if (
-        np.count_nonzero(weights * stays_whole) >= _LEAST_ROWS * len(terms)
-        and is_whole[first].any()
-    ):
-        weights, first = weights * stays_whole, first & is_whole
     rows = rng.permutation(np.flatnonzero(weights > 0))[:_MOST_ROWS]
     goes_on = panel.decay[rows] > 0
     if not goes_on.any():
         return shares
+    terms = np.flatnonzero(of_kind(design.basis, "constant", *MAIN))
+    terms = np.intersect1d(terms, design.within(design.value_columns))
     now, weights = design.at(terms, rows).T.astype(float), weights[rows]
     decay = _least_squares(now, panel.decay[rows], weights)
     now, weights, after = now[goes_on], weights[goes_on], design.at(terms, rows[goes_on] + 1).T
     moves = _least_squares(now, after - now, weights)
     drawn = rng.choice(len(now), _SHOCKS, p=weights / weights.sum())
     shocks = after[drawn] - now[drawn] - now[drawn] @ moves
+    # A gap is filled with a middling value, which would seem to pull the number back to the middle.
+    for line, gap in _numbers_with_gaps(panel, design, terms):
+        is_seen = (now[:, gap] == 0) & (after[:, gap] == 0)
+        if is_seen.sum() > len(terms):
+            x, change, own = (
+                now[is_seen],
+                (after[:, line] - now[:, line])[is_seen],
+                weights[is_seen],
+            )
+            moves[:, line] = _least_squares(x, change, own)
+            shocks[:, line] = rng.choice(change - x @ moves[:, line], _SHOCKS, p=own / own.sum())
     shocks -= shocks.mean(axis=0)
 
     is_number = of_kind(design.basis, "linear")[terms]
@@ -56,7 +58,7 @@ def time_in_tails(panel: Panel, design: Design, ratios: np.ndarray) -> np.ndarra
     least, low, high, most = np.quantile(lines, [0, TAIL, 1 - TAIL, 1], axis=1)
     # A bound at which many rows lie, such as the top of a scale, is no tail.
     low, high = np.where(low > least, low, -np.inf), np.where(high < most, high, np.inf)
-    states = design.at(terms, rng.choice(np.flatnonzero(first), _EPISODES)).T.astype(float)
+    states = design.at(terms, rng.choice(np.flatnonzero(panel.first), _EPISODES)).T.astype(float)
     mass, total, in_tails = np.ones(_EPISODES), 0.0, np.zeros((2, len(lines)))
     for _ in range(min(panel.horizon or _MOST_STEPS, _MOST_STEPS)):
         in_tails += mass @ np.stack([states[:, is_number] < low, states[:, is_number] > high])
@@ -85,15 +87,19 @@ def reason_against_tails(panel: Panel, excess: np.ndarray, names: dict[int, str]
     )
 
 
-def _has_every_number(panel: Panel, design: Design, terms: np.ndarray) -> np.ndarray:
-    """`[row]`. A summary of earlier rows is absent from every first row, and that is no gap."""
-    numbers = {design.basis[at].column for at in terms if design.basis[at].kind == "linear"}
-    is_whole = np.ones(len(panel), bool)
-    for at in terms[of_kind(design.basis, "missing")[terms]]:
-        is_gap = design.values[at] > 0
-        if design.basis[at].column in numbers and not is_gap[panel.first].all():
-            is_whole &= ~is_gap
-    return is_whole
+def _numbers_with_gaps(panel: Panel, design: Design, terms: np.ndarray) -> list[tuple[int, int]]:
+    """The places in `terms` of each such number, and of the indicator of its gaps.
+
+    A summary of earlier rows is absent from every first row, and that is no gap.
+    """
+    places = {(design.basis[at].kind, design.basis[at].column): i for i, at in enumerate(terms)}
+    return [
+        (places["linear", column], gap)
+        for (kind, column), gap in places.items()
+        if kind == "missing"
+        and ("linear", column) in places
+        and not design.values[terms[gap]][panel.first].all()
+    ]
 
 
 def _least_squares(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
